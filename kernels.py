@@ -1,0 +1,749 @@
+"""Tensor maths for one device. Nothing here knows about ranks, files or flags.
+
+    attention       dense or packed rows, causal or full, grouped KV heads
+    head_loss       output head and cross-entropy, a chunk of tokens at a time
+    orthogonalize   Newton-Schulz iteration, the heart of Muon
+    small layers    norms, rotary positions, the KV cache, sampling
+    LoRA            low-rank adapters, put around a finished model's layers
+
+Each Triton kernel has a twin in plain torch. The twin runs where there is no GPU, and is the one to read first.
+To add a kernel: write its twin, write the kernel and its launcher, and let `pick` choose between the two.
+
+Shapes: B batch, T query tokens, S key tokens, H heads, D head size, N tokens of all rows, C width, V vocabulary.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import math
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+try:
+    import triton
+    import triton.language as tl
+
+    jit: Callable[[Any], Any] = triton.jit
+except ImportError:
+    triton = None
+    jit = staticmethod  # any harmless decorator: without Triton the kernels are defined but never launched
+
+# transformers needs a PyPI package that is also called `kernels`, and this file hides it. So we lend it our name:
+# its submodules are found through our __path__, and names we lack are looked up in its __init__.
+if __name__ == "kernels":
+    _elsewhere = [folder for folder in sys.path if not Path(folder, "kernels.py").exists()]
+    _other = importlib.machinery.PathFinder.find_spec("kernels", _elsewhere)
+    if _other and _other.origin and _other.submodule_search_locations:
+        __path__ = list(_other.submodule_search_locations)
+
+        def __getattr__(name: str) -> Any:
+            if name.startswith("__") and name not in ("__version__", "__all__"):
+                raise AttributeError(name)
+            return getattr(importlib.import_module("kernels.__init__"), name)
+
+
+# ---- Kernel or twin --------------------------------------------------------------------------------------------------
+
+_verdicts: dict[tuple, bool] = {}
+
+
+def pick(kernel: Callable, twin: Callable, backend: str, like: Tensor, trial: Callable, *variant: Any) -> Callable:
+    """Choose what runs on tensors `like` this one. `auto` takes the kernel on a GPU, once it has matched its twin.
+
+    `trial(f)` runs f on a small input; `variant` is whatever else makes Triton compile a different program.
+    """
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be auto, triton or torch, not {backend!r}")
+    if backend == "triton" and triton is None:
+        raise ValueError("backend='triton' needs the triton package; use backend='auto'")
+    if backend != "auto" or not can_run_triton(like):
+        return kernel if backend == "triton" else twin
+    key = (kernel, like.dtype, like.device, *variant)
+    if key not in _verdicts:
+        try:
+            for ours, reference in zip(trial(kernel), trial(twin), strict=True):
+                error = (ours.float() - reference.float()).norm() / reference.float().norm()
+                if not error < (2e-3 if like.dtype == torch.float32 else 3e-2):
+                    raise ArithmeticError(f"relative error {error:.1e}")
+            _verdicts[key] = True
+        except Exception as problem:  # compilers and drivers fail in many ways, and none should end a run
+            warnings.warn(f"{kernel.__name__} failed its self-check ({problem}); using plain torch", stacklevel=2)
+            _verdicts[key] = False
+    return kernel if _verdicts[key] else twin
+
+
+def can_run_triton(x: Tensor) -> bool:
+    return triton is not None and x.is_cuda
+
+
+def noise_like(like: Tensor, *shape: int) -> Tensor:
+    """Input for a trial, from a generator of its own so that a self-check never moves the run's random stream."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype autocast would multiply in. Custom operators have to apply it themselves."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def widen(x: Tensor) -> Tensor:
+    """At least fp32, for sums and exponentials."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# ---- Attention -------------------------------------------------------------------------------------------------------
+# Every mask we need has one form: query t sees the keys in [first[t], stop[t]), and neither bound ever decreases.
+# So one kernel serves causal, full and packed rows, and it finds the tiles to skip by reading two numbers.
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    cu_seqlens: Tensor | None = None,
+    backend: str = "auto",
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(q k^T / sqrt(D)) v, for q (B, T, H, D) and k, v (B, S, H_kv, D). Returns (B, T, H, D).
+
+    With `cu_seqlens` (int32 offsets from 0 to T), B is 1 and each segment attends only to itself.
+    With `causal` and S > T the queries are the last T positions, as when decoding with a cache.
+    With `return_lse` the scores' log-sum-exp (B, H, T) comes second, and gradients flow through it too.
+    """
+    (B, T, H, D), S, packed = q.shape, k.shape[1], cu_seqlens is not None
+    if k.shape != v.shape or k.shape[0] != B or k.shape[3] != D or H % k.shape[2]:
+        raise ValueError(f"want q (B, T, H, D) and k, v (B, S, a divisor of H, D); got {q.shape}, {k.shape}, {v.shape}")
+    if (packed and (B != 1 or S != T)) or (causal and S < T):
+        raise ValueError(f"packed rows need B = 1 and S = T, and causal ones S >= T; got B={B}, T={T}, S={S}")
+    if dropout and (return_lse or backend == "triton"):
+        raise ValueError("only PyTorch's attention has dropout: use backend='auto' without return_lse")
+    q, k, v = (x.to(compute_dtype(v)) for x in (q, k, v))
+
+    # Dense rows stay with PyTorch until a measurement favours our kernel. Packed rows can go there a segment at a
+    # time, but that reads the offsets on the host, which would stall a GPU and break a compiled graph.
+    on_host_is_fine = not torch.compiler.is_compiling() and (backend == "torch" or not can_run_triton(q))
+    if backend in ("auto", "torch") and not return_lse and (not packed or on_host_is_fine or dropout):
+        if cu_seqlens is None:
+            return _sdpa(q, k, v, causal, dropout)
+        segments = zip(*(x.split(cu_seqlens.diff().tolist(), dim=1) for x in (q, k, v)), strict=True)
+        return torch.cat([_sdpa(*segment, causal, dropout) for segment in segments], dim=1)
+    out, lse = _attention(q, k, v, *key_ranges(T, S, causal, cu_seqlens, q.device), backend)
+    return (out, lse) if return_lse else out
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
+    T, S, mask = q.shape[1], k.shape[1], None
+    if causal and T != S:  # PyTorch's own causal mask would line the queries up with the first keys
+        causal, mask = False, torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T) if T > 1 else None
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = bool(q.shape[1] != k.shape[1])
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped).transpose(1, 2)
+
+
+def key_ranges(T: int, S: int, causal: bool, cu_seqlens: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each query, the first key it sees and the first one after that which it does not."""
+    t = torch.arange(T, dtype=torch.int32, device=device)
+    if cu_seqlens is None:
+        first, stop = torch.zeros_like(t), torch.full_like(t, S)
+    else:
+        offsets = cu_seqlens.to(t)
+        segment = torch.searchsorted(offsets, t, right=True).clamp(max=len(offsets) - 1)
+        first, stop = offsets[segment - 1], offsets[segment]
+    return first, t + (S - T + 1) if causal else stop
+
+
+@torch.library.custom_op(f"{__name__.replace('.', '_')}::attention", mutates_args=())
+def _attention(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    def trial(forward: Callable) -> tuple[Tensor, ...]:
+        return forward(*_trial_inputs(q, k))
+
+    forward = pick(attention_forward_triton, attention_forward_twin, backend, q, trial, q.shape[2:], k.shape[2])
+    with torch.autocast(q.device.type, enabled=False):
+        return forward(q, k, v, first, stop)
+
+
+@torch.library.custom_op(f"{__name__.replace('.', '_')}::attention_grads", mutates_args=())
+def _attention_grads(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    def trial(backward: Callable) -> tuple[Tensor, ...]:
+        inputs = _trial_inputs(q, k)
+        out, lse = attention_forward_twin(*inputs)
+        return backward(*inputs, out, lse, torch.ones_like(lse))
+
+    backward = pick(attention_backward_triton, attention_backward_twin, backend, q, trial, q.shape[2:], k.shape[2])
+    with torch.autocast(q.device.type, enabled=False):
+        return backward(q, k, v, first, stop, dout, lse, delta)
+
+
+def _trial_inputs(q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+    T, H, H_kv = 400, q.shape[2], k.shape[2]
+    qkv = noise_like(q, 1, T, H + 2 * H_kv, q.shape[3]).split([H, H_kv, H_kv], dim=2)
+    return *qkv, *key_ranges(T, T, True, torch.tensor([0, 37, T]), q.device)
+
+
+def _attention_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    B, T, H, _D = q.shape
+    return q.new_empty(q.shape), q.new_empty((B, H, T), dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def _attention_save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.backend = inputs[5]
+
+
+def _attention_backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple:
+    *inputs, out, lse = ctx.saved_tensors
+    # d scores = p * (dp - delta), where delta is one number a query. The gradient of lse only shifts it.
+    delta = (widen(dout) * widen(out)).sum(-1).transpose(1, 2) - dlse  # (B, H, T)
+    return *_attention_grads(*inputs, dout, lse, delta, ctx.backend), None, None, None
+
+
+_attention.register_fake(_attention_outputs)
+_attention.register_autograd(_attention_backward, setup_context=_attention_save)
+_attention_grads.register_fake(lambda q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+
+
+def _score_tiles(q: Tensor, k: Tensor, first: Tensor, stop: Tensor, rows: int = 128) -> Any:
+    """Yield (queries, keys, masked scores (B, H, queries, keys)), over just the keys these queries can see."""
+    firsts, stops = first.tolist(), stop.tolist()
+    for start in range(0, len(firsts), rows):
+        t = slice(start, min(start + rows, len(firsts)))
+        s = slice(firsts[t.start], stops[t.stop - 1])
+        keys = torch.arange(s.start, s.stop, device=q.device)
+        hidden = (keys < first[t, None]) | (keys >= stop[t, None])
+        yield t, s, (q[:, :, t] @ k[:, :, s].mT).mul_(q.shape[-1] ** -0.5).masked_fill_(hidden, -math.inf)
+
+
+def _heads_first(H: int, *tensors: Tensor) -> list[Tensor]:
+    return [widen(x).transpose(1, 2).repeat_interleave(H // x.shape[2], dim=1) for x in tensors]  # (B, H, T, D)
+
+
+def attention_forward_twin(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = _attention_outputs(q)
+    q, k, v = _heads_first(q.shape[2], q, k, v)
+    for t, s, scores in _score_tiles(q, k, first, stop):
+        lse[:, :, t] = scores.logsumexp(-1)
+        out[:, t] = (scores.softmax(-1) @ v[:, :, s]).transpose(1, 2)
+    return out, lse
+
+
+def attention_backward_twin(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor
+) -> tuple[Tensor, ...]:
+    dtype, group = q.dtype, q.shape[2] // k.shape[2]
+    q, k, v, dout = _heads_first(q.shape[2], q, k, v, dout)
+    dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
+    for t, s, scores in _score_tiles(q, k, first, stop):
+        p = (scores - lse[:, :, t, None]).exp_()
+        dscores = p * (dout[:, :, t] @ v[:, :, s].mT - delta[:, :, t, None]) * q.shape[-1] ** -0.5
+        dq[:, :, t] = dscores @ k[:, :, s]
+        dk[:, :, s] += dscores.mT @ q[:, :, t]
+        dv[:, :, s] += p.mT @ dout[:, :, t]
+    dk, dv = (x.unflatten(1, (-1, group)).sum(2) for x in (dk, dv))  # a KV head collects from its query heads
+    return tuple(x.transpose(1, 2).to(dtype).contiguous() for x in (dq, dk, dv))
+
+
+# ---- Attention in Triton ---------------------------------------------------------------------------------------------
+# FlashAttention-2 (arXiv 2307.08691). A program owns OWN rows of one head and walks the other side STEP rows at a
+# time. Nobody else writes its rows, so there are no atomics and the results repeat bit for bit.
+# Scores are kept in base 2, because exp2 is the instruction the hardware has.
+
+
+@jit
+def _tile(
+    x: tl.tensor, strides: tl.tuple, head: tl.tensor, rows: tl.tensor, count: tl.tensor, D: tl.constexpr,
+    D_PAD: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Pointers to x[batch, rows, head, :] and the mask of those that exist. 64-bit, as x may pass 2^31 elements."""
+    d = tl.arange(0, D_PAD)
+    x += tl.program_id(2).to(tl.int64) * strides[0] + head.to(tl.int64) * strides[2]
+    return x + rows.to(tl.int64)[:, None] * strides[1] + d[None, :], (rows < count)[:, None] & (d < D)[None, :]
+
+
+@jit
+def _load(
+    x: tl.tensor, strides: tl.tuple, head: tl.tensor, rows: tl.tensor, count: tl.tensor, D: tl.constexpr,
+    D_PAD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    pointers, exists = _tile(x, strides, head, rows, count, D, D_PAD)
+    return tl.load(pointers, exists, other=0.0)
+
+
+@jit
+def _store(
+    x: tl.tensor, strides: tl.tuple, head: tl.tensor, rows: tl.tensor, count: tl.tensor, value: tl.tensor,
+    D: tl.constexpr,
+) -> None:  # fmt: skip
+    pointers, exists = _tile(x, strides, head, rows, count, D, value.shape[1])
+    tl.store(pointers, value.to(x.dtype.element_ty), exists)
+
+
+@jit
+def _ranges(First: tl.tensor, Stop: tl.tensor, rows: tl.tensor, count: tl.tensor, STEP: tl.constexpr) -> tuple:
+    """What these rows see, and the walk over it in three legs: a masked edge, tiles all rows see whole, an edge."""
+    first, stop = tl.load(First + tl.minimum(rows, count - 1)), tl.load(Stop + tl.minimum(rows, count - 1))
+    start = tl.min(first)
+    inner_start = start + tl.cdiv(tl.max(first) - start, STEP) * STEP
+    inner_stop = inner_start + tl.maximum(tl.min(stop) - inner_start, 0) // STEP * STEP
+    return first[:, None], stop[:, None], (start, inner_start, inner_stop, tl.max(stop))
+
+
+@jit
+def _forward_kernel(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, Lse: tl.tensor, First: tl.tensor, Stop: tl.tensor,
+    sq: tl.tuple, sk: tl.tuple, sv: tl.tuple, so: tl.tuple, T: tl.tensor, S: tl.tensor, GROUP: tl.constexpr,
+    SCALE: tl.constexpr, D: tl.constexpr, D_PAD: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(1)
+    t = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN + tl.arange(0, OWN)  # late queries have most work: go first
+    first, stop, legs = _ranges(First, Stop, t, T, STEP)
+    q = _load(Q, sq, head, t, T, D, D_PAD)
+    top = tl.full([OWN], -1e30, tl.float32)  # largest score so far; finite, so a fully masked tile gives 0, not NaN
+    total = tl.zeros([OWN], tl.float32)
+    out = tl.zeros([OWN, D_PAD], tl.float32)
+    for leg in tl.static_range(3):
+        for start in range(legs[leg], legs[leg + 1], STEP):
+            s = start + tl.arange(0, STEP)
+            k = _load(K, sk, head // GROUP, s, S, D, D_PAD)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (SCALE * 1.4426950408889634)
+            if leg != 1:
+                scores = tl.where((s[None, :] >= first) & (s[None, :] < stop), scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            p, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            v = _load(V, sv, head // GROUP, s, S, D, D_PAD)
+            out = tl.dot(p.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
+            top, total = new_top, total * shrink + tl.sum(p, 1)
+    _store(Out, so, head, t, T, out / total[:, None], D)
+    row = (tl.program_id(2) * tl.num_programs(1) + head).to(tl.int64) * T
+    tl.store(Lse + row + t, (top + tl.log2(total)) * 0.6931471805599453, t < T)
+
+
+@jit
+def _dq_kernel(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor, DQ: tl.tensor,
+    First: tl.tensor, Stop: tl.tensor, sq: tl.tuple, sk: tl.tuple, sv: tl.tuple, sdo: tl.tuple, sdq: tl.tuple,
+    T: tl.tensor, S: tl.tensor, GROUP: tl.constexpr, SCALE: tl.constexpr, D: tl.constexpr, D_PAD: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(1)
+    t = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN + tl.arange(0, OWN)
+    first, stop, legs = _ranges(First, Stop, t, T, STEP)
+    q, dout = _load(Q, sq, head, t, T, D, D_PAD), _load(DOut, sdo, head, t, T, D, D_PAD)
+    row = (tl.program_id(2) * tl.num_programs(1) + head).to(tl.int64) * T
+    lse, delta = tl.load(Lse + row + t, t < T, other=0.0), tl.load(Delta + row + t, t < T, other=0.0)
+    dq = tl.zeros([OWN, D_PAD], tl.float32)
+    for leg in tl.static_range(3):
+        for start in range(legs[leg], legs[leg + 1], STEP):
+            s = start + tl.arange(0, STEP)
+            k, v = _load(K, sk, head // GROUP, s, S, D, D_PAD), _load(V, sv, head // GROUP, s, S, D, D_PAD)
+            p = tl.exp2((tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE - lse[:, None]) * 1.4426950408889634)
+            if leg != 1:
+                p = tl.where((s[None, :] >= first) & (s[None, :] < stop), p, 0.0)
+            dscores = p * (tl.dot(dout, tl.trans(v), input_precision="ieee") - delta[:, None])
+            dq = tl.dot(dscores.to(k.dtype), k, dq, input_precision="ieee")
+    _store(DQ, sdq, head, t, T, dq * SCALE, D)
+
+
+@jit
+def _dkv_kernel(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, Lse: tl.tensor, Delta: tl.tensor, DK: tl.tensor,
+    DV: tl.tensor, First: tl.tensor, Stop: tl.tensor, sq: tl.tuple, sk: tl.tuple, sv: tl.tuple, sdo: tl.tuple,
+    sdk: tl.tuple, T: tl.tensor, S: tl.tensor, GROUP: tl.constexpr, SCALE: tl.constexpr, D: tl.constexpr,
+    D_PAD: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    kv_head, s = tl.program_id(1), tl.program_id(0) * OWN + tl.arange(0, OWN)
+    first, stop, legs = _ranges(First, Stop, s, S, STEP)  # here: the queries that see each key
+    k, v = _load(K, sk, kv_head, s, S, D, D_PAD), _load(V, sv, kv_head, s, S, D, D_PAD)
+    dk, dv = tl.zeros([OWN, D_PAD], tl.float32), tl.zeros([OWN, D_PAD], tl.float32)
+    for member in range(GROUP):
+        head = kv_head * GROUP + member
+        row = (tl.program_id(2) * tl.num_programs(1) * GROUP + head).to(tl.int64) * T
+        for leg in tl.static_range(3):
+            for start in range(legs[leg], legs[leg + 1], STEP):
+                t = start + tl.arange(0, STEP)
+                q, dout = _load(Q, sq, head, t, T, D, D_PAD), _load(DOut, sdo, head, t, T, D, D_PAD)
+                lse, delta = tl.load(Lse + row + t, t < T, other=0.0), tl.load(Delta + row + t, t < T, other=0.0)
+                scores = tl.dot(k, tl.trans(q), input_precision="ieee") * SCALE  # (keys, queries)
+                p = tl.exp2((scores - lse[None, :]) * 1.4426950408889634)
+                if leg != 1:
+                    p = tl.where((t[None, :] >= first) & (t[None, :] < stop), p, 0.0)
+                dv = tl.dot(p.to(dout.dtype), dout, dv, input_precision="ieee")
+                dscores = p * (tl.dot(v, tl.trans(dout), input_precision="ieee") - delta[None, :])
+                dk = tl.dot(dscores.to(q.dtype), q, dk, input_precision="ieee")
+    _store(DK, sdk, kv_head, s, S, dk * SCALE, D)
+    _store(DV, sdk, kv_head, s, S, dv, D)
+
+
+def _launch_attention(kernel: Any, owned: Tensor, step: int, tensors: list[Tensor], strided: list[Tensor]) -> None:
+    """One program for each tile of rows, head and batch entry of `owned`. `tensors` opens with q and k."""
+    (B, rows, heads, D), q, k = owned.shape, tensors[0], tensors[1]
+    if D > 128 or q.dtype == torch.float64:
+        raise ValueError(f"the Triton kernel takes head sizes up to 128, in fp32 or less; got {D} in {q.dtype}")
+    own, step = (32, 32) if q.dtype == torch.float32 else (128, step)  # sized to fit registers and shared memory
+    kernel[(triton.cdiv(rows, own), heads, B)](
+        *tensors, *(x.stride()[:3] for x in strided), q.shape[1], k.shape[1],
+        GROUP=q.shape[2] // k.shape[2], SCALE=D**-0.5, D=D, D_PAD=max(16, triton.next_power_of_2(D)),
+        OWN=own, STEP=step, num_warps=8, num_stages=2 if D > 64 else 3,
+    )  # fmt: skip
+
+
+def _rows_contiguous(*tensors: Tensor) -> list[Tensor]:
+    return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+
+
+def attention_forward_triton(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v = _rows_contiguous(q, k, v)
+    out, lse = _attention_outputs(q)
+    _launch_attention(_forward_kernel, q, 64, [q, k, v, out, lse, first, stop], [q, k, v, out])
+    return out, lse
+
+
+def attention_backward_triton(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor
+) -> tuple[Tensor, ...]:
+    inputs, per_query = _rows_contiguous(q, k, v, dout), [lse.contiguous(), delta.contiguous()]
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    _launch_attention(_dq_kernel, q, 32, [*inputs, *per_query, dq, first, stop], [*inputs, dq])
+    # The mask from the keys' side: key s is seen by the queries with first <= s < stop, which is again one range.
+    keys = torch.arange(k.shape[1], dtype=torch.int32, device=k.device)
+    seen_by = [torch.searchsorted(bound, keys, right=True, out_int32=True) for bound in (stop, first)]
+    step = 32 if k.shape[3] <= 64 else 16
+    _launch_attention(_dkv_kernel, k, step, [*inputs, *per_query, dk, dv, *seen_by], [*inputs, dk])
+    return dq, dk, dv
+
+
+# ---- Head and loss ---------------------------------------------------------------------------------------------------
+# All logits at once are the largest tensor of a step (N x V), and their gradient is just softmax - one_hot. So each
+# chunk's logits turn into their gradient on the spot and go back through the head before the next chunk is made.
+
+
+def head_loss(
+    x: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    *,
+    softcap: float = 0.0,
+    chunk: int | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """sum(weights * cross_entropy(x @ head.T, targets)), for x (N, C), head (V, C), targets and weights (N,).
+
+    Keep the weights near 1 and divide the result: the gradient is made here, before an fp16 loss scale is known.
+    `softcap` squashes logits to softcap * tanh(logits / softcap). `chunk` is the tokens whose logits exist at once.
+    """
+    chunk = chunk or max(1, 2 ** (28 if x.is_cuda else 25) // head.shape[0])
+    wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, head)]
+    return _head_loss(x, head, targets, weights, softcap, chunk, compute_dtype(x), *wanted, backend)[0]
+
+
+@torch.library.custom_op(f"{__name__.replace('.', '_')}::head_loss", mutates_args=())
+def _head_loss(
+    x: Tensor, head: Tensor, targets: Tensor, weights: Tensor, softcap: float, chunk: int, dtype: torch.dtype,
+    want_dx: bool, want_dhead: bool, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    loss, dx, dhead = _head_loss_outputs(x, head, targets, weights, softcap, chunk, dtype, want_dx, want_dhead)
+    V, head = len(head), head.to(dtype)
+    if x.is_cuda and V % 64:  # tensor cores want round sizes; padding this copy keeps it out of the checkpoint
+        head = F.pad(head, (0, 0, 0, -V % 64))
+
+    def trial(function: Callable) -> tuple[Tensor, ...]:
+        logits = 3 * noise_like(head, 8, len(head))
+        return function(logits, torch.arange(8, device=x.device) % V, V, softcap), logits
+
+    cross_entropy_ = pick(cross_entropy_triton, cross_entropy_twin, backend, head, trial, V, softcap)
+    with torch.autocast(x.device.type, enabled=False):
+        for start in range(0, len(x), chunk):
+            rows = slice(start, start + chunk)
+            logits = x[rows].to(dtype) @ head.T  # (chunk, V)
+            loss += (cross_entropy_(logits, targets[rows], V, softcap) * weights[rows]).sum()
+            # `logits` now holds its own gradient. The weights go on the narrow side, which saves a pass over it.
+            if want_dx:
+                dx[rows] = (logits @ head) * weights[rows, None]
+            if want_dhead:
+                weighted = (x[rows] * weights[rows, None]).to(dtype)
+                if dtype == dhead.dtype:
+                    dhead.addmm_(logits[:, :V].T, weighted)
+                else:
+                    dhead += (logits.T @ weighted)[:V]
+    return loss, dx, dhead
+
+
+def _head_loss_outputs(x: Tensor, head: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    wide, (want_dx, want_dhead) = torch.promote_types(x.dtype, torch.float32), rest[5:7]
+    shapes = (), x.shape if want_dx else (0,), head.shape if want_dhead else (0,)
+    return tuple(x.new_zeros(shape, dtype=wide) for shape in shapes)
+
+
+def _head_loss_save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _head_loss_backward(ctx: Any, dloss: Tensor, *_: Any) -> tuple:
+    grads = [grad * dloss if ctx.needs_input_grad[i] else None for i, grad in enumerate(ctx.saved_tensors)]
+    return *grads, *[None] * 8
+
+
+_head_loss.register_fake(_head_loss_outputs)
+_head_loss.register_autograd(_head_loss_backward, setup_context=_head_loss_save)
+
+
+def soft_cap(logits: Tensor, softcap: float) -> Tensor:
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+
+def cross_entropy_twin(logits: Tensor, targets: Tensor, V: int, softcap: float) -> Tensor:
+    """Return each row's loss over its first V columns, and overwrite `logits` with the gradient of that loss."""
+    losses = []
+    rows = max(1, 2**19 // V) if logits.is_cpu else len(logits)  # a CPU is fastest on slices that stay in its cache
+    for part, target in zip(logits[:, :V].split(rows), targets[:, None].split(rows), strict=True):
+        z = soft_cap(widen(part), softcap)
+        logp = z.log_softmax(-1)
+        losses.append(-logp.gather(1, target))
+        grad = logp.exp_().scatter_(1, target, torch.expm1(-losses[-1]))
+        part.copy_(grad.mul_(1 - (z / softcap) ** 2) if softcap else grad)
+    logits[:, V:] = 0
+    return torch.cat(losses)[:, 0]
+
+
+@jit
+def _capped(logits: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    z = logits.to(tl.float32)
+    if SOFTCAP:
+        z = SOFTCAP * (2 * tl.sigmoid(z * (2 / SOFTCAP)) - 1)  # tanh
+    return z
+
+
+@jit
+def _cross_entropy_kernel(
+    Logits: tl.tensor, Targets: tl.tensor, Losses: tl.tensor, V: tl.tensor, width: tl.tensor, SOFTCAP: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)  # a chunk may pass 2^31 logits
+    Logits += row * width
+    target = tl.load(Targets + row)
+    top, total, picked = -1e30, 0.0, 0.0
+    for start in range(0, V, STEP):
+        v = start + tl.arange(0, STEP)
+        z = tl.where(v < V, _capped(tl.load(Logits + v, v < width, other=0.0), SOFTCAP), -float("inf"))
+        new_top = tl.maximum(top, tl.max(z))
+        top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top))
+        picked += tl.sum(tl.where(v == target, z, 0.0))
+    lse = top + tl.log(total)
+    tl.store(Losses + row, lse - picked)
+    for start in range(0, width, STEP):
+        v = start + tl.arange(0, STEP)
+        z = _capped(tl.load(Logits + v, v < width, other=0.0), SOFTCAP)
+        grad = tl.exp(z - lse) - tl.where(v == target, 1.0, 0.0)
+        if SOFTCAP:
+            grad *= 1 - z * z / (SOFTCAP * SOFTCAP)
+        tl.store(Logits + v, tl.where(v < V, grad, 0.0).to(Logits.dtype.element_ty), v < width)
+
+
+def cross_entropy_triton(logits: Tensor, targets: Tensor, V: int, softcap: float) -> Tensor:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    _cross_entropy_kernel[(len(logits),)](
+        logits, targets.contiguous(), losses, V, logits.shape[1], SOFTCAP=softcap, STEP=4096, num_warps=8
+    )
+    return losses
+
+
+# ---- Newton-Schulz ---------------------------------------------------------------------------------------------------
+
+
+def orthogonalize(G: Tensor, steps: int = 5, *, dtype: torch.dtype | None = None, backend: str = "auto") -> Tensor:
+    """Push every singular value of each matrix in G (count, rows, cols) towards 1, keeping the singular vectors.
+
+    The coefficients are Keller Jordan's. They give up convergence for speed: values settle between 0.68 and 1.13.
+    """
+    a, b, c = 3.4445, -4.7750, 2.0315
+    tall = G.shape[1] > G.shape[2]
+    X = G.mT if tall else G  # so that X X^T is the smaller square
+    X = (X / (widen(X).norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype or G.dtype).contiguous()
+    for _ in range(steps):
+        A = _gram(X, None, 1.0, 0.0, backend)
+        X = torch.baddbmm(X, _gram(A, A, c, b, backend), X, beta=a)  # aX + (bA + cA^2) X
+    return X.mT if tall else X
+
+
+@torch.library.custom_op(f"{__name__.replace('.', '_')}::gram", mutates_args=())
+def _gram(X: Tensor, add: Tensor | None, alpha: float, beta: float, backend: str) -> Tensor:
+    def trial(function: Callable) -> list[Tensor]:
+        x = noise_like(X, 2, 272, 80) / 8
+        return [function(x, None if add is None else x @ x.mT, alpha, beta)]
+
+    return pick(gram_triton, gram_twin, backend, X, trial, add is None)(X, add, alpha, beta)
+
+
+_gram.register_fake(lambda X, *_: X.new_empty(len(X), X.shape[1], X.shape[1]))
+
+
+def gram_twin(X: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+    """alpha * X X^T + beta * add, where `add` is symmetric."""
+    return (X @ X.mT).mul_(alpha) if add is None else torch.baddbmm(add, X, X.mT, alpha=alpha, beta=beta)
+
+
+@jit
+def _gram_kernel(
+    X: tl.tensor, Add: tl.tensor, Out: tl.tensor, rows: tl.tensor, cols: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
+    TILE: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    # The result is symmetric, so only tiles on and below the diagonal are computed: half the work of a matmul.
+    if tl.program_id(1) > tl.program_id(0):
+        return
+    matrix = tl.program_id(2).to(tl.int64) * rows
+    i, j = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    total = tl.zeros([TILE, TILE], tl.float32)
+    for start in range(0, cols, STEP):
+        c = start + tl.arange(0, STEP)
+        left = tl.load(X + matrix * cols + (i * cols + c[None, :]), (i < rows) & (c[None, :] < cols), other=0.0)
+        right = tl.load(X + matrix * cols + (j * cols + c[:, None]), (j < rows) & (c[:, None] < cols), other=0.0)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    total *= alpha
+    exists = (i < rows) & (j < rows)
+    if Add is not None:
+        total += beta * tl.load(Add + matrix * rows + (i * rows + j), exists, other=0.0).to(tl.float32)
+    out = total.to(Out.dtype.element_ty)
+    tl.store(Out + matrix * rows + (i * rows + j), out, exists)
+    if tl.program_id(1) < tl.program_id(0):
+        tl.store(Out + matrix * rows + (j * rows + i), out, exists)
+
+
+def gram_triton(X: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+    count, rows, cols = X.shape
+    out, (tile, step) = X.new_empty(count, rows, rows), (64, 32) if X.dtype == torch.float32 else (128, 64)
+    _gram_kernel[(triton.cdiv(rows, tile), triton.cdiv(rows, tile), count)](
+        X.contiguous(), add if add is None else add.contiguous(), out, rows, cols, alpha, beta,
+        TILE=tile, STEP=step, num_warps=8, num_stages=3,
+    )  # fmt: skip
+    return out
+
+
+# ---- Small layers ----------------------------------------------------------------------------------------------------
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) -> out; it already knows the mask and the cache
+
+
+class LayerNorm(nn.LayerNorm):
+    """Takes its input in any dtype: frozen or sharded weights may be bf16 while the residual stream stays fp32."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight.to(input), self.bias.to(input), self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x), self.eps)
+
+
+def rope_table(positions: Tensor, dim: int, theta: float) -> Tensor:
+    """Cosines and sines for rotary positions (arXiv 2104.09864): (..., T) -> (2, ..., T, 1, dim / 2)."""
+    frequencies = 1 / theta ** (torch.arange(0, dim, 2, device=positions.device) / dim)
+    angles = positions[..., None, None].float() * frequencies
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + D/2) of x (B, T, H, D) by its angle."""
+    (cos, sin), (a, b) = rope, x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+class KVCache:
+    """An `Attend` for one layer that remembers keys and values, so each new token costs one row of attention."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.length == 0:
+            self.k, self.v = v.new_empty(2, len(v), self.capacity, *v.shape[2:])
+        start, self.length = self.length, self.length + k.shape[1]
+        self.k[:, start : self.length], self.v[:, start : self.length] = k, v
+        return attention(q, self.k[:, : self.length], self.v[:, : self.length], causal=True)
+
+
+def sample_token(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
+    """Draw from logits (V,). Temperature 0 takes the likeliest token; top_k 0 keeps them all."""
+    if temperature == 0:
+        return int(logits.argmax())
+    best, ids = logits.float().cpu().topk(min(top_k or len(logits), len(logits)))
+    return int(ids[torch.multinomial((best / temperature).softmax(-1), 1, generator=generator)])
+
+
+# ---- Low-rank adapters -----------------------------------------------------------------------------------------------
+
+
+class TransposedLinear(nn.Module):
+    """A linear layer whose weight is stored as (in, out), as in GPT-2's published files."""
+
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(n_in, n_out)), nn.Parameter(torch.empty(n_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.T, self.bias)
+
+
+class LoRA(nn.Module):
+    """base_layer(x) + scale * B A x (arXiv 2106.09685), under peft's tensor names.
+
+    With `dora`, each output row of the adapted weight is rescaled to a length of its own (arXiv 2402.09353).
+    A layer that is not linear (a convolution, an embedding) is run with W + scale * B A in place of its weight.
+    """
+
+    def __init__(self, base_layer: Any, rank: int, scale: float, dropout: float = 0.0, dora: bool = False) -> None:
+        super().__init__()
+        self.base_layer, self.scale, self.dropout = base_layer, scale, nn.Dropout(dropout)
+        n_out, n_in, *window = self.rows_first(base_layer.weight).shape
+        if window:
+            self.lora_A: nn.Module = nn.Conv2d(n_in, rank, (window[0], window[1]), bias=False)
+            self.lora_B: nn.Module = nn.Conv2d(rank, n_out, 1, bias=False)
+        else:
+            self.lora_A, self.lora_B = nn.Linear(n_in, rank, bias=False), nn.Linear(rank, n_out, bias=False)
+        self.lora_magnitude_vector = nn.Parameter(torch.empty(n_out)) if dora else None
+
+    def rows_first(self, weight: Tensor) -> Tensor:
+        return weight.T if isinstance(self.base_layer, TransposedLinear) else weight
+
+    def adapted(self) -> Tensor:
+        """W + scale * B A, as (out, in, ...)."""
+        W = self.rows_first(self.base_layer.weight)
+        return W + self.scale * (self.lora_B.weight.flatten(1) @ self.lora_A.weight.flatten(1)).view(W.shape)
+
+    def gain(self) -> Tensor:
+        with torch.no_grad():  # the paper treats the norm as a constant, which saves its memory in backward
+            length = widen(self.adapted()).norm(dim=1)
+        return self.lora_magnitude_vector / length
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight of one plain layer that does the same."""
+        return self.rows_first(self.adapted() * (1 if self.lora_magnitude_vector is None else self.gain()[:, None]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(self.base_layer, nn.Linear | TransposedLinear):
+            return torch.func.functional_call(self.base_layer, {"weight": self.weight}, (x,))
+        x = x.to(compute_dtype(x))  # once, or autocast would make and keep a copy for each of the two paths
+        y, dropped = self.base_layer(x), self.dropout(x)
+        update = self.lora_B(self.lora_A(dropped) * self.scale)
+        if self.lora_magnitude_vector is None:
+            return y + update
+        plain = y if dropped is x else self.base_layer(dropped)
+        plain = plain if self.base_layer.bias is None else plain - self.base_layer.bias
+        gain = self.gain()
+        return (y + (gain - 1) * plain + gain * update).to(y.dtype)
