@@ -350,7 +350,9 @@ class Mesh:
     def put(self, batch: Any) -> Any:
         """Move a named tuple's tensors to the device, without making the host wait."""
         tensors = {name: x for name, x in batch._asdict().items() if isinstance(x, Tensor) and x.device != self.device}
-        return batch._replace(**{name: x.pin_memory().to(self.device, non_blocking=True) for name, x in tensors.items()})
+        return batch._replace(
+            **{name: x.pin_memory().to(self.device, non_blocking=True) for name, x in tensors.items()}
+        )
 
 
 def setup(args: Args) -> Mesh:
@@ -359,7 +361,9 @@ def setup(args: Args) -> Mesh:
     if torch.cuda.is_available():
         mesh.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (cards := torch.cuda.device_count()):
-            raise UserError(f"more ranks than GPUs: use --nproc-per-node {cards}, or hide them by CUDA_VISIBLE_DEVICES=")
+            raise UserError(
+                f"more ranks than GPUs: use --nproc-per-node {cards}, or hide them by CUDA_VISIBLE_DEVICES="
+            )
         torch.cuda.set_device(mesh.device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.allow_tf32
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -377,7 +381,9 @@ def setup(args: Args) -> Mesh:
 
     copies = args.replication_factor or (1 if args.shard == "full" else mesh.size)
     if mesh.size % copies or (args.shard != "full" and copies != mesh.size):
-        raise UserError(f"--replication-factor {copies} must equal the {mesh.size} ranks (divide them, if --shard full)")
+        raise UserError(
+            f"--replication-factor {copies} must equal the {mesh.size} ranks (divide them, if --shard full)"
+        )
     if mesh.size == 1:
         unused(args, "on one rank", "shard", "timeout")
         return mesh
@@ -391,7 +397,9 @@ def setup(args: Args) -> Mesh:
         _cleanup.callback(comm.destroy_process_group)
     mesh.hosts = comm.new_group(backend="gloo", timeout=timeout)
     if args.shard == "full":
-        mesh.shards = init_device_mesh(mesh.device.type, (copies, mesh.size // copies), mesh_dim_names=("copy", "shard"))
+        mesh.shards = init_device_mesh(
+            mesh.device.type, (copies, mesh.size // copies), mesh_dim_names=("copy", "shard")
+        )
     return mesh
 
 
@@ -643,7 +651,9 @@ def find_folder(name: str, flag: str, patterns: Sequence[str] = ("*.json", "*.ji
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*"]))
     except Exception as error:  # the hub has many ways to say no
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{flag} {name}: not a folder, and not to be had from the Hugging Face hub ({reason})") from error
+        raise UserError(
+            f"{flag} {name}: not a folder, and not to be had from the Hugging Face hub ({reason})"
+        ) from error
 
 
 @dataclasses.dataclass
@@ -778,7 +788,9 @@ def add_adapters(model: nn.Module, config: dict) -> None:
         if any(ends_with(name, target) for target in config["target_modules"]):
             rank = config["r"]
             with torch.device("meta"):
-                layer = kernels.LoRA(model.get_submodule(name), rank, config["lora_alpha"] / rank, config["lora_dropout"])
+                layer = kernels.LoRA(
+                    model.get_submodule(name), rank, config["lora_alpha"] / rank, config["lora_dropout"]
+                )
             model.set_submodule(name, layer)
 
 
@@ -1033,7 +1045,9 @@ class Optimizer:
         for w, g, trust in zip(ws, gs, torch.where(w_norms * g_norms > 0, w_norms / g_norms, 1.0), strict=True):
             w.addcmul_(g, trust * ok, value=-lr)
 
-    def muon(self, ws: list, gs: list, momenta: list, lr: float, decay: float, ok: Tensor, rows: int, cols: int) -> None:
+    def muon(
+        self, ws: list, gs: list, momenta: list, lr: float, decay: float, ok: Tensor, rows: int, cols: int
+    ) -> None:
         """Nesterov momentum, orthogonalised, and scaled to the size of an AdamW update (arXiv 2502.16982)."""
         keep, mu = 1 - lr * decay * ok, self.args.muon_momentum
         for g, momentum in zip(gs, momenta, strict=True):
@@ -1077,7 +1091,9 @@ class Optimizer:
 
     def load(self, path: Path) -> None:
         stored = read_tensors(path)
-        if set(stored) - {"counters"} != {f"{n}.{k}" for n, slot in self.slots.items() for k in self._state_names(slot)}:
+        if set(stored) - {"counters"} != {
+            f"{n}.{k}" for n, slot in self.slots.items() for k in self._state_names(slot)
+        }:
             raise UserError(f"--resume: {path.parent} trained other parameters; use the flags that it was made with")
         scale = self.loss_scale.clone()
         self.counters.copy_(stored["counters"]())
@@ -1320,7 +1336,9 @@ class Run:
         if optimizer is None:
             return
         self.optimizer, size = optimizer, sum(p.numel() for p in trained(model).values())
-        say(f"plan:   {self.steps:,} steps of {self.global_batch} samples, {size:,} parameters trained, in {self.folder}")
+        say(
+            f"plan:   {self.steps:,} steps of {self.global_batch} samples, {size:,} parameters trained, in {self.folder}"
+        )
         if self.checkpoint:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
             say(f"resuming from {self.checkpoint}")

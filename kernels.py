@@ -523,7 +523,7 @@ def cross_entropy_twin(logits: Tensor, targets: Tensor, V: int, softcap: float) 
 @jit
 def _capped(logits: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     z = logits.to(tl.float32)
-    if SOFTCAP:
+    if SOFTCAP != 0:
         z = SOFTCAP * (2 * tl.sigmoid(z * (2 / SOFTCAP)) - 1)  # tanh
     return z
 
@@ -549,7 +549,7 @@ def _cross_entropy_kernel(
         v = start + tl.arange(0, STEP)
         z = _capped(tl.load(Logits + v, v < width, other=0.0), SOFTCAP)
         grad = tl.exp(z - lse) - tl.where(v == target, 1.0, 0.0)
-        if SOFTCAP:
+        if SOFTCAP != 0:
             grad *= 1 - z * z / (SOFTCAP * SOFTCAP)
         tl.store(Logits + v, tl.where(v < V, grad, 0.0).to(Logits.dtype.element_ty), v < width)
 

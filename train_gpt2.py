@@ -39,7 +39,7 @@ else:  # installed from a wheel
     from . import dist, kernels
 
 PRESETS = {  # layers, heads, width, context
-    "tiny": (4, 4, 128, 128),
+    "tiny": (4, 4, 128, 64),
     "gpt2-test": (4, 4, 768, 128),
     "gpt2": (12, 12, 768, 1024),
     "gpt2-medium": (24, 16, 1024, 1024),
@@ -79,7 +79,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     dist.add_shared_flags(parser)
     args = parser.parse(argv)
     args.demo = args.training and not args.data
-    dist.fill_defaults(args, model="tiny" if args.demo else "gpt2", batch_size=8, weight_decay=0.1)
+    dist.fill_defaults(args, model="tiny" if args.demo else "gpt2", batch_size=12, weight_decay=0.1)
     if not args.training and args.model in PRESETS:
         parser.error(f"--model {args.model} has random weights; give a checkpoint or a hub id (openai-community/gpt2)")
     if args.model not in PRESETS:
@@ -367,14 +367,14 @@ def is_binary(path: Path) -> bool:
 
 
 def demo_files() -> list[Path]:
-    """About 350 kB of the standard library: real text that every Python has."""
+    """About 150 kB of the standard library: real text that every Python has."""
     library = Path(sysconfig.get_path("stdlib"))
     dist.say(f"No --data, so this is a demo: a tiny model learns from Python's standard library source in {library}")
-    files = [path for path in sorted(library.glob("[a-z]*.py")) if 4_000 < path.stat().st_size < 40_000]
+    files = [path for path in sorted(library.glob("[a-z]*.py")) if 4_000 < path.stat().st_size < 20_000]
     sizes = itertools.accumulate(path.stat().st_size for path in files)
     if not files:
         raise dist.UserError("this Python came without its source files; give --data some text")
-    return [path for path, size in zip(files, sizes, strict=True) if size < 350_000]
+    return [path for path, size in zip(files, sizes, strict=True) if size < 150_000]
 
 
 def documents(files: Sequence[Path]) -> Iterator[tuple[str, Iterator[str]]]:
@@ -583,7 +583,9 @@ class Windows:
         # A document opens with its separator, from which its first word is predicted, as when sampling.
         opens = (tokens == self.separator) | (batch.positions == 0)
         cu_seqlens = F.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=B * T).int()
-        return batch._replace(positions=batch.positions - (batch.positions * opens).cummax(1).values, cu_seqlens=cu_seqlens)
+        return batch._replace(
+            positions=batch.positions - (batch.positions * opens).cummax(1).values, cu_seqlens=cu_seqlens
+        )
 
 
 def load_data(
