@@ -2,7 +2,7 @@
 
     flags         the parser, and the flags that all trainers share
     ranks         `setup` gives a Mesh: who am I, on what device, in which precision
-    files         text as people save it, caches, safetensors written a tensor at a time
+    files         text, pictures and videos as people save them; caches; safetensors written a tensor at a time
     models        open a Hugging Face folder; add adapters; recompute, compile, shard; load weights
     gradients     summed over ranks while backward still runs, then clipped
     optimizer     AdamW, SGD, LAMB and Muon, replicated or sharded
@@ -16,6 +16,7 @@ of the whole step, and gradients are added, never averaged. To add an optimizer,
 from __future__ import annotations
 
 import argparse
+import bisect
 import codecs
 import ctypes
 import dataclasses
@@ -62,6 +63,9 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import kernels
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 FORMAT_VERSION = 1  # of checkpoints and caches
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Args = argparse.Namespace
@@ -88,6 +92,8 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
                 return main(argv)
         except (UserError, OSError) as error:
             message = str(error)
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
         except torch.OutOfMemoryError:
             message = "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, or --shard full"
         if not is_first_rank() and not comm.is_initialized():
@@ -210,6 +216,10 @@ def add_shared_flags(parser: Parser) -> None:
     flag("--prompt", help="generate from --model, and stop")
     flag("--seed", type=number(int, 0, 2**63), default=1234, help="for first weights, data order and noise")
 
+    flag = parser.section("data")
+    flag("--val-fraction", type=fraction, help="the share of --data to hold out (default: 5%%, up to a cap)")
+    flag("--skip-limit", type=amount, default=0.1, help="stop if more than this share of the samples is unusable")
+
     flag = parser.section("optimizer")
     flag("--lr-schedule", choices=["constant", "linear", "cosine", "wsd"], default="wsd", help="shape after warm-up")
     flag("--warmup-steps", "--lr-warmup-steps", type=count, help="default: 5%% of the run")
@@ -247,6 +257,7 @@ def add_shared_flags(parser: Parser) -> None:
     flag("--deterministic", "--use-deter-comp", type=boolean, help="repeat bit for bit on a GPU too, a little slower")
     flag("--allow-tf32", type=boolean, help="let fp32 matmuls use a GPU's tensor cores")
     flag("--num-workers", type=count, default=2, help="threads that prepare batches ahead; 0 for none")
+    flag("--pin-memory", type=boolean, default=True, help="copy batches to a GPU without making the host wait")
     flag("--cache-dir", "--cache-root", type=Path, help="for prepared data (default: ~/.cache/plaintrain)")
     flag("--timeout", "--nccl-timeout", type=positive, default=1800, help="seconds to wait for another rank")
 
@@ -284,7 +295,8 @@ def check_shared_flags(args: Args) -> None:
     training_only += "min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling"
     for applies, reason, names in [
         (args.training, "when nothing is trained", training_only),
-        (args.prompt is None, "with --prompt", "data val_data batch_size report_to num_workers"),
+        (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
+        (not args.val_data, "with --val-data", "val_fraction"),
         (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
         (args.optimizer != "sgd", "with --optimizer sgd", "beta2 eps"),
         (args.lr_schedule == "wsd", "without --lr-schedule wsd", "decay_fraction"),
@@ -311,6 +323,7 @@ class Mesh:
     size: int = 1
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     dtype: torch.dtype = torch.float32  # of matmuls and frozen weights; trained weights stay fp32
+    pin_memory: bool = True
     hosts: Any = None  # a gloo group: hosts agree through it without waiting for their GPUs
     shards: DeviceMesh | None = None  # (copies, shards) under --shard full
 
@@ -349,15 +362,15 @@ class Mesh:
 
     def put(self, batch: Any) -> Any:
         """Move a named tuple's tensors to the device, without making the host wait."""
-        tensors = {name: x for name, x in batch._asdict().items() if isinstance(x, Tensor) and x.device != self.device}
-        return batch._replace(
-            **{name: x.pin_memory().to(self.device, non_blocking=True) for name, x in tensors.items()}
-        )
+        tensors = {name: x for name, x in batch._asdict().items() if isinstance(x, Tensor)}
+        if self.device.type == "cuda" and self.pin_memory:
+            tensors = {name: x.pin_memory() if x.is_cpu else x for name, x in tensors.items()}
+        return batch._replace(**{name: x.to(self.device, non_blocking=True) for name, x in tensors.items()})
 
 
 def setup(args: Args) -> Mesh:
     """Join the other ranks, if torchrun started any, and set this process up for speed."""
-    mesh = Mesh(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    mesh = Mesh(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), pin_memory=args.pin_memory)
     if torch.cuda.is_available():
         mesh.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (cards := torch.cuda.device_count()):
@@ -368,7 +381,7 @@ def setup(args: Args) -> Mesh:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.allow_tf32
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        unused(args, "without a GPU", "allow_tf32")
+        unused(args, "without a GPU", "allow_tf32", "pin_memory")
         keep_freed_memory()
         has_bf16 = torch.cpu._is_avx512_bf16_supported()
     mesh.dtype = DTYPES.get(args.dtype, torch.bfloat16 if has_bf16 else torch.float32)
@@ -511,7 +524,7 @@ def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
     for row, value in rows:
         where = f"{path}, row {row}"
         with skips.sample(where):
-            value = value if document else json.loads(value)
+            value = value if document else parse_json(value, "the line")
             if not isinstance(value, dict):
                 raise UserError("a row should be a JSON object")
             yield where, value
@@ -529,15 +542,20 @@ class Skips:
         """Leave this block early, and note why, if the sample turns out to be bad."""
         try:
             yield
-        except (UserError, OSError, json.JSONDecodeError, RecursionError) as error:
+        except (UserError, OSError) as error:
             self.reasons[where] = str(error)
+
+    def share(self, mesh: Mesh) -> Skips:
+        """Learn what the other ranks found, so that all come to the same verdict."""
+        self.reasons = {where: reason for part in mesh.gather(self.reasons) for where, reason in part.items()}
+        return self
 
     def report(self, good: int) -> None:
         lines = [f"{where}: {reason}" for where, reason in self.reasons.items()]
         listing = "\n  ".join(["", *lines[:20], *[f"... and {len(lines) - 20} more"] * (len(lines) > 20)])
         summary = f"{len(lines)} of {len(lines) + good} samples"
         if lines and (not good or len(lines) > max(1, self.limit * (len(lines) + good))):
-            raise UserError(f"{summary} are unusable, which is over {self.limit:.0%}; mend or remove them:{listing}")
+            raise UserError(f"{summary} are unusable, too many for --skip-limit {self.limit}:{listing}")
         if lines:
             warn(f"skipping {summary}:{listing}")
 
@@ -636,10 +654,108 @@ def write_tensors(
                 file.write(x.detach().to("cpu", tensors[name].dtype).flatten().view(torch.uint8).numpy().data)
 
 
+# ---- Pictures and videos ---------------------------------------------------------------------------------------------
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Decoders fail in many ways, and few of them name the file."""
+    if not path.is_file():
+        raise UserError(f"{path}: there is no such file")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"cannot read {path} ({error or type(error).__name__})") from error
+
+
+def picture_size(path: Path) -> tuple[int, int]:
+    """Width and height as shown, from the header alone."""
+    from PIL import Image
+
+    with decoding(path), Image.open(path) as image:
+        return image.size[::-1] if image.getexif().get(0x0112) in (5, 6, 7, 8) else image.size  # turned on its side
+
+
+def read_picture(path: Path) -> Image:
+    """In RGB as a viewer shows it: upright, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    with decoding(path), Image.open(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    with decoding(path), av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
+        if not container.streams.video:
+            raise UserError(f"{path} holds no video")
+        yield container, container.streams.video[0]
+
+
+def video_length(path: Path) -> tuple[int, float]:
+    """Frames, and frames a second. Nothing is decoded."""
+    with open_video(path) as (container, stream):
+        frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
+        if not frames:
+            raise UserError(f"{path} holds no frames")
+        return frames, float(stream.average_rate or stream.guessed_rate)
+
+
+def read_frames(path: Path, wanted: Sequence[int]) -> Iterator[Image]:
+    """These frames, in rising order and upright. Decoding jumps to the last key frame before each."""
+    with open_video(path) as (container, stream):
+        packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.pts is not None and not p.is_discard]
+        times, keys = sorted(pts for pts, _ in packets), sorted(pts for pts, is_key in packets if is_key)
+        if wanted[-1] >= 1.1 * len(times):  # an edited file may count a few frames that it never shows
+            raise UserError(f"{path} ends after {len(times)} frames; it was cut short")
+        frame = None
+        for target in (times[min(index, len(times) - 1)] for index in wanted):
+            key = keys[max(0, bisect.bisect_right(keys, target) - 1)]
+            if frame is None or key > frame.pts:
+                container.seek(key, stream=stream)
+                frames = container.decode(stream)
+            while frame is None or frame.pts < target:
+                if (frame := next(frames, None)) is None:
+                    raise UserError(f"{path} is damaged: some of its frames cannot be decoded")
+            yield frame.to_image().rotate(frame.rotation, expand=True)
+
+
+def media_path(folder: Path, name: Any) -> Path:
+    """A file named in a data row, which may have been written on Windows."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise UserError(f"{name!r} is not a file name")
+    if re.match(r"https?://", name):
+        raise UserError(f"{name} is a web address; download the file and give its path")
+    return folder / name if (folder / name).exists() else folder / name.replace("\\", "/")
+
+
+@functools.lru_cache(maxsize=1 << 20)
+def _content_hash(path: str, *_stamp: int) -> str:
+    found = hashlib.sha256()
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            found.update(piece)
+    return found.hexdigest()
+
+
+def content_hash(path: Path) -> str:
+    """Names a file by its bytes, so that a cache survives moving it and notices editing it."""
+    return _content_hash(*stamp(path))
+
+
 # ---- Models: opening and loading -------------------------------------------------------------------------------------
 
 
-def find_folder(name: str, flag: str, patterns: Sequence[str] = ("*.json", "*.jinja", "model*.safetensors")) -> Path:
+def find_folder(name: str, flag: str, patterns: Sequence[str] = ("*.json", "*.jinja", "*model*.safetensors")) -> Path:
     """A local folder, the newest checkpoint of a run's folder, or a download from the Hugging Face hub."""
     if (path := Path(name).expanduser()).is_dir():
         return next(iter(checkpoints(path)), path)
@@ -661,32 +777,61 @@ class Source:
     """What --model names: a model's folder, and perhaps an adapter for it."""
 
     name: str  # by which an adapter's config refers to this model
-    folder: Path
+    folders: list[Path]  # the adapter's, if any, then the model's
     config: dict
     weights: Weights
     adapter: dict | None = None  # peft's adapter_config.json
+
+    def file(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.folders if (folder / name).exists()), None)
 
 
 def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
     """Find a model, or an adapter and its `base`, and read the config. No weights are loaded yet."""
     folder = find_folder(name, flag) if weights else find_folder(name, flag, ["*.json", "*.jinja"])
+    found = read_weights(folder)
     if (folder / "adapter_config.json").exists():
-        adapter = read_json(folder / "adapter_config.json")
+        adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
         source = open_model(base or str(adapter.get("base_model_name_or_path")), f"the base of {flag}", None, weights)
-        return dataclasses.replace(source, adapter=adapter, weights=source.weights | read_weights(folder))
+        return Source(source.name, [folder, *source.folders], source.config, source.weights | found, adapter)
     if not (folder / "config.json").exists():
         raise UserError(f"{flag} {name} has no config.json; give a Hugging Face model folder or a checkpoint")
-    if not (found := read_weights(folder)) and weights:
+    if weights and not found:
         raise UserError(f"{flag} {name} has no .safetensors weights; save it again with save_pretrained")
-    name = str(folder.resolve()) if Path(name).expanduser().is_dir() else name
-    return Source(name, folder, read_json(folder / "config.json"), found)
+    return Source(lasting_name(name, folder), [folder], read_json(folder / "config.json"), found)
+
+
+def lasting_name(name: str, folder: Path) -> str:
+    """A hub id as it is; a folder by a path that works from anywhere."""
+    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
+
+
+def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:
+    """peft has many ways to choose layers. The tensors say which they came to."""
+    exotic = ["lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens", "use_qalora"]
+    changes_base = re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights")))
+    if config.get("peft_type", "LORA") != "LORA" or changes_base or any(config.get(name) for name in exotic):
+        raise UserError(f"{where} is a kind of adapter other than plain LoRA or DoRA; merge it with peft first")
+    layers = sorted(name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight"))
+    others = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"])
+    return config | others | {"target_modules": layers}
 
 
 def read_weights(folder: Path | None) -> Weights:
     """The model or adapter tensors in a folder, in one file or many, without the prefix that peft adds."""
     files = sorted(folder.glob("*.safetensors")) if folder else []
     weights = read_tensors(*(file for file in files if file.name != "optimizer.safetensors" and file.name[0] != "."))
-    return {name.removeprefix("base_model.model."): read for name, read in weights.items()}
+    names = [
+        re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name.removeprefix("base_model.model.")) for name in weights
+    ]
+    return dict(zip(names, weights.values(), strict=True))
+
+
+def remember_flags(args: Args, folder: Path, *names: str) -> None:
+    """A checkpoint is best used as it was trained: these flags default to the values it was made with."""
+    if (path := folder / "trainer_state.json").exists():
+        stored = read_json(path).get("flags", {})
+        vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
 
 
 def load_weights(
@@ -701,7 +846,15 @@ def load_weights(
         for key in (name, name.replace(".base_layer", "")):
             if key in weights:
                 return weights[key]()
+        if name.endswith(".packed"):
+            quantized: Any = model.get_submodule(name.removesuffix(".packed"))
+            return quantized.quantize(fetch(name.removesuffix("packed") + "weight"))
         layer, _, leaf = name.partition(".lora_")
+        if leaf == "magnitude_vector":  # DoRA starts from the lengths that the rows have
+            adapter: Any = model.get_submodule(layer)
+            if isinstance(adapter.base_layer, kernels.Quantized):
+                return kernels.dequantize(fetch(f"{layer}.base_layer.packed"), *adapter.base_layer.layout).norm(dim=1)
+            return adapter.rows_first(fetch(f"{layer}.base_layer.weight")).float().norm(dim=1)
         if leaf == "A.weight":
             return (2 * torch.rand(shape, generator=generator(seed, name)) - 1) / math.prod(shape[1:]) ** 0.5
         if leaf == "B.weight":  # so a new adapter changes nothing
@@ -739,15 +892,46 @@ def trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in parameters(model).items() if parameter.requires_grad}
 
 
-def save_model(folder: Path, model: nn.Module, config: dict, adapter: dict | None = None) -> None:
-    """Write the weights as transformers would or, with an `adapter` config, as peft would. Every rank must call."""
+def save_model(folder: Path, model: nn.Module, config: dict, adapter: dict | None, frozen: Weights) -> None:
+    """Write the weights as transformers would or, with an `adapter` config, as peft would. Every rank must call.
+
+    What did not train is copied from `frozen`, the files it came from, since the model may hold it rounded.
+    """
     if adapter:
-        tensors = {"base_model.model." + name: x for name, x in trained(model).items()}
+        tensors = {"base_model.model." + peft_name(model, name): x for name, x in trained(model).items()}
         write_tensors(folder / "adapter_model.safetensors", tensors)
     else:
-        write_tensors(folder / "model.safetensors", parameters(model))
+        named = parameters(model)
+        shapes = {name: torch.empty(x.shape, device="meta") for name, x in named.items()}
+        write_tensors(
+            folder / "model.safetensors", shapes, lambda n: whole(named[n]) if named[n].requires_grad else frozen[n]()
+        )
     if is_first_rank():
         write_json(folder / ("adapter_config.json" if adapter else "config.json"), adapter or config)
+
+
+def peft_name(model: nn.Module, name: str) -> str:
+    layer, _, leaf = name.partition(".lora_")
+    is_table = leaf and isinstance(model.get_submodule(layer).base_layer, nn.Embedding)
+    return f"{layer}.lora_embedding_{leaf[0]}" if is_table else name
+
+
+def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
+    """Write a plain model in which each adapted or quantised layer has become the one weight that does the same."""
+    homes = {}  # published name -> the module to ask for it
+    for name in parameters(model):
+        if ".lora_" not in name:
+            layer, _, leaf = name.replace(".packed", ".weight").rpartition(".")
+            outer = layer.removesuffix(".base_layer")
+            homes[f"{outer}.{leaf}"] = model.get_submodule(outer if leaf == "weight" else layer)
+
+    def fetch(name: str) -> Tensor:
+        return getattr(homes[name], name.rpartition(".")[2])
+
+    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes}
+    with atomic(folder / "model.safetensors") as partial:
+        write_tensors(partial, shapes, fetch)
+    write_json(folder / "config.json", config)
 
 
 # ---- Models: what is done to them from outside -----------------------------------------------------------------------
@@ -776,28 +960,48 @@ def ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def add_adapters(model: nn.Module, config: dict) -> None:
-    """Freeze the model and wrap the layers that a peft config names. The model's own code never knows."""
-    model.requires_grad_(False)
+def matching_layers(model: nn.Module, ending: str, flag: str) -> list[str]:
+    """The layers with a weight matrix whose names end so."""
     layers = [name for name, layer in model.named_modules() if getattr(getattr(layer, "weight", None), "ndim", 0) > 1]
-    for target in config["target_modules"]:
-        if not any(ends_with(name, target) for name in layers):
-            known = " ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            raise UserError(f"--lora-target-modules {target} matches no layer; layer names end in: {known}")
-    for name in layers:
-        if any(ends_with(name, target) for target in config["target_modules"]):
-            rank = config["r"]
-            with torch.device("meta"):
-                layer = kernels.LoRA(
-                    model.get_submodule(name), rank, config["lora_alpha"] / rank, config["lora_dropout"]
-                )
-            model.set_submodule(name, layer)
+    if not (found := [name for name in layers if ends_with(name, ending)]):
+        known = " ".join(sorted({name.rpartition(".")[2] for name in layers}))
+        raise UserError(f"{flag} {ending} matches no layer with a weight matrix; those end in: {known}")
+    return found
 
 
-def prepare(model: nn.Module, blocks: Sequence[nn.Module], args: Args, mesh: Mesh, flops: float = 0) -> None:
+def add_adapters(model: nn.Module, config: dict) -> None:
+    """Wrap the layers that a peft config names, and freeze what it does not. The model's own code never knows."""
+
+    def setting(layer: str, name: str, exceptions: str) -> Any:
+        special = [
+            value for key, value in (config.get(exceptions) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)
+        ]
+        return special[0] if special else config[name]
+
+    model.requires_grad_(False)
+    dora, dropout = config.get("use_dora", False), config.get("lora_dropout", 0.0)
+    matches = [matching_layers(model, ending, "--lora-target-modules") for ending in config["target_modules"]]
+    for name in dict.fromkeys(itertools.chain(*matches)):
+        layer, rank = model.get_submodule(name), setting(name, "r", "rank_pattern")
+        if dora and isinstance(layer, nn.Conv2d | nn.Embedding):
+            raise UserError(f"--use-dora is for linear layers, and {name} is not one")
+        scale = setting(name, "lora_alpha", "alpha_pattern") / (rank**0.5 if config.get("use_rslora") else rank)
+        with torch.device("meta"):
+            model.set_submodule(name, kernels.LoRA(layer, rank, scale, dropout, dora))
+    biases = {"all": "bias", "lora_only": "base_layer.bias"}.get(config.get("bias", "none"))
+    for name, parameter in model.named_parameters():
+        in_full = any(f".{part}." in f".{name}" for part in config.get("modules_to_save") or [])
+        if in_full or (biases and ends_with(name, biases)):
+            parameter.requires_grad_(True)
+
+
+def prepare(
+    model: nn.Module, blocks: Sequence[nn.Module], args: Args, mesh: Mesh, flops: float = 0, apart: Iterable = ()
+) -> None:
     """Recompute, compile and shard each block, in that order. Parameter names stay as they are.
 
     `flops` is the work of the whole run, which tells whether compiling will pay for itself.
+    `apart` are frozen parameters that every rank keeps whole.
     """
     for parameter in model.parameters():
         if not parameter.requires_grad and parameter.dtype == torch.float32 and parameter.ndim > 1:
@@ -813,8 +1017,9 @@ def prepare(model: nn.Module, blocks: Sequence[nn.Module], args: Args, mesh: Mes
             block.forward = torch.compile(block.forward)
     if mesh.shards:
         policy = MixedPrecisionPolicy(mesh.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        unsharded = set(apart)
         for module in [*blocks, model]:
-            sharded = fully_shard(module, mesh=mesh.shards, mp_policy=policy)
+            sharded = fully_shard(module, mesh=mesh.shards, mp_policy=policy, ignored_params=unsharded)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
@@ -956,7 +1161,9 @@ class Optimizer:
         self, model: nn.Module, blocks: Sequence[nn.Module], args: Args, mesh: Mesh, lr: Callable | None = None
     ) -> None:
         """Muon takes the matrices inside `blocks`. `lr(name)` gives a parameter's peak rate, if not --lr."""
-        self.args, self.mesh, self.slots = args, mesh, self._plan(model, blocks, args, lr or (lambda name: args.lr))
+        lr = lr or (lambda name: args.lr)
+        self.args, self.mesh, self.slots = args, mesh, self._plan(model, blocks, args, lr)
+        self.lr = max(map(lr, self.slots))  # the one that is logged
         if mesh.size > 1 and not mesh.shards:
             owned = [slot for slot in self.slots.values() if args.shard == "optimizer" or slot.method == "muon"]
             for slot, owner in zip(owned, balance([slot.parameter.numel() for slot in owned], mesh.size), strict=True):
@@ -1133,6 +1340,16 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
+def hold_out(samples: list[T], args: Args, cap: int) -> tuple[list[T], list[T]]:
+    """Split off a small part for validation. It does not depend on --seed, so runs stay comparable."""
+    size = min(len(samples) // 20, cap) if args.val_fraction is None else round(len(samples) * args.val_fraction)
+    held = set(shuffled(np.arange(size), len(samples), seed=0).tolist())
+    train, val = [x for i, x in enumerate(samples) if i not in held], [samples[i] for i in sorted(held)]
+    if not (train if args.training else val):
+        raise UserError(f"no samples are left to {'train' if args.training else 'validate'} on; see --val-fraction")
+    return train, val
+
+
 def deal(samples: Sequence[int], micro_steps: int, mesh: Mesh) -> list[list[int]]:
     """This rank's share of a global batch, for each micro-step. A short batch leaves some shares empty."""
     return [list(samples[i * mesh.size + mesh.rank :: micro_steps * mesh.size]) for i in range(micro_steps)]
@@ -1151,6 +1368,13 @@ def prefetch(work: Callable[[Any], T], jobs: Iterable, workers: int) -> Iterator
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+def my_share(jobs: Sequence[T], what: str, mesh: Mesh) -> Iterator[T]:
+    """This rank's part of some long work. Ranks meet after every round, so none waits long enough to time out."""
+    for start in progress(range(0, len(jobs), mesh.size), what):
+        yield from jobs[start + mesh.rank : start + mesh.rank + 1]
+        mesh.sum(0)
 
 
 def held_out_batches(make: Callable[[list[int]], T], size: int, args: Args, mesh: Mesh) -> Iterable[T]:
@@ -1336,9 +1560,7 @@ class Run:
         if optimizer is None:
             return
         self.optimizer, size = optimizer, sum(p.numel() for p in trained(model).values())
-        say(
-            f"plan:   {self.steps:,} steps of {self.global_batch} samples, {size:,} parameters trained, in {self.folder}"
-        )
+        say(f"plan:   {self.steps:,} steps of {self.global_batch} samples, {size:,} weights trained, in {self.folder}")
         if self.checkpoint:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
             say(f"resuming from {self.checkpoint}")

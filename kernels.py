@@ -3,8 +3,9 @@
     attention       dense or packed rows, causal or full, grouped KV heads
     head_loss       output head and cross-entropy, a chunk of tokens at a time
     orthogonalize   Newton-Schulz iteration, the heart of Muon
-    small layers    norms, rotary positions, the KV cache, sampling
+    small layers    norms, rotary positions, the KV cache, sampling, packing
     LoRA            low-rank adapters, put around a finished model's layers
+    Quantized       frozen linear layers held in 4 or 8 bits
 
 Each Triton kernel has a twin in plain torch. The twin runs where there is no GPU, and is the one to read first.
 To add a kernel: write its twin, write the kernel and its launcher, and let `pick` choose between the two.
@@ -14,8 +15,10 @@ Shapes: B batch, T query tokens, S key tokens, H heads, D head size, N tokens of
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.machinery
+import itertools
 import math
 import sys
 import warnings
@@ -685,6 +688,24 @@ def sample_token(logits: Tensor, temperature: float, top_k: int, generator: torc
     return int(ids[torch.multinomial((best / temperature).softmax(-1), 1, generator=generator)])
 
 
+def pack(lengths: list[int], capacity: int, window: int) -> list[list[int]]:
+    """Group items into rows of at most `capacity` tokens. An item longer than that gets a row to itself.
+
+    A row takes the oldest item, then each of the next `window` that still fits, so the order is roughly kept.
+    """
+    rows, arrivals = [], iter(range(len(lengths)))
+    waiting: list[int] = []
+    while waiting := waiting + list(itertools.islice(arrivals, window - len(waiting))):
+        row, left, room = waiting[:1], [], capacity - lengths[waiting[0]]
+        for item in waiting[1:]:
+            fits = lengths[item] <= room
+            (row if fits else left).append(item)
+            room -= lengths[item] * fits
+        rows.append(row)
+        waiting = left
+    return rows
+
+
 # ---- Low-rank adapters -----------------------------------------------------------------------------------------------
 
 
@@ -718,7 +739,7 @@ class LoRA(nn.Module):
         self.lora_magnitude_vector = nn.Parameter(torch.empty(n_out)) if dora else None
 
     def rows_first(self, weight: Tensor) -> Tensor:
-        return weight.T if isinstance(self.base_layer, TransposedLinear) else weight
+        return weight.T if isinstance(self.base_layer, TransposedLinear | nn.Embedding) else weight
 
     def adapted(self) -> Tensor:
         """W + scale * B A, as (out, in, ...)."""
@@ -736,7 +757,7 @@ class LoRA(nn.Module):
         return self.rows_first(self.adapted() * (1 if self.lora_magnitude_vector is None else self.gain()[:, None]))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(self.base_layer, nn.Linear | TransposedLinear):
+        if not isinstance(self.base_layer, nn.Linear | TransposedLinear | Quantized):
             return torch.func.functional_call(self.base_layer, {"weight": self.weight}, (x,))
         x = x.to(compute_dtype(x))  # once, or autocast would make and keep a copy for each of the two paths
         y, dropped = self.base_layer(x), self.dropout(x)
@@ -747,3 +768,102 @@ class LoRA(nn.Module):
         plain = plain if self.base_layer.bias is None else plain - self.base_layer.bias
         gain = self.gain()
         return (y + (gain - 1) * plain + gain * update).to(y.dtype)
+
+
+# ---- Quantised linears -----------------------------------------------------------------------------------------------
+
+NF4 = [  # equally likely slices of a normal distribution (QLoRA, arXiv 2305.14314)
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+]  # fmt: skip
+FP4 = [sign * value / 12 for sign in (-1, 1) for value in (0, 0.0625, 2, 3, 4, 6, 8, 12)]
+INT8 = [value / 127 for value in range(-127, 128)]
+_DECADES = [(0.1 + 0.9 * (i + 0.5) / 2**e) * 10 ** (e - 6) for e in range(7) for i in range(2**e)]
+DYNAMIC8 = [0.0, 1.0, *_DECADES, *(-value for value in _DECADES)]  # for scales: finer near zero (arXiv 2110.02861)
+
+
+@functools.cache
+def _codebook(kind: str, device: torch.device) -> Tensor:
+    return torch.tensor(sorted({"nf4": NF4, "fp4": FP4, "int8": INT8, "dynamic8": DYNAMIC8}[kind]), device=device)
+
+
+def encode_blocks(values: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
+    """Divide each block by its largest magnitude, and name the nearest entry of the codebook: (codes, scales)."""
+    blocks = F.pad(values.flatten().float(), (0, -values.numel() % block)).view(-1, block)
+    book, scales = _codebook(kind, values.device), blocks.abs().amax(1)
+    codes = torch.bucketize(blocks / scales[:, None].clamp(min=1e-30), (book[1:] + book[:-1]) / 2)
+    return codes.to(torch.uint8).flatten(), scales
+
+
+def decode_blocks(codes: Tensor, scales: Tensor, kind: str) -> Tensor:
+    values = _codebook(kind, codes.device).index_select(0, codes.int())
+    return (values.view(len(scales), -1) * scales[:, None]).flatten()
+
+
+@torch.library.custom_op(f"{__name__.replace('.', '_')}::dequantize", mutates_args=())
+def dequantize(packed: Tensor, rows: int, cols: int, kind: str, double: bool) -> Tensor:
+    """The fp32 weight in bytes made by `Quantized.quantize`."""
+    floats, scale_codes, codes = packed.split(_packed_sizes(rows, cols, kind, double))
+    scales = floats.clone().view(torch.float32)
+    if double:
+        scales = (decode_blocks(scale_codes, scales[1:], "dynamic8") + scales[0])[: len(codes) // 32]
+    codes = codes if kind == "int8" else torch.stack([codes >> 4, codes & 15], dim=1).flatten()
+    return decode_blocks(codes, scales, kind)[: rows * cols].view(rows, cols)
+
+
+dequantize.register_fake(lambda packed, rows, cols, *_: packed.new_empty(rows, cols, dtype=torch.float32))
+
+
+def _packed_sizes(rows: int, cols: int, kind: str, double: bool) -> list[int]:
+    """Bytes of fp32 numbers, of coded scales, and of coded weights."""
+    if kind == "int8":
+        return [4 * rows, 0, rows * cols]
+    blocks = math.ceil(rows * cols / 64)
+    groups = math.ceil(blocks / 256)
+    return [4 + 4 * groups, 256 * groups, 32 * blocks] if double else [4 * blocks, 0, 32 * blocks]
+
+
+class Quantized(nn.Module):
+    """A frozen linear layer in `nf4` or `fp4` (blocks of 64) or `int8` (a scale a row), rounded as bitsandbytes does.
+
+    `double` codes the 4-bit blocks' scales too: 4.13 bits a weight instead of 4.5. Codes and scales share one
+    tensor of bytes, so sharding and mixed precision cannot round or separate them.
+    """
+
+    def __init__(self, layer: nn.Linear, kind: str, double: bool = True) -> None:
+        super().__init__()
+        self.layout = layer.out_features, layer.in_features, kind, double and kind != "int8"
+        size, self.bias = sum(_packed_sizes(*self.layout)), layer.bias
+        self.packed = nn.Parameter(layer.weight.new_empty(size, dtype=torch.uint8), requires_grad=False)
+
+    def quantize(self, weight: Tensor) -> Tensor:
+        _, cols, kind, double = self.layout
+        codes, scales = encode_blocks(weight, kind, cols if kind == "int8" else 64)
+        codes, scale_codes = codes if kind == "int8" else codes[::2] << 4 | codes[1::2], codes[:0]
+        if double:  # scales are all positive, so centring them makes use of the codebook's negative half
+            scale_codes, outer = encode_blocks(scales - scales.mean(), "dynamic8", 256)
+            scales = torch.cat([scales.mean()[None], outer])
+        return torch.cat([scales.view(torch.uint8), scale_codes, codes])
+
+    @property
+    def weight(self) -> Tensor:
+        return dequantize(self.packed, *self.layout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _QuantizedMatmul.apply(x.to(compute_dtype(x)), self.packed, self.layout)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class _QuantizedMatmul(torch.autograd.Function):
+    """Decodes again in backward. Autograd would keep every decoded weight until then, and nothing would be saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: Tensor, layout: tuple) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.layout = layout
+        return x @ dequantize(packed, *layout).to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        return dy @ dequantize(*ctx.saved_tensors, *ctx.layout).to(dy.dtype), None, None

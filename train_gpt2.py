@@ -62,12 +62,11 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--tokenizer", help="gpt2, byte, char, a tokenizer.json or a hub id (default: the model's own, else gpt2)")
     flag("--seq-len", "--max-len", type=dist.positive, help="tokens per row (default: the model's context)")
 
-    flag = parser.section("model and data")
+    flag = parser.section("model")
     flag("--n-layer", type=dist.positive, help="blocks, in place of the preset's")
     flag("--n-head", type=dist.positive, help="attention heads")
     flag("--n-embd", type=dist.positive, help="width")
     flag("--dropout", type=dist.fraction, default=0.0, help="on embeddings, attention and residuals (default: 0)")
-    flag("--val-fraction", type=dist.fraction, help="the share of --data to hold out (default: 5%%, 1M tokens at most)")
     flag("--doc-attention", type=dist.boolean, help="attend only within a document, never across an end-of-text")
     flag("--loss-chunk", "--serialized-seq-len", type=dist.positive, help="tokens whose logits exist at once")
 
@@ -84,10 +83,8 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
         parser.error(f"--model {args.model} has random weights; give a checkpoint or a hub id (openai-community/gpt2)")
     if args.model not in PRESETS:
         dist.unused(args, "as a loaded model keeps its own shape", "arch", "n_layer", "n_head", "n_embd")
-    if args.val_data:
-        dist.unused(args, "with --val-data", "val_fraction")
     if args.prompt is not None:
-        dist.unused(args, "with --prompt", "out_dir", "val_fraction", "doc_attention", "loss_chunk", "dropout")
+        dist.unused(args, "with --prompt", "out_dir", "doc_attention", "loss_chunk", "dropout")
     if args.eval_only:
         dist.unused(args, "with --eval-only", "max_new_tokens", "temperature", "top_k", "dropout")
     return args
@@ -315,7 +312,7 @@ def build_model(
 
 def export(folder: Path, model: LanguageModel, vocabulary: Vocabulary, adapter: dict | None) -> None:
     end = vocabulary.end_of_text if vocabulary.end_of_text < model.config.vocab_size else None
-    dist.save_model(folder, model, config_to_hf(model.config, end), adapter)
+    dist.save_model(folder, model, config_to_hf(model.config, end), adapter, frozen={})
     if dist.is_first_rank():
         vocabulary.save(folder)
 
@@ -377,9 +374,9 @@ def demo_files() -> list[Path]:
     return [path for path, size in zip(files, sizes, strict=True) if size < 150_000]
 
 
-def documents(files: Sequence[Path]) -> Iterator[tuple[str, Iterator[str]]]:
+def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, Iterator[str]]]:
     """Yield (where, pieces of its text) for each document: a row of a JSON file, or the whole of any other file."""
-    skips, good = dist.Skips(), 0
+    skips, good = dist.Skips(skip_limit), 0
     for path in files:
         if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
             good += 1
@@ -438,14 +435,14 @@ class Vocabulary:
 
 
 def load_vocabulary(args: dist.Args, source: dist.Source | None, files: Sequence[Path]) -> Vocabulary:
-    own = source and (source.folder / "tokenizer.json").exists()
-    name = args.tokenizer or (str(source.folder) if source and own else "byte" if args.demo and not source else "gpt2")
+    own = source.file("tokenizer.json") if source else None
+    if own and args.tokenizer in (None, "char"):  # a model's characters are its own, not those of today's data
+        return stored_vocabulary(str(own))
+    name = args.tokenizer or ("byte" if args.demo and not source else "gpt2")
     if name == "byte":
         return byte_vocabulary()
     if name == "char":
-        if source and own:  # the model's own characters, in its own order, not those of today's data
-            return stored_vocabulary(str(source.folder))
-        return char_vocabulary(files, args.cache_dir)
+        return char_vocabulary(files, args)
     return stored_vocabulary("openai-community/gpt2" if name == "gpt2" else name)
 
 
@@ -471,13 +468,13 @@ def byte_vocabulary() -> Vocabulary:
     return Vocabulary(tokenizer)
 
 
-def char_vocabulary(files: Sequence[Path], cache_dir: Path) -> Vocabulary:
+def char_vocabulary(files: Sequence[Path], args: dist.Args) -> Vocabulary:
     if not files or any(map(is_tokens, files)):
         raise dist.UserError("--tokenizer char takes its characters from text; give text as --data")
 
     def build(path: Path) -> dict:
         seen: set[str] = set()
-        for _, pieces in documents(files):
+        for _, pieces in documents(files, args.skip_limit):
             for piece in pieces:
                 seen.update(piece)
         # Naming an unknown-token that does not exist makes a new character an error, and not a silent gap.
@@ -486,7 +483,7 @@ def char_vocabulary(files: Sequence[Path], cache_dir: Path) -> Vocabulary:
         path.write_text(tokenizer.to_str(), encoding="utf-8")
         return {}
 
-    path = cache_dir / "tokens" / f"{dist.digest([file.resolve() for file in files])}.chars"
+    path = args.cache_dir / "tokens" / f"{dist.digest([file.resolve() for file in files])}.chars"
     with dist.cached(path, dist.digest([dist.stamp(file) for file in files]), build):
         return Vocabulary(Tokenizer.from_file(str(path)))
 
@@ -494,12 +491,12 @@ def char_vocabulary(files: Sequence[Path], cache_dir: Path) -> Vocabulary:
 # ---- Tokens ----------------------------------------------------------------------------------------------------------
 
 
-def tokenize(files: Sequence[Path], vocabulary: Vocabulary, cache_dir: Path) -> np.ndarray:
+def tokenize(files: Sequence[Path], vocabulary: Vocabulary, args: dist.Args) -> np.ndarray:
     """The documents' tokens with an end-of-text between each two, made once and then mapped from the cache."""
     dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
 
     def texts() -> Iterator[tuple[str, str]]:
-        for number, (where, pieces) in enumerate(documents(files)):
+        for number, (where, pieces) in enumerate(documents(files, args.skip_limit)):
             if number:
                 yield where, vocabulary.end
             yield from ((where, text) for text in whole_words(pieces))
@@ -513,7 +510,7 @@ def tokenize(files: Sequence[Path], vocabulary: Vocabulary, cache_dir: Path) -> 
         return {"dtype": dtype}
 
     name = dist.digest([file.resolve() for file in files], vocabulary.tokenizer.to_str(), vocabulary.end)
-    path = cache_dir / "tokens" / f"{name}.bin"
+    path = args.cache_dir / "tokens" / f"{name}.bin"
     with dist.cached(path, dist.digest([dist.stamp(file) for file in files]), build) as notes:
         return np.memmap(path, notes["dtype"], "r") if notes["bytes"] else np.empty(0, dtype)
 
@@ -596,7 +593,7 @@ def load_data(
     def windows(files: Sequence[Path], flag: str) -> Windows:
         parts = [(str(path), map_tokens(path)) for path in files if is_tokens(path)]
         if files and not parts:
-            parts = [(f"{flag} {files[0]}", tokenize(files, vocabulary, args.cache_dir))]
+            parts = [(f"{flag} {files[0]}", tokenize(files, vocabulary, args))]
         found = Windows(parts, args.seq_len, config.vocab_size, vocabulary.end_of_text if args.doc_attention else None)
         if files and not len(found):
             raise dist.UserError(f"{flag} {files[0]} gives {found.size} tokens; there must be at least 2")
@@ -717,7 +714,7 @@ def main(argv: list[str] | None = None) -> None:
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)
 
-        run.log_step(step_loss, grad_norm, args.lr * lr_share, tokens, flops * tokens)
+        run.log_step(step_loss, grad_norm, optimizer.lr * lr_share, tokens, flops * tokens)
         if run.save_due:  # before validating, so that a fault there costs nothing
             run.save(lambda folder: export(folder, model, vocabulary, adapter))
         if run.eval_due:
