@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
@@ -38,7 +40,9 @@ if sys.platform == "linux":
 
 import dist  # noqa: E402
 import kernels  # noqa: E402
+import train_cogvideox as cog  # noqa: E402
 import train_gpt2  # noqa: E402
+import train_vlm  # noqa: E402
 
 ROOT = Path(__file__).parent
 slow = pytest.mark.slow
@@ -388,7 +392,8 @@ def test_kernels_compile_for_real_cards():
     cards = {80: (163, "mma.sync"), 90: (227, "wgmma"), 100: (227, "tcgen05.mma")}  # KiB of shared memory a block
     for arch, printed in zip(cards, ThreadPoolExecutor(3).map(report, cards), strict=True):
         limit, instruction = cards[arch]
-        assert len(built := ast.literal_eval(printed.splitlines()[-1])) == 9
+        built = ast.literal_eval(printed.splitlines()[-1])
+        assert len(built) == 9
         for name, shared, tensor_cores, atomics in built:
             assert shared <= limit * 1024 and not atomics, (arch, name)
             assert instruction in tensor_cores or name == "_cross_entropy_kernel", (arch, name)  # it has no matmul
@@ -778,14 +783,15 @@ def test_gpt2_a_damaged_shard_gives_tokens_or_our_own_error(tmp_path_factory, he
 def test_gpt2_text_is_tokenized_once_until_it_changes(tmp_path, monkeypatch):
     (path := tmp_path / "a.txt").write_text("abc")
     vocabulary, status = train_gpt2.byte_vocabulary(), path.stat()
-    assert bytes(train_gpt2.tokenize([path], vocabulary, tmp_path).tolist()) == b"abc"
+    args = train_gpt2.parse_args(words("--cache-dir", tmp_path))
+    assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"abc"
     with monkeypatch.context() as patch:
         patch.delattr(train_gpt2, "documents")
-        assert bytes(train_gpt2.tokenize([path], vocabulary, tmp_path).tolist()) == b"abc"
+        assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"abc"
     time.sleep(0.02)  # a file system's clock ticks coarsely
     path.write_text("xyz")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert bytes(train_gpt2.tokenize([path], vocabulary, tmp_path).tolist()) == b"xyz"
+    assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"xyz"
 
 
 # ---- gpt2: the loop --------------------------------------------------------------------------------------------------
@@ -860,7 +866,6 @@ def test_gpt2_quiet_steps_never_read_the_device(gpt2, tmp_path, monkeypatch, fla
 
     monkeypatch.setattr(dist, "setup", lambda args: dist.dataclasses.replace(setup(args), device=torch.device("meta")))
     monkeypatch.setattr(dist.Mesh, "autocast", lambda self: torch.autocast("cpu", enabled=False))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     monkeypatch.setattr(kernels, "compute_dtype", lambda x: x.dtype)
     monkeypatch.setattr(dist.Run, "eval_due", False)
     monkeypatch.setattr(dist.Run, "log_step", log_quietly)
@@ -1092,3 +1097,1235 @@ def test_gpt2_trains_from_a_wheel_under_torchrun(gpt2, tmp_path):
     python(torchrun, command, gpt2(tmp_path / "two", "--batch-size 3"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     train_gpt2.main(gpt2(tmp_path / "one"))
     assert_same_run(tmp_path / "two", tmp_path / "one", 1e-4)
+
+
+# ---- vlm: fixtures ---------------------------------------------------------------------------------------------------
+
+
+def photo(name):
+    import skimage.data
+
+    return Path(skimage.data.__file__).parent / name
+
+
+def moving_frames(count, height=32, width=48):
+    """Frame n has brightness 5n, and a red mark in its top left corner."""
+    frames = np.arange(count, dtype=np.uint8).reshape(-1, 1, 1, 1) * np.full((height, width, 3), 5, np.uint8)
+    frames[:, :8, :8] = 255, 0, 0
+    return frames
+
+
+def save_video(path, frames, fps=10, rotation=0):
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=fps, options={"crf": "10", "g": "7"})
+        stream.height, stream.width = frames.shape[1:3]
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def llava(*turns, **media):
+    return {
+        "conversations": [{"from": ["human", "gpt"][i % 2], "value": text} for i, text in enumerate(turns)],
+        **media,
+    }
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(scratch):
+    """A random SmolVLM saved by transformers: tiles of 32 pixels and 4 tokens, and a tokenizer of bytes."""
+    from transformers import SmolVLMConfig, SmolVLMForConditionalGeneration
+
+    tokenizer = train_gpt2.byte_vocabulary().tokenizer
+    markers = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
+    tokenizer.add_special_tokens(
+        ["<image>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>", *markers]
+    )
+    shared = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
+    text = {"model_type": "llama", "vocab_size": 301, "num_key_value_heads": 1, "max_position_embeddings": 512}
+    vision = {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
+    config = SmolVLMConfig(
+        vision_config=shared | vision,
+        text_config=shared | text | {"initializer_range": 0.2},
+        image_token_id=257,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    SmolVLMForConditionalGeneration(config).save_pretrained(folder := scratch / "vlm")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    dist.write_json(
+        folder / "preprocessor_config.json", {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chats(scratch):
+    (folder := scratch / "chats é").mkdir()
+    for name, size in {"wide": (24, 60), "square": (40, 40), "tall": (50, 20)}.items():
+        Image.fromarray(np.random.default_rng(size).integers(256, size=(*size, 3), dtype=np.uint8)).save(
+            folder / f"{name}.png"
+        )
+    save_video(folder / "clip.mp4", moving_frames(40))
+    return write_rows(folder / "chats.jsonl", [
+        llava("<image>\nWhat?", "Noise.", image="wide.png"),
+        llava("<image> or <image>?", "Both of them are noise.", "Sure?", "Yes", image=["square.png", "tall.png"]),
+        llava("Hello", "Hello to you too, whoever you are."),
+        llava("<image><video>And now?", "It brightens.", image="wide.png", video="clip.mp4"),
+        llava("1 + 1?", "2"),
+        llava("Hm", "Hm."),
+    ])  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def vlm(scratch, tiny_vlm, chats):
+    flags = "--dtype fp32 --steps 4 --batch-size 4 --lr 0.003 --log-every 1 --max-new-tokens 2"
+    flags = words(flags, "--model", tiny_vlm, "--data", chats, "--val-data", chats, "--cache-dir", scratch)
+    return lambda out, *more: words(flags, "--out-dir", out, *more)
+
+
+def open_vlm(model, *flags, training=False):
+    args = train_vlm.parse_args(words("--model", model, "--dtype fp32 --feature-cache-gb 0 --data unread", *flags))
+    args.training, source = training, dist.open_model(args.model)
+    train_vlm.choose_defaults(args, source)
+    config = train_vlm.stretch_context(source.config, args.seq_len)
+    model = train_vlm.build_model(
+        config, source.weights, train_vlm.plan_adapter(config, source, args), args, dist.Mesh()
+    )
+    return SimpleNamespace(
+        model=model.eval(),
+        chat=train_vlm.Chat(source, args),
+        sight=train_vlm.Sight(model, args, dist.Mesh()),
+        args=args,
+    )
+
+
+def vlm_samples(ours, path):
+    return train_vlm.read_samples(path, "--data", ours.chat, ours.args)
+
+
+def vlm_logits(ours, sample):
+    batch = train_vlm.Loader([[sample]], ours.chat, ours.sight, ours.args)([0])
+    return ours.model.lm_head(ours.model.hidden(ours.sight.look(batch)))
+
+
+def their_vlm_inputs(sample):
+    inputs = {"input_ids": torch.tensor(sample.tokens).long()[None], "use_cache": False}
+    if sample.media:
+        inputs["pixel_values"] = torch.cat([train_vlm.load_tiles(media) for media in sample.media])[None] / 127.5 - 1
+    return inputs
+
+
+def their_vlm(folder, **options):
+    from transformers import AutoModelForImageTextToText
+
+    model, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values())
+    return model
+
+
+def assert_same_vlm(ours, theirs, chats, tolerance=1e-4):
+    for sample in vlm_samples(ours, chats)[1:4]:
+        assert relative_error(vlm_logits(ours, sample), theirs(**their_vlm_inputs(sample)).logits) < tolerance
+
+
+@pytest.fixture(scope="session")
+def chat(tiny_vlm):
+    return lambda *flags: open_vlm(tiny_vlm, *flags).chat
+
+
+# ---- vlm: against the released model and the libraries ---------------------------------------------------------------
+
+
+@pytest.fixture(scope="module")
+def released(scratch):
+    from transformers import AutoProcessor
+
+    folder = hub(train_vlm.DEFAULT_MODEL)
+    flags = "--max-new-tokens 6 --feature-cache-gb 1 --cache-dir", scratch
+    return open_vlm(folder, *flags), their_vlm(folder), AutoProcessor.from_pretrained(folder)
+
+
+def their_prompt(processor, text, images=(), video=None, edge=2048):
+    from transformers.video_utils import load_video
+
+    content = [*[{"type": "image"}] * len(images), *[{"type": "video"}] * bool(video), {"type": "text", "text": text}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    media = (
+        {"images": [[Image.open(path) for path in images]], "images_kwargs": {"size": {"longest_edge": edge}}}
+        if images
+        else {}
+    )
+    if video:
+        frames, metadata = load_video(str(video), backend="pyav")
+        media = {"videos": [[frames]], "video_metadata": [[metadata]], "do_sample_frames": True}
+    return processor(text=prompt, return_tensors="pt", **media)
+
+
+@slow
+@pytest.mark.parametrize("case", ["photo", "two photos", "video", "text"])
+def test_vlm_released_model_matches_transformers(released, tmp_path, case):
+    ours, theirs, processor = released
+    images = {"photo": [photo("chelsea.png")], "two photos": [photo("coffee.png"), photo("camera.png")]}.get(case, [])
+    pan = np.stack([np.asarray(Image.open(photo("chelsea.png")))[:240, 5 * i : 5 * i + 320] for i in range(20)])
+    video = save_video(tmp_path / "pan.mp4", pan) if case == "video" else None
+    ours.args.image_target_size, text = (
+        512,
+        "What do you see?\n\nBe brief.",
+    )  # each tile costs seconds; see the next test
+    sample, inputs = (
+        ours.chat.question(text, images, [video] if video else []),
+        their_prompt(processor, text, images, video, 512),
+    )
+    assert sample.tokens.tolist() == inputs.input_ids[0].tolist()
+    same_pixels = their_vlm_inputs(sample) | {"use_cache": True}
+    if sample.media:
+        assert (same_pixels["pixel_values"] - inputs.pixel_values).abs().mean() < 0.5 / 127.5
+
+    with torch.no_grad():
+        seen = []
+        hook = theirs.model.text_model.norm.register_forward_hook(lambda *call: seen.append(call[2]))
+        answer = theirs.generate(**same_pixels, max_new_tokens=6, do_sample=False)[0, len(sample.tokens) :]
+        hook.remove()
+        assert relative_error(vlm_logits(ours, sample), theirs.lm_head(seen[0])) < 1e-3
+    assert (
+        train_vlm.generate(ours.model, sample, ours.chat, ours.sight, ours.args, dist.Mesh())
+        == processor.decode(answer, skip_special_tokens=True).strip()
+    )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("size", "edge"),
+    [
+        ((451, 300), 2048),
+        ((32, 32), 2048),
+        ((2000, 10), 2048),
+        ((480, 640), 1536),
+        ((333, 999), 1024),
+        ((640, 480), 700),
+    ],
+)
+def test_vlm_tiles_match_the_released_processor(released, tmp_path, size, edge):
+    ours, _, processor = released
+    Image.open(photo("chelsea.png")).resize(size).save(path := tmp_path / "cat.png")
+    ours.args.image_target_size = edge
+    sample, inputs = ours.chat.question("Hi", [path]), their_prompt(processor, "Hi", [path], edge=edge)
+    assert sample.tokens.tolist() == inputs.input_ids[0].tolist()
+    assert (their_vlm_inputs(sample)["pixel_values"] - inputs.pixel_values).abs().mean() < 0.5 / 127.5
+
+
+@slow
+def test_vlm_training_text_is_the_released_chat_template(released):
+    ours, _, processor = released
+    turns = [
+        ("system", "Be kind."),
+        ("user", "Hi\n"),
+        ("assistant", "User: no\n\n"),
+        ("user", " 12 €?"),
+        ("assistant", "Yes"),
+    ]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    sample = ours.chat.read("x", {"messages": messages}, Path())
+    assert sample.tokens.tolist() == processor.tokenizer.encode(processor.apply_chat_template(messages))
+    assert processor.decode(sample.tokens[sample.trained]) == " User: no\n\n<end_of_utterance> Yes<end_of_utterance>"
+    assert not {ours.chat.image, ours.chat.end} & set(dict(ours.chat.encode([("<image><end_of_utterance>", True)])))
+
+
+@given(st.integers(1, 20000), st.sampled_from([1, 10, 23.976, 30]), st.sampled_from([0.5, 1, 4]), st.integers(1, 64))
+def test_vlm_frame_choice_and_counts_match_the_libraries(length, rate, fps, max_frames):
+    from num2words import num2words
+    from transformers import SmolVLMVideoProcessor
+    from transformers.video_utils import VideoMetadata
+
+    metadata = VideoMetadata(total_num_frames=length, fps=rate, duration=length / rate)
+    theirs = SmolVLMVideoProcessor().sample_frames(metadata, num_frames=max_frames, fps=fps)
+    assert train_vlm.choose_frames(
+        length, rate, SimpleNamespace(fps=fps, max_frames=max_frames, frames_per_clip=1)
+    ) == list(theirs)
+    assert train_vlm.in_words(length) == num2words(length) and train_vlm.in_words(max_frames) == num2words(max_frames)
+
+
+@pytest.mark.parametrize(("kind", "scale_factor", "vision", "text"), [
+    ("smolvlm", 4, {"hidden_size": 768, "image_size": 512, "patch_size": 16, "num_attention_heads": 12},
+     {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "num_key_value_heads": 5}),
+    ("idefics3", 3, {"intermediate_size": 4304, "num_hidden_layers": 27, "image_size": 384, "patch_size": 14},
+     {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}),
+])  # fmt: skip
+def test_vlm_larger_models_have_transformers_names_and_shapes(kind, scale_factor, vision, text):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    config = {
+        "model_type": kind,
+        "scale_factor": scale_factor,
+        "vision_config": vision,
+        "text_config": text | {"model_type": "llama"},
+    }
+    with torch.device("meta"):
+        ours, theirs = (
+            train_vlm.SmolVLM(config),
+            AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config)),
+        )
+    assert {n: p.shape for n, p in ours.state_dict().items()} == {n: p.shape for n, p in theirs.state_dict().items()}
+
+
+@pytest.mark.parametrize("flags", ["", "--seq-len 1024 --tune-vision-tower --optimizer muon"])
+def test_vlm_full_checkpoints_open_in_transformers(vlm, tiny_vlm, chats, tmp_path, flags):
+    train_vlm.main(vlm(tmp_path, flags))
+    theirs = their_vlm(final(tmp_path))
+    assert_same_vlm(open_vlm(tmp_path), theirs, chats)
+    assert theirs.config.text_config.rope_parameters.get("factor") == (2 if flags else None)
+    before = load_file(tiny_vlm / "model.safetensors")
+    changed = {train_vlm.part_of(name) for name, x in theirs.state_dict().items() if not x.equal(before[name])}
+    assert changed == {"connector", "language_model", *["vision_tower"] * bool(flags)}
+    assert metric(tmp_path, "val_loss")[1] < metric(tmp_path, "val_loss")[0] and list(tmp_path.glob("samples/*.txt"))
+
+
+@pytest.mark.parametrize(("flags", "parts"), [
+    ("", {"language_model"}),
+    ("--use-dora --lora-alpha 3 --lora-dropout 0.1 --target_modules q_proj,down_proj lm_head", {"language_model"}),
+    ("--use-dora --tune-vision-tower --lora-bias all", {"language_model", "vision_tower"}),
+    ("--lora-mixed-training --lora-apply-modules text_model", {"language_model", "connector"}),
+    ("--lora-target-parameters patch_embedding.weight embed_tokens.weight", {"language_model", "vision_tower"}),
+])  # fmt: skip
+def test_vlm_adapters_open_in_peft_and_merge(vlm, tiny_vlm, chats, tmp_path, flags, parts):
+    from peft import PeftModel
+
+    train_vlm.main(vlm(tmp_path / "run", "--lora-rank 2 --lr 0.02", flags))
+    assert set(map(train_vlm.part_of, load_file(final(tmp_path / "run") / "adapter_model.safetensors"))) == parts
+    ours = open_vlm(tmp_path / "run")
+    assert_same_vlm(ours, PeftModel.from_pretrained(their_vlm(tiny_vlm), final(tmp_path / "run")), chats)
+    train_vlm.main(words("--merge --model", tmp_path / "run", "--out-dir", tmp_path / "merged"))
+    assert_same_vlm(ours, their_vlm(tmp_path / "merged"), chats)
+    first, last = metric(tmp_path / "run", "val_loss")
+    assert last < first == pytest.approx(vlm_loss(their_vlm(tiny_vlm), vlm_samples(ours, chats), 0).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [
+    {"target_modules": ["q_proj", "fc1"], "modules_to_save": ["connector"],
+     "rank_pattern": {"fc1": 3}, "alpha_pattern": {"layers.1.self_attn.q_proj": 1}},
+    {"target_modules": r".*text_model.*(up|v)_proj", "use_dora": True, "use_rslora": True},
+    {"target_modules": ["embed_tokens", "patch_embedding", "k_proj"], "bias": "lora_only"},
+    {"target_modules": [], "target_parameters": ["mlp.up_proj.weight", "o_proj.weight"]},
+])  # fmt: skip
+def test_vlm_opens_pefts_adapters(tiny_vlm, chats, tmp_path, options):
+    from peft import LoraConfig, get_peft_model
+
+    theirs = get_peft_model(their_vlm(tiny_vlm), LoraConfig(r=2, lora_alpha=5, **options)).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    theirs.save_pretrained(tmp_path)
+    assert_same_vlm(open_vlm(tmp_path), theirs, chats)
+
+
+@pytest.mark.parametrize(
+    ("kind", "double", "tolerance"),
+    [("nf4", False, 1e-6), ("fp4", False, 1e-6), ("nf4", True, 2e-3), ("fp4", True, 2e-3), ("int8", False, 1e-3)],
+)
+def test_vlm_quantized_weights_match_bitsandbytes(kind, double, tolerance):
+    import bitsandbytes.functional as bnb
+
+    layer = kernels.Quantized(linear := nn.Linear(320, 130), kind, double)
+    weight = linear.weight.data.normal_()
+    weight = weight.half().float() if kind == "int8" else weight  # their 8-bit code takes only fp16
+    layer.packed.data = layer.quantize(weight)
+    if kind == "int8":
+        theirs = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(weight.half())[:2])
+    else:
+        theirs = bnb.dequantize_4bit(
+            *bnb.quantize_4bit(weight, blocksize=64, quant_type=kind, compress_statistics=double)
+        )
+    assert (layer.weight - theirs).norm() / theirs.norm() < tolerance
+    assert 8 * layer.packed.nbytes / weight.numel() == pytest.approx(
+        8.1 if kind == "int8" else 4.15 if double else 4.5, abs=0.01
+    )
+
+    x, saved = torch.randn(3, 320, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
+        ours = layer(x)
+    plain = F.linear(x, layer.weight, linear.bias)
+    assert_close(
+        (ours, torch.autograd.grad(ours.square().sum(), x)), (plain, torch.autograd.grad(plain.square().sum(), x))
+    )
+    assert saved == [torch.uint8]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--bits 4 --use-dora", "--bits 8", "--bits 4 --quant-type fp4 --double-quant false --dtype bf16"]
+)
+def test_vlm_quantized_bases_train_reopen_and_merge(vlm, chats, tmp_path, flags):
+    train_vlm.main(vlm(tmp_path / "run", "--lora-rank 2 --lr 0.02", flags))
+    train_vlm.main(words("--merge --model", tmp_path / "run", "--out-dir", tmp_path / "merged"))
+    ours, merged, (first, last) = (
+        open_vlm(tmp_path / "run"),
+        their_vlm(tmp_path / "merged"),
+        metric(tmp_path / "run", "val_loss"),
+    )
+    assert_same_vlm(ours, merged, chats)
+    assert (
+        first
+        > last
+        == pytest.approx(vlm_loss(merged, vlm_samples(ours, chats), 0).item(), rel=1e-2 if "bf16" in flags else 1e-5)
+    )
+
+
+# ---- vlm: media and conversations ------------------------------------------------------------------------------------
+
+
+def test_vlm_pictures_look_as_a_viewer_shows_them(tmp_path):
+    upright = np.zeros((16, 32, 3), np.uint8)
+    upright[:8, :16], upright[8:] = 255, 128
+    image, exif = Image.fromarray(upright), Image.Exif()
+    exif[0x0112] = 6
+    image.rotate(90, expand=True).save(tmp_path / "turned.jpg", exif=exif, quality=100)
+    image.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=100)
+    image.convert("L").save(tmp_path / "grey.png")
+    Image.fromarray(upright[..., 0].astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    see_through = Image.fromarray(np.dstack([upright % 255, 255 * (upright[..., 0] < 255).astype(np.uint8)]))
+    see_through.save(tmp_path / "alpha.png")
+    see_through.quantize().save(tmp_path / "palette.png")
+    for path in tmp_path.iterdir():
+        assert dist.picture_size(path) == (32, 16)
+        assert np.abs(np.asarray(dist.read_picture(path)).astype(int) - upright).max() <= 2, path.name
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv"])
+def test_vlm_video_frames_are_the_chosen_ones_and_upright(tmp_path, name):
+    frames, wanted = moving_frames(50), [0, 1, 6, 7, 7, 30, 49]
+    save_video(tmp_path / name, np.ascontiguousarray(np.rot90(frames, -1, (1, 2))), rotation=90)
+    assert dist.video_length(tmp_path / name) == (50, 10)
+    for index, frame in zip(wanted, dist.read_frames(tmp_path / name, wanted), strict=True):
+        assert np.abs(np.asarray(frame).astype(int) - frames[index]).mean() < 2.5
+
+
+def test_vlm_a_frame_folder_reads_like_its_video(chat, chats, tmp_path):
+    for number, frame in enumerate(moving_frames(40)):
+        Image.fromarray(frame).save(tmp_path / f"frame_{number}.PNG")
+    a, b = (
+        chat().read("x", llava("Hm?", "So", video=str(path)), Path(), 10)
+        for path in (tmp_path, chats.parent / "clip.mp4")
+    )
+    assert a.tokens.tolist() == b.tokens.tolist() and a.media[0].frames == (0, 13, 26, 39)
+    assert (train_vlm.load_tiles(a.media[0]).float() - train_vlm.load_tiles(b.media[0])).abs().mean() < 2.5
+
+
+def test_vlm_a_clips_frames_are_averaged_after_the_connector(tiny_vlm, chats):
+    ours, theirs = open_vlm(tiny_vlm, "--frames-per-clip 2"), their_vlm(tiny_vlm)
+    sample = vlm_samples(ours, chats)[3]
+    assert "two clips" in ours.chat.show(sample) and "Clip from 00:02 to 00:03:" in ours.chat.show(sample)
+    inputs = their_vlm_inputs(sample)
+    features = theirs.model.connector(theirs.model.vision_model(inputs.pop("pixel_values")[0]).last_hidden_state)
+    features = torch.cat([features[:-4], (features[-4::2] + features[-3::2]) / 2])
+    embeddings = theirs.get_input_embeddings()(inputs["input_ids"])
+    embeddings[inputs["input_ids"] == ours.chat.image] = features.flatten(0, 1)
+    assert relative_error(vlm_logits(ours, sample), theirs(inputs_embeds=embeddings).logits) < 1e-4
+
+
+def test_vlm_every_way_to_write_a_conversation_gives_the_same_sample(chat, chats):
+    import base64
+
+    path, answer = chats.parent / "wide.png", {"role": "Assistant", "content": [{"type": "text", "text": "7"}]}
+    inline = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    parts = [
+        {"type": "image", "path": "wide.png"},
+        {"type": "image_url", "image_url": {"url": inline}},
+        {"type": "image", "url": path.as_uri()},
+    ]
+    rows = [llava("<image>\nHow many?", "7", image="wide.png"), llava("How many?", 7, images=[".\\wide.png"])]
+    rows += [{"messages": [{"role": "USER", "content": "<video> How many?"}, answer], "images": ["wide.png"]}]
+    rows += [
+        {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "How many?"}]}, answer]}
+        for part in parts
+    ]
+    reader = chat("--cache-dir", chats.parent)
+    samples = [reader.read("x", row, chats.parent) for row in rows]
+    assert len({(reader.show(sample), dist.content_hash(sample.media[0].files[0])) for sample in samples}) == 1
+
+
+@pytest.mark.parametrize(("flags", "trained"), [
+    ("", [" It brightens."]),
+    ("--mask_user_tokens False", ["And now?", " It brightens."]),
+    ("--mask-system-tokens false", [" Be brief.", " It brightens."]),
+    ("--mask-user-tokens false --add-media-intro-outro",
+     ["Now answer the following question: And now?", " It brightens."]),
+    ("--mask-user-tokens false --add-media-intro-outro false", ["And now?", " It brightens."]),
+])  # fmt: skip
+def test_vlm_preview_marks_what_trains_and_loads_no_weights(tiny_vlm, chats, tmp_path, capsys, flags, trained):
+    shutil.copytree(tiny_vlm, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    row = llava(
+        "<image><video>And now?", "It brightens.", image="wide.png", video="clip.mp4", system_message="Be brief."
+    )
+    data = write_rows(tmp_path / "a.json", [row] * 3)
+    train_vlm.main(
+        words("--preview 1 --model", tmp_path / "model", "--data", data, "--data-folder", chats.parent, flags)
+    )
+    shown = capsys.readouterr().out
+    assert re.findall(r"\[\[([^]]*)<end_of_utterance>]]", shown) == trained and "row 1: 7 tiles" in shown
+    assert ("Here are some images: " in shown) == flags.endswith("outro")
+
+
+def test_vlm_the_generation_prompt_is_a_prefix_of_the_training_text(chat, chats):
+    question = chat().question("What now?", videos=[chats.parent / "clip.mp4"])
+    sample = chat().read("x", llava("What now?", "Light", video="clip.mp4"), chats.parent)
+    assert sample.tokens[: sample.trained.argmax()].tolist() == question.tokens.tolist()
+
+
+JSON_VALUES = st.recursive(
+    st.none()
+    | st.integers()
+    | st.sampled_from(["", "user", "gpt", "text", "image", "video", "<image>", "wide.png", "data:,x", "\0"]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["type", "text", "image", "url"]), inner)
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(["user", "system", None]), JSON_VALUES, JSON_VALUES)
+def test_vlm_any_row_gives_a_sample_or_our_own_error(tiny_vlm, chats, role, content, image):
+    args = train_vlm.parse_args(words("--data unread --cache-dir", chats.parent))
+    train_vlm.choose_defaults(args, source := dist.open_model(str(tiny_vlm)))
+    row = {"messages": [{"role": role, "content": content}, {"role": "gpt", "content": "a"}], "image": image}
+    try:
+        sample = train_vlm.Chat(source, args).read("x", row, chats.parent)
+        assert (sample.tokens == 257).sum() == 4 * sum(media.tiles for media in sample.media)
+    except dist.UserError as error:
+        assert str(error)
+
+
+def test_vlm_mixtures_take_what_their_strategies_say(tiny_vlm, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [llava("n?", str(n)) for n in range(10)])
+    strategies = "all", "first:2", "end:25%", "random:30%", "first:99"
+    (tmp_path / "m.YAML").write_text(
+        "datasets:\n" + "".join(f"- json_path: a.jsonl\n  sampling_strategy: {s}\n" for s in strategies)
+    )
+    random.Random(42).shuffle(drawn := list(range(1, 11)))
+    rows = [int(sample.where.split()[-1]) for sample in vlm_samples(open_vlm(tiny_vlm), tmp_path / "m.YAML")]
+    assert rows == [*range(1, 11), 1, 2, 8, 9, 10, *drawn[:3], *range(1, 11)]
+
+
+@given(st.lists(st.integers(1, 60), max_size=40), st.integers(1, 50), st.integers(1, 10))
+def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capacity, window):
+    rows = kernels.pack(lengths, capacity, window)
+    assert sorted(item for row in rows for item in row) == list(range(len(lengths)))
+    assert all(len(row) == 1 or sum(lengths[item] for item in row) <= capacity for row in rows)
+    assert kernels.pack([3, 4, 2, 1], 6, 4) == [[0, 2, 3], [1]]
+
+
+@pytest.mark.parametrize(("row", "flags", "named"), [
+    (llava("<image>", "a", image="gone.png"), "", "row 1: .*gone.png: there is no such file"),
+    (llava("<image>", "a", image="chats.jsonl"), "", "row 1: cannot read .*chats.jsonl"),
+    (llava("<video>", "a", video="chats.jsonl"), "", "row 1: cannot read .*chats.jsonl"),
+    (llava("<image><image>", "a", image="wide.png"), "", "row 1: it has 2 .* placeholders, but 1"),
+    ({"messages": [{"role": "asistant", "content": "a"}]}, "", "row 1: unknown role 'asistant'"),
+    (llava("<image>", "a", image="wide.png"), "--seq-len 12", "row 1: its .* tokens are more than --seq-len 12"),
+    (llava("only a question"), "", "row 1: it has no assistant turn"),
+    (llava("q", "a"), "--data m.yaml", "entry 1: sampling_strategy 'frist:3'"),
+    (llava("q", "a"), "--lora-rank 2 --target-modules qproj", "--lora-target-modules qproj matches no layer"),
+    (llava("q", "a"), "--bits 4", "--lora-rank"),
+    (llava("q", "a"), "--connector-lr 0 --language-model-lr 0", "every part is frozen"),
+    (llava("q", "a"), "--image-target-size 999", "--image-target-size"),
+])  # fmt: skip
+def test_vlm_bad_input_names_the_row_or_flag(vlm, chats, tmp_path, monkeypatch, capsys, row, flags, named):
+    monkeypatch.chdir(tmp_path)
+    Path("m.yaml").write_text("datasets:\n- json_path: a.json\n  sampling_strategy: frist:3\n")
+    argv = vlm(tmp_path / "out", "--data", write_rows(Path("a.json"), [row]), "--data-folder", chats.parent, flags)
+    assert re.search(named, refusal(capsys, train_vlm, argv)) and not (tmp_path / "out").exists()
+
+
+def test_vlm_a_picture_that_fails_only_when_decoded_costs_just_its_sample(vlm, chats, tmp_path, capsys):
+    Image.open(photo("chelsea.png")).save(tmp_path / "cut.jpg")
+    os.truncate(tmp_path / "cut.jpg", 5000)
+    rows = [llava("q", "abc"), llava("r", "de")]
+    for name, extra in ("clean", []), ("hurt", [llava("<image>", "a", image="cut.jpg")]):
+        data = write_rows(tmp_path / f"{name}.json", rows + extra)
+        train_vlm.main(vlm(tmp_path / name, "--batch-size 1 --grad-accum", 2 + len(extra), "--data", data))
+    assert re.search("row 3: cannot read .*cut.jpg", capsys.readouterr().err)
+    assert_same_run(tmp_path / "hurt", tmp_path / "clean", 1e-5)
+
+
+# ---- vlm: the loop ---------------------------------------------------------------------------------------------------
+
+
+def vlm_loss(theirs, samples, power):
+    """From transformers' logits, one sample at a time."""
+    sums, counts = [], torch.tensor([sample.trained.sum() for sample in samples]).double()
+    for sample in samples:
+        inputs, trained = their_vlm_inputs(sample), torch.tensor(sample.trained[1:])
+        sums.append(
+            F.cross_entropy(
+                theirs(**inputs).logits[0, :-1][trained], inputs["input_ids"][0, 1:][trained], reduction="sum"
+            )
+        )
+    return (torch.stack(sums) * counts**-power).sum() / (counts ** (1 - power)).sum()
+
+
+@pytest.mark.parametrize(("mode", "power"), [("token", 0), ("square", 0.5), ("sample", 1)])
+@pytest.mark.parametrize(
+    "split", ["--batch-size 6", "--batch-size 6 --packed false", "--batch-size 1 --grad-accum 8 --epochs 1"]
+)
+def test_vlm_a_step_is_the_gradient_of_the_whole_batchs_loss(vlm, tiny_vlm, chats, tmp_path, mode, power, split):
+    rates = {"vision_tower": 0.3, "connector": 0.2, "language_model": 0.1}
+    flags = [word for part, rate in rates.items() for word in (f"--{part}_lr", rate)]
+    train_vlm.main(vlm(tmp_path, "--steps 1 --optimizer sgd --grad-clip 0 --loss-reduction", mode, split, flags))
+    theirs, after = their_vlm(tiny_vlm), load_file(final(tmp_path) / "model.safetensors")
+    (loss := vlm_loss(theirs, vlm_samples(open_vlm(tiny_vlm), chats), power)).backward()
+    assert metric(tmp_path) == pytest.approx([loss.item()], rel=1e-5)
+    for name, p in theirs.named_parameters():
+        assert_close(after[name], p.data - rates[train_vlm.part_of(name)] * p.grad, rtol=1e-4, atol=1e-6)
+
+
+def test_vlm_dynamic_batching_fills_rows_and_keeps_the_loss(vlm, tmp_path):
+    train_vlm.main(vlm(tmp_path / "plain", "--epochs 1 --batch-size 6"))
+    train_vlm.main(
+        vlm(tmp_path / "rows", "--epochs 1 --dynamic-batching --max-seq-len 400 --batch-size 1 --grad-accum 2")
+    )
+    assert_same_run(tmp_path / "rows", tmp_path / "plain", 1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
+def test_vlm_a_frozen_tower_runs_once_a_picture_and_changes_nothing(vlm, tmp_path, monkeypatch, flags):
+    tiles, forward = [], train_vlm.Tower.forward
+    monkeypatch.setattr(train_vlm.Tower, "forward", lambda self, x: tiles.append(len(x)) or forward(self, x))
+    counts = []
+    for name, more in [("off", "--feature-cache-gb 0"), ("cold", ""), ("warm", ""), ("other", "--dtype bf16")]:
+        train_vlm.main(vlm(tmp_path / name, flags, more, "--cache-dir", tmp_path))
+        counts.append(sum(tiles) - sum(counts))
+    assert counts[1:] == [15, 0, 15] and counts[0] > 60
+    assert_same_run(tmp_path / "cold", tmp_path / "off")
+    assert_same_run(tmp_path / "warm", tmp_path / "off")
+
+
+def test_vlm_the_feature_cache_keeps_its_cap_and_notices_changes(vlm, chats, tmp_path):
+    shutil.copytree(chats.parent, tmp_path / "data")
+    flags = words("--data-folder", tmp_path / "data", "--cache-dir", tmp_path)
+    train_vlm.main(vlm(tmp_path / "first", flags, "--tune-vision-tower --steps 1"))
+    train_vlm.main(vlm(tmp_path / "fill", flags))
+    Image.open(tmp_path / "data/wide.png").rotate(180).save(tmp_path / "data/wide.png")
+    for number, change in enumerate(
+        [[], ["--model", tmp_path / "first"], "--video-target-size 20 --feature-cache-gb 2e-5"]
+    ):
+        train_vlm.main(vlm(tmp_path / f"cached{number}", flags, change))
+        train_vlm.main(vlm(tmp_path / f"plain{number}", flags, change, "--feature-cache-gb 0"))
+        assert_same_run(tmp_path / f"cached{number}", tmp_path / f"plain{number}")
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("features/*")) <= 2e4
+
+
+@slow
+@pytest.mark.parametrize(("flags", "shards"), [
+    ("--tune-vision-tower --loss-reduction square", ["none", "full"]),
+    ("--optimizer muon --recompute", ["optimizer", "full"]),
+    ("--lora-rank 2 --use-dora --bits 4 --lora-mixed-training --keep-attention", ["full"]),
+])  # fmt: skip
+def test_vlm_two_ranks_equal_one_even_when_one_has_only_text(vlm, chats, tmp_path, flags, shards):
+    rows = [llava("<image>", "Noise.", image="wide.png"), llava("Hi", "Hello there"), llava("No", "Yes")]
+    flags = words(
+        flags, "--epochs 3 --steps 9 --data", write_rows(tmp_path / "a.json", rows), "--data-folder", chats.parent
+    )
+    train_vlm.main(vlm(tmp_path / "one", flags, "--batch-size 2"))
+    for shard in shards:
+        run_ranks(2, train_vlm, vlm(tmp_path / shard, flags, "--batch-size 1 --shard", shard))
+        assert_same_run(tmp_path / shard, tmp_path / "one", 1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(2, "--lora-rank 2 --lora-dropout 0.2 --bits 4 --dtype bf16 --shard full"), (1, "--optimizer muon")],
+)
+def test_vlm_resuming_is_exact_with_packing(vlm, tmp_path, ranks, flags):
+    flags += " --dynamic-batching --max-seq-len 150 --batch-size 1 --steps 6"
+    run_ranks(ranks, train_vlm, vlm(tmp_path / "whole", flags))
+    stop_and_resume(train_vlm, vlm(tmp_path / "broken", flags), 3, ranks)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*self-check")
+@pytest.mark.parametrize("flags", ["--tune-vision-tower --batch-size 1", "--lora-rank 2 --bits 4 --compile"])
+def test_vlm_on_a_gpu_follows_the_cpu(vlm, tmp_path, flags):
+    run_ranks(1, train_vlm, vlm(tmp_path / "cpu", flags, "--compile false"))
+    train_vlm.main(vlm(tmp_path / "gpu", flags, "--dtype bf16"))
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 5e-2)
+
+
+# ---- cogvideox: fixtures ---------------------------------------------------------------------------------------------
+
+ROTARY, V15 = {"use_rotary_positional_embeddings": True}, {"patch_size_t": 2, "patch_bias": False}
+VARIANTS = {
+    "2b": {},
+    "5b": ROTARY,
+    "5b-i2v": ROTARY | {"use_learned_positional_embeddings": True},
+    "1.5": ROTARY | V15,
+    "1.5-i2v": ROTARY | V15 | {"ofs_embed_dim": 512},
+}
+
+
+@pytest.fixture(scope="session")
+def pipelines(scratch):
+    """variant -> the folder of a small random pipeline, saved by diffusers in several shards."""
+    import diffusers
+    import sentencepiece
+    from transformers import T5Config, T5EncoderModel, T5Tokenizer
+
+    (pieces := scratch / "spiece").mkdir()
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "vocab_size": 40, "hard_vocab_limit": False}
+    sentences = iter(["a red ball in a quiet room", "the camera moves over the floor"] * 5)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences, model_prefix=pieces / "spiece", minloglevel=2, **ids
+    )
+
+    @functools.cache
+    def save(variant):
+        torch.manual_seed(0)
+        i2v, is_2b = "i2v" in variant, variant == "2b"
+        config = {"num_layers": 3, "num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 8 if i2v else 4}
+        config |= {
+            "out_channels": 4,
+            "time_embed_dim": 16,
+            "text_embed_dim": 32,
+            "max_text_seq_length": 20,
+            "sample_frames": 9,
+        }
+        config |= (
+            {"sample_height": 4, "sample_width": 6}
+            if variant == "5b-i2v"
+            else {"sample_height": 12, "sample_width": 14}
+        )
+        transformer = diffusers.CogVideoXTransformer3DModel(
+            **config | VARIANTS[variant] | {"ofs_embed_dim": 16 if variant == "1.5-i2v" else None}
+        )
+        vae = diffusers.AutoencoderKLCogVideoX(
+            block_out_channels=(8, 8, 16, 16), latent_channels=4, layers_per_block=1, norm_num_groups=2,
+            sample_height=96, sample_width=80, scaling_factor=0.7, invert_scale_latents="1.5" in variant,
+        )  # fmt: skip
+        t5 = T5EncoderModel(
+            T5Config(
+                vocab_size=40,
+                d_model=32,
+                d_kv=8,
+                d_ff=48,
+                num_layers=2,
+                num_heads=3,
+                feed_forward_proj="gated-gelu",
+                relative_attention_max_distance=12,
+            )
+        )
+        for tensor in [x for model in (transformer, vae, t5) for x in model.state_dict().values()]:
+            tensor += 0.02 * torch.randn_like(tensor)  # so that no norm is left at exactly 1 and 0
+        scheduler = diffusers.CogVideoXDPMScheduler(
+            prediction_type="v_prediction",
+            rescale_betas_zero_snr=True,
+            timestep_spacing="trailing",
+            snr_shift_scale=3.0 if is_2b else 1.0,
+        )
+        kind = diffusers.CogVideoXImageToVideoPipeline if i2v else diffusers.CogVideoXPipeline
+        pipe = kind(
+            tokenizer=T5Tokenizer.from_pretrained(pieces, extra_ids=0),
+            text_encoder=t5,
+            vae=vae,
+            transformer=transformer,
+            scheduler=scheduler,
+        )
+        pipe.save_pretrained(folder := scratch / f"cogvideox-{variant}", max_shard_size="100KB")
+        if "1.5" in variant:  # as released: only the sentencepiece file
+            (folder / "tokenizer" / "tokenizer.json").unlink()
+            shutil.copy(pieces / "spiece.model", folder / "tokenizer")
+        return folder
+
+    return save
+
+
+def their_pipeline(folder):
+    from diffusers import DiffusionPipeline
+
+    return DiffusionPipeline.from_pretrained(folder)
+
+
+def clip_row(video, move="orbit-left", poses=12, **changes):
+    row = {"video_path": video, "long_caption": f"the camera moves {move}", "camera_intrinsics": [0.5, 0.8, 0.5, 0.5]}
+    return row | {"camera_extrinsics": cog.named_path(move, poses).inverse().tolist(), "align_factor": 2.0} | changes
+
+
+def write_npz(path, rows):
+    arrays = [{key: np.float32(v) if isinstance(v, list | float) else v for key, v in row.items()} for row in rows]
+    np.savez(path, np.array(arrays))
+    return path
+
+
+@pytest.fixture(scope="session")
+def clips(scratch):
+    (folder := scratch / "clips").mkdir()
+    for name, (frames, *size) in {
+        "a": (12, 36, 64),
+        "b": (9, 40, 48),
+        "tall": (10, 60, 40),
+        "short": (5, 32, 48),
+    }.items():
+        save_video(
+            folder / f"{name}.mp4", np.random.default_rng(size).integers(256, size=(frames, *size, 3), dtype=np.uint8)
+        )
+    Image.open(photo("chelsea.png")).resize((48, 32)).save(folder / "cat.png")
+    (folder / "prompts.txt").write_text("a red ball\n")
+    (folder / "images.txt").write_text("cat.png\n")
+    rows = [clip_row("a.mp4"), clip_row("b.mp4", "zoom-in"), clip_row("tall.mp4", "pan-up")]
+    write_npz(folder / "clips.npz", rows)
+    return write_rows(folder / "clips.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def video(scratch, pipelines, clips):
+    flags = (
+        "--dtype fp32 --steps 3 --batch-size 2 --lr 0.01 --log-every 1 --train-resolution 9x32x48 --control-width 16"
+    )
+    flags = words(flags, "--model", pipelines("1.5-i2v"), "--data", clips, "--val-data", clips, "--cache-dir", scratch)
+    return lambda out, *more: words(flags, "--out-dir", out, *more)
+
+
+def open_cog(folder, *flags):
+    args, mesh = (
+        cog.parse_args(words("--model", folder, "--prompt x --train-resolution 9x32x48 --sampling-steps 4", *flags)),
+        dist.Mesh(),
+    )
+    pipe = (
+        cog.add_checkpoint(cog.open_pipeline(args.model), args.adapter)
+        if args.adapter
+        else cog.open_pipeline(args.model)
+    )
+    cog.choose_defaults(args, pipe)
+    model = cog.build_model(pipe, cog.plan_adapter(pipe, args), args, mesh).eval()
+    return SimpleNamespace(args=args, pipe=pipe, mesh=mesh, model=model, diffusion=cog.Diffusion(pipe, args, mesh))
+
+
+def assert_same_video(ours, theirs, picture, frames=9):
+    """A whole run, from the prompt's text and the picture's file to pixels."""
+    prompts, (scene,) = ["", "a red ball in a room " * 2], cog.plan_scenes("", picture, ours.pipe, ours.args)
+    with torch.no_grad():
+        texts = torch.stack(list(map(cog.load_t5(ours.pipe, ours.mesh), prompts)))
+        latent = ours.diffusion.sample(ours.model, scene, texts, torch.Generator().manual_seed(5))
+    pixels = cog.load_vae("decoder", ours.pipe, ours.args, ours.mesh)(latent)
+    options = {"height": 32, "width": 48, "num_frames": frames, "num_inference_steps": 4, "max_sequence_length": 20}
+    options |= {"image": Image.open(picture)} if ours.pipe.config.takes_image else {}
+    reference = theirs(
+        prompt=prompts[1], generator=torch.Generator().manual_seed(5), output_type="pt", **options
+    ).frames
+    assert relative_error((pixels.transpose(1, 2) / 2 + 0.5).clamp(0, 1), reference) < 1e-4
+    return reference
+
+
+# ---- cogvideox: models against diffusers -----------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cogvideox_transformer_and_sampling_match_diffusers(pipelines, clips, variant):
+    ours, theirs = open_cog(pipelines(variant)), their_pipeline(pipelines(variant))
+    assert len(list(pipelines(variant).glob("transformer/*.safetensors"))) > 1
+    assert_same_video(ours, theirs, clips.parent / "cat.png")
+    config, text, t = ours.pipe.config, torch.randn(2, 20, 32), torch.tensor([999, 17])
+    for f, h, w in [(4, 4, 6), (2, 4, 6) if variant == "5b-i2v" else (2, 10, 2)]:
+        latent, extras = (
+            torch.randn(2, f, config.in_channels, h, w),
+            {"ofs": torch.tensor([2.0]) if config.ofs_embed_dim else None},
+        )
+        if config.use_rotary_positional_embeddings:
+            extras["image_rotary_emb"] = theirs._prepare_rotary_positional_embeddings(8 * h, 8 * w, f, "cpu")
+        assert relative_error(ours.model(latent, text, t), theirs.transformer(latent, text, t, **extras).sample) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [((2, 3, 25, 16, 24), "--enable-slicing"), ((1, 3, 1, 16, 16), ""), ((1, 3, 17, 64, 72), "--enable-tiling")],
+)
+@torch.no_grad()
+def test_cogvideox_vae_matches_diffusers_in_chunks_and_tiles(pipelines, shape, flags):
+    ours, theirs = open_cog(pipelines("1.5-i2v"), flags), their_pipeline(pipelines("1.5-i2v")).vae
+    theirs.use_tiling = "tiling" in flags
+    encode, decode = (cog.load_vae(half, ours.pipe, ours.args, ours.mesh) for half in ("encoder", "decoder"))
+    posterior = theirs.encode(pixels := torch.randn(shape)).latent_dist
+    assert relative_error(encode(pixels), posterior.parameters) < 1e-4
+    assert relative_error(decode(posterior.mean), theirs.decode(posterior.mean).sample) < 1e-4
+
+
+@pytest.mark.parametrize("variant", ["2b", "1.5-i2v"])  # tokenizer.json, and spiece.model
+def test_cogvideox_t5_matches_transformers(pipelines, variant):
+    embed, theirs = (
+        cog.load_t5(cog.open_pipeline(str(pipelines(variant))), dist.Mesh()),
+        their_pipeline(pipelines(variant)),
+    )
+    for text in "", "a red  ball", "the camera moves over the floor " * 9:
+        tokens = theirs.tokenizer(
+            text, padding="max_length", max_length=20, truncation=True, return_tensors="pt"
+        ).input_ids
+        assert relative_error(embed(text), theirs.text_encoder(tokens)[0][0]) < 1e-4
+
+
+def shapes(model):
+    return {name: tuple(x.shape) for name, x in model.state_dict().items()}
+
+
+def test_cogvideox_full_size_models_have_the_published_names_and_shapes():
+    import diffusers
+    from transformers import T5Config, T5EncoderModel
+
+    sizes = [1_693_783_872, 5_570_283_072, 5_570_479_680 + 17776 * 3072, 5_570_676_352, 5_571_594_880]
+    with torch.device("meta"):
+        for (variant, config), size in zip(VARIANTS.items(), sizes, strict=True):
+            config = config | ({} if variant == "2b" else {"num_layers": 42, "num_attention_heads": 48})
+            config |= {"in_channels": 32 if "i2v" in variant else 16}
+            ours = shapes(cog.Transformer(cog.transformer_config(config)))
+            assert (
+                ours == shapes(diffusers.CogVideoXTransformer3DModel(**config))
+                and sum(map(math.prod, ours.values())) == size
+            )
+        halves = [shapes(cog.Codec(cog.vae_config({}), half)) for half in ("encoder", "decoder")]
+        assert halves[0] | halves[1] == shapes(diffusers.AutoencoderKLCogVideoX())
+        t5 = {
+            "vocab_size": 32128,
+            "d_model": 4096,
+            "d_ff": 10240,
+            "d_kv": 64,
+            "num_heads": 64,
+            "num_layers": 24,
+            "feed_forward_proj": "gated-gelu",
+        }
+        assert shapes(cog.T5(t5)) | {"encoder.embed_tokens.weight": (32128, 4096)} == shapes(
+            T5EncoderModel(T5Config(**t5))
+        )
+        control = shapes(cog.ControlNet(cog.transformer_config(config), 14))
+    assert (len(control), sum(map(math.prod, control.values()))) == (688, 71_617_600)
+    assert control["down_projectors.13.scale_shift_linear.weight"] == (6144, 128) and control[
+        "transformer.patch_embed.proj.weight"
+    ] == (128, 1024)
+
+
+# ---- cogvideox: cameras ----------------------------------------------------------------------------------------------
+
+
+def test_cogvideox_rays_match_a_worked_value():
+    world_to_camera = torch.eye(4).repeat(2, 1, 1)
+    world_to_camera[1, 0, 3] = -1
+    rays = cog.plucker_rays(
+        cog.relative_poses(world_to_camera.numpy(), 2)[None].float(), torch.tensor([[2.0, 2, 2, 1]]), 2, 4
+    )
+    assert rays[0, :, 1, 0, 0].tolist() == pytest.approx([0, -1.5689, -0.3922, -0.5883, -0.1961, 0.7845], abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "keep"), [((640, 300), True), ((400, 500), True), ((400, 500), False)])
+def test_cogvideox_a_point_lies_on_the_ray_of_the_pixel_where_it_is_seen(size, keep):
+    world_to_camera = torch.eye(4).double().repeat(2, 1, 1)
+    for matrix in world_to_camera:
+        matrix[:3, :3], matrix[:3, 3] = cog.rotation(torch.randn(3).double()), torch.randn(3)
+    shares, seen = (
+        torch.tensor([0.6, 0.9, 0.45, 0.56]),
+        torch.tensor([0.5, -0.2, 3, 1]).double(),
+    )  # in the second camera
+    u, v = ((shares[i] * seen[i] / seen[2] + shares[2 + i]).item() * size[i] for i in range(2))
+    spot = np.exp(-((np.arange(size[0]) + 0.5 - u) ** 2 + (np.arange(size[1])[:, None] + 0.5 - v) ** 2) / 200)
+    crop = cog.Crop.plan(
+        size, SimpleNamespace(train_resolution=[9, 96, 128], allow_switch_hw=False, keep_aspect_ratio=keep)
+    )
+    brightness = crop.pixels(Image.fromarray((255 * spot).astype(np.uint8)).convert("RGB"))[0].float()
+    rays = cog.plucker_rays(
+        cog.relative_poses(world_to_camera.numpy())[None].float(), crop.intrinsics(shares)[None], 96, 128
+    )
+    moment, direction = ((rays[0, :, 1] * brightness).sum((1, 2)) / brightness.sum()).split(3)  # at the spot's centre
+    point = (world_to_camera[0] @ world_to_camera[1].inverse() @ seen)[:3].float()
+    assert (torch.linalg.cross(point, direction) - moment).norm() < 0.005  # a pixel there is 0.03 wide
+
+
+@given(st.floats(-3.1, 3.1), st.integers(2, 9))
+def test_cogvideox_paths_are_interpolated_with_proper_rotations(angle, frames):
+    from scipy.spatial.transform import Rotation, Slerp
+
+    keys = Rotation.from_rotvec([[0.2, 0.1, 0.3]]) * Rotation.from_rotvec(np.outer([0, angle, angle], [0.6, 0, 0.8]))
+    poses = torch.eye(4).double().repeat(3, 1, 1)
+    poses[:, :3, :3], poses[:, 0, 3] = torch.tensor(keys.as_matrix()), torch.arange(3)
+    path, times = cog.interpolate_path(poses, frames), np.linspace(0, 2, frames)
+    assert np.allclose(path[:, :3, :3], Slerp([0, 1, 2], keys)(times).as_matrix(), atol=1e-5) and np.allclose(
+        path[:, 0, 3], times
+    )
+
+
+def test_cogvideox_named_moves_go_where_they_say():
+    def seen(move, point):
+        return (cog.named_path(move, 9)[-1].inverse() @ torch.tensor([*point, 1]).double())[:3]
+
+    assert seen("pan-left", (0, 0, 3))[0] > 0 > seen("turn-right", (0, 0, 3))[0] and seen("pan-up", (0, 0, 3))[1] > 0
+    assert seen("zoom-in", (0, 0, 3))[2] < 3 and cog.named_path("orbit-left", 9)[-1, 0, 3] < 0
+    assert seen("orbit-left", (0, 0, 3)).tolist() == pytest.approx([0, 0, 3], abs=1e-6)
+
+
+def pose_text(move, separator=" "):
+    rows = [
+        [t, 0.5, 0.8, 0.5, 0.5, 0, 0, *m[:3].flatten().tolist()]
+        for t, m in enumerate(cog.named_path(move, 12).inverse())
+    ]
+    return "\n".join(separator.join(map(str, row)) for row in rows)
+
+
+def test_cogvideox_npz_jsonl_and_pose_files_train_alike(video, clips, tmp_path):
+    (tmp_path / "0.txt").write_text("https://example.org/watch\n" + pose_text("orbit-left"))
+    (tmp_path / "1.txt").write_text(pose_text("zoom-in", ", "), encoding="utf-16")
+    (tmp_path / "2.txt").write_text(pose_text("pan-up", "\t") + "\n\n")
+    rows = [
+        json.loads(line) | {"pose_file": str(tmp_path / f"{i}.txt"), "camera_extrinsics": None}
+        for i, line in enumerate(clips.read_text().splitlines())
+    ]
+    for name, data in {"jsonl": clips, "npz": "clips.npz", "poses": write_rows(tmp_path / "a.jsonl", rows)}.items():
+        cog.main(video(tmp_path / name, "--enable-align-factor --data", data, "--data-root", clips.parent))
+        assert_same_run(tmp_path / name, tmp_path / "jsonl", 1e-4)
+    cog.main(video(tmp_path / "unaligned"))
+    assert metric(tmp_path / "unaligned", "grad_norm") != metric(tmp_path / "jsonl", "grad_norm")
+
+
+@given(mutated(pose_text("pan-up")[:230].encode()), st.data())
+def test_cogvideox_damaged_lists_and_pose_files_give_data_or_our_own_error(tmp_path_factory, text, data):
+    import zipfile
+
+    folder = tmp_path_factory.mktemp("damaged")
+    (folder / "a.txt").write_bytes(text)
+    member = zipfile.ZipFile(write_npz(folder / "a.npz", [clip_row("a.mp4", poses=1)])).read("arr_0.npy")
+    with zipfile.ZipFile(folder / "b.npz", "w") as archive:
+        archive.writestr("arr_0.npy", data.draw(mutated(member)))
+    for read, name in (cog.read_pose_file, "a.txt"), (cog.read_npz, "b.npz"):
+        try:
+            assert list(read(folder / name))
+        except dist.UserError as error:
+            assert name in str(error)
+
+
+def fresh_control(config, **options):
+    control = cog.ControlNet(config, 2, 32, **options)
+    dist.load_weights(control, {}, dist.Mesh(), 0, control.first_value)
+    return control
+
+
+def camera(move="pan-left"):
+    return cog.Camera(cog.named_path(move, 9)[None].float(), torch.tensor([[24.0, 24, 24, 16]]), [dist.generator(0)])
+
+
+@pytest.mark.parametrize("variant", ["5b-i2v", "1.5-i2v"])
+def test_cogvideox_a_fresh_branch_leaves_the_base_unchanged(pipelines, variant):
+    base = open_cog(pipelines(variant)).model
+    inputs = torch.randn(1, 4 if "1.5" in variant else 3, 8, 4, 6), torch.randn(1, 20, 32), torch.tensor([800])
+    assert cog.Denoiser(base.transformer, fresh_control(base.config))(*inputs, camera()).equal(base(*inputs))
+
+
+def test_cogvideox_camera_encoder_is_diffusers_encoder_and_recomputes_exactly():
+    from diffusers.models.autoencoders.autoencoder_kl_cogvideox import CogVideoXEncoder3D
+
+    ours = fresh_control(cog.transformer_config({"num_attention_heads": 1}), recompute=True).vae_encoder
+    theirs = CogVideoXEncoder3D(6, 32, block_out_channels=(8, 16, 16, 32), layers_per_block=1, norm_num_groups=2)
+    theirs.load_state_dict(ours.encoder.state_dict())
+    first, carried = theirs((rays := torch.randn(1, 6, 17, 16, 16))[:, :, :9])
+    reference = torch.cat([first, theirs(rays[:, :, 9:], conv_cache=carried)[0]], dim=2)
+    grads = [
+        torch.autograd.grad(y.square().sum(), m.conv_in.conv.weight)[0]
+        for y, m in [(ours(rays), ours.encoder), (reference, theirs)]
+    ]
+    assert relative_error(ours(rays), reference) < 1e-4 and relative_error(*grads) < 1e-4
+
+
+# ---- cogvideox: the loop ---------------------------------------------------------------------------------------------
+
+
+def test_cogvideox_timesteps_follow_their_distributions():
+    from scipy import stats
+
+    args, generator = cog.parse_args(words("--data x --camera-condition-start-timestep 700")), dist.generator(0)
+    for kind, law in {
+        "uniform": stats.uniform(700, 300),
+        "truncated_normal": stats.truncnorm(-4 / 3, 8 / 3, 800, 75),
+    }.items():
+        args.time_sampling_type = kind
+        draws = np.array([cog.draw_timestep(generator, args) for _ in range(2000)])
+        assert stats.kstest(draws + 0.5, law.cdf).pvalue > 0.01 and 700 <= draws.min() < draws.max() <= 999
+
+
+def test_cogvideox_the_loss_is_diffusers_v_prediction_on_a_front_padded_latent(pipelines, clips, tmp_path):
+    ours, theirs = open_cog(pipelines("1.5-i2v"), "--cache-dir", tmp_path), their_pipeline(pipelines("1.5-i2v"))
+    cache, calls = cog.Cache(ours.pipe, ours.args, ours.mesh), []
+    found = cog.read_clips(clips, "--data", cache, ours.args, ours.mesh)
+    cache.fill_texts([clip.caption for clip in found])
+    ours.model.register_forward_hook(lambda _, inputs, v: calls.append((*inputs, v)))
+    losses = ours.diffusion.denoising_losses(ours.model, batch := cache.batch(found, [0, 1]), "seed")
+    (x, _, t, _, v), clean = calls[0], batch.latents[:, [0, 0, 1, 2]]
+    noisy, image = x.chunk(2, dim=2)
+    a = theirs.scheduler.alphas_cumprod[t].view(-1, 1, 1, 1, 1)
+    eps = ((noisy - a.sqrt() * clean) / (1 - a).sqrt()).float()
+    assert_close(losses, (v - theirs.scheduler.get_velocity(clean, eps, t)).square().mean((1, 2, 3, 4)))
+    assert 0.9 < eps.std() < 1.1 and image[:, 0].any() and not image[:, 1:].any()
+    pixels = torch.stack([found[0].crop.pixels(frame) for frame in dist.read_frames(found[0].video, range(9))], 1)[None]
+    posterior = theirs.vae.encode(pixels / 127.5 - 1).latent_dist
+    assert_close(
+        batch.latents[:1], 0.7 * posterior.sample(dist.generator(found[0].content)).transpose(1, 2), rtol=0, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("variant", "flags"),
+    [
+        ("1.5-i2v", "--lora-rank 4 --lora-alpha 2"),
+        ("2b", "--training-type lora --lora-rank 2"),
+        ("5b-i2v", "--training-type sft"),
+    ],
+)
+def test_cogvideox_lora_and_sft_output_opens_in_diffusers(video, pipelines, clips, tmp_path, variant, flags):
+    from diffusers import CogVideoXTransformer3DModel
+
+    data = write_rows(tmp_path / "no-poses.jsonl", [{"video_path": str(clips.parent / "a.mp4"), "caption": "a room"}])
+    cog.main(video(tmp_path / "run", flags, "--model", pipelines(variant), "--data", data))
+    theirs, picture = their_pipeline(pipelines(variant)), clips.parent / "cat.png"
+    before = assert_same_video(open_cog(pipelines(variant)), theirs, picture)
+    if "sft" in flags:
+        theirs.transformer = CogVideoXTransformer3DModel.from_pretrained(final(tmp_path / "run"))
+    else:
+        theirs.load_lora_weights(final(tmp_path / "run"))
+        assert_same_video(open_cog(pipelines(variant), "--adapter", tmp_path / "run"), theirs, picture)
+    assert relative_error(assert_same_video(open_cog(tmp_path / "run"), theirs, picture), before) > 1e-3
+
+
+def test_cogvideox_generates_from_checkpoints_and_from_upstreams_pt(video, pipelines, clips, tmp_path):
+    cog.main(video(tmp_path / "run", "--image-latent-scale 1 --lr 0.05 --steps 4"))
+    torch.save({"module": load_file(final(tmp_path / "run") / "controlnetxs.safetensors")}, tmp_path / "upstream.pt")
+    (tmp_path / "path.txt").write_text(pose_text("pan-left"))
+    flags = words(
+        "--dtype fp32 --sampling-steps 3 --prompt hello --image", clips.parent / "cat.png", "--out-dir", tmp_path
+    )
+    cog.main(words(flags, "--model", tmp_path / "run", "--camera pan-left zoom-in"))
+    base = words(flags, "--model", pipelines("1.5-i2v"), "--train-resolution 9x32x48 --enable-tiling false")
+    cog.main(words(base, "--adapter", tmp_path / "upstream.pt", "--camera", tmp_path / "path.txt"))
+    sheets = [np.asarray(Image.open(tmp_path / "samples" / f"video-{n}.png")).astype(int) for n in range(3)]
+    assert np.abs(sheets[0] - sheets[2]).max() <= 1 < np.abs(sheets[0] - sheets[1]).max()
+    assert dist.video_length(tmp_path / "samples" / "video-0.mp4") == (9, 16) and sheets[0].shape == (96, 144, 3)
+
+
+def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(video, clips, tmp_path, monkeypatch):
+    shutil.copytree(clips.parent, tmp_path / "data")
+    flags, built = words("--cache-dir", tmp_path, "--data-root", tmp_path / "data"), []
+    load, step = cog.load_frozen, dist.Optimizer.step
+    monkeypatch.setattr(
+        cog, "load_frozen", lambda build, *rest: load(lambda: built.append(weakref.ref(m := build())) or m, *rest)
+    )
+
+    def checked_step(*args):
+        assert [list(dict(model().named_children())) for model in built if model()] == [["encoder"]]
+        step(*args)
+
+    monkeypatch.setattr(dist.Optimizer, "step", checked_step)
+    cog.main(video(tmp_path / "cold", flags, "--do-validation --sampling-steps 1"))
+    stamps = {file: dist.stamp(file) for file in tmp_path.glob("latents/*")}
+    (lost := min(stamps)).unlink()
+    cog.main(video(tmp_path / "none", flags, "--precompute"))
+    assert [file for file in stamps if dist.stamp(file) != stamps[file]] == [lost] and not (tmp_path / "none").exists()
+    cog.main(video(tmp_path / "warm", flags))
+    assert_same_run(tmp_path / "warm", tmp_path / "cold")
+    save_video(tmp_path / "data" / "a.mp4", moving_frames(12))
+    for more, files in ("", 4), ("--allow-switch-hw", 5), ("--keep-aspect-ratio false", 7):
+        cog.main(video(tmp_path / "none", flags, "--precompute", more))
+        assert len(list(tmp_path.glob("latents/*"))) == files
+    assert {load_file(file)["latent"].shape[2:] for file in tmp_path.glob("latents/*")} == {(4, 6), (6, 4)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [
+        ("--batch-size 1 --grad-accum 2", 1e-4),
+        ("--recompute --enable-slicing", 1e-4),
+        ("--keep-attention", 1e-5),
+        ("--dtype bf16", 5e-2),
+    ],
+)
+def test_cogvideox_speed_flags_leave_the_result_alone(video, tmp_path, flags, tolerance):
+    cog.main(video(tmp_path / "plain"))
+    cog.main(video(tmp_path / "other", flags))
+    assert_same_run(tmp_path / "other", tmp_path / "plain", tolerance)
+
+
+class Foreign:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(("row", "flags", "named"), [
+    (clip_row("a.mp4"), "--train-resolution 12x40x50", "nearest that can is 9x32x48"),
+    (clip_row("a.mp4"), "--train-resolution 17x64x64 --model 5b-i2v", "one size only.* is 17x32x48"),
+    (clip_row("a.mp4", camera_extrinsics=[[[math.nan] * 4] * 4] * 9), "", "row 1: camera_extrinsics .* not finite"),
+    (clip_row("a.mp4", camera_extrinsics=[[[0] * 4] * 4] * 9), "", "row 1: .* not a rotation"),
+    (clip_row("a.mp4", camera_intrinsics=[500, 500, 320, 180]), "", "row 1: camera_intrinsics"),
+    (clip_row("a.mp4", poses=8), "", "row 1: a.mp4 has 8 poses, fewer than the 9 frames"),
+    (clip_row("short.mp4"), "", "row 1: short.mp4 has 5 frames"),
+    (clip_row("prompts.txt"), "", "row 1: .*prompts.txt"),
+    (clip_row("a.mp4", extra=Foreign()), "", "names posix.mkdir"),
+    ({"video_path": "a.mp4", "caption": "x"}, "", "row 1: .*--training-type lora"),
+    (clip_row("a.mp4"), "--time_sampling_type 0.075", "--time-sampling-std"),
+    (clip_row("a.mp4"), "--model_name cogvideox-i2v", "cogvideox1.5-i2v"),
+    (clip_row("a.mp4"), "--prompt hi --camera pan-left", "--adapter"),
+])  # fmt: skip
+def test_cogvideox_bad_input_gets_a_clear_message(
+    video, pipelines, clips, tmp_path, monkeypatch, capsys, row, flags, named
+):
+    monkeypatch.chdir(tmp_path)
+    flags = [pipelines(word) if word in VARIANTS else word for word in flags.split()]
+    argv = video(tmp_path / "out", "--data", write_npz(tmp_path / "a.npz", [row]), "--data-root", clips.parent, flags)
+    assert re.search(named, refusal(capsys, cog, argv)) and os.listdir() == ["a.npz"]
+
+
+def test_cogvideox_short_clips_are_counted_and_named(video, clips, tmp_path, capsys):
+    data = write_rows(tmp_path / "a.jsonl", [clip_row("short.mp4"), clip_row("a.mp4"), clip_row("b.mp4", poses=3)])
+    cog.main(video(tmp_path / "out", "--precompute --data", data, "--data-root", clips.parent))
+    printed = capsys.readouterr()
+    assert re.search(r"2 of 3 .*row 1: short.mp4.*row 3: b.mp4", printed.err, re.DOTALL) and "1 clips" in printed.out
+
+
+@slow
+@pytest.mark.parametrize(("flags", "shard"), [
+    ("--allow-switch-hw --recompute --optimizer muon --do-validation --sampling-steps 2", "full"),
+    ("--training-type sft", "optimizer"), ("--lora-rank 2 --keep-attention", "full"),
+])  # fmt: skip
+def test_cogvideox_two_ranks_equal_one_and_resuming_is_exact(video, tmp_path, flags, shard):
+    flags += " --steps 9 --epochs 2.3"  # 7 clips: in the last step one rank has none
+    cog.main(video(tmp_path / "one", flags))
+    run_ranks(2, cog, video(tmp_path / "two", flags, "--batch-size 1 --shard", shard))
+    assert_same_run(tmp_path / "two", tmp_path / "one", 1e-4)
+    stop_and_resume(cog, video(tmp_path / "broken", flags, "--batch-size 1 --shard", shard), 2, ranks=2)
+    assert_same_run(tmp_path / "broken", tmp_path / "two")
+
+
+@slow
+def test_cogvideox_upstreams_two_launches_run_under_torchrun(pipelines, clips, tmp_path):
+    flags = """--model_name cogvideox1.5-i2v --model_type i2v --training_type controlnetxs --keep_aspect_ratio
+        --time_sampling_type truncated_normal --time_sampling_mean 0.8 --time_sampling_std 0.075 --report_to wandb
+        --tracker_name project --sub_tracker_name run --train_steps 2 --batch_size 1 --gradient_accumulation_steps 1
+        --learning_rate 4e-5 --weight_decay 1e-4 --mixed_precision bf16 --gradient_checkpointing --enable_slicing
+        --enable_tiling --seed 42 --num_workers 1 --pin_memory --nccl_timeout 1800 --checkpointing_steps 100
+        --checkpointing_limit 100 --do_validation --validation_steps 100 --validation_prompts prompts.txt
+        --validation_images images.txt --gen_fps 8 --metadata_path clips.npz --enable_align_factor --allow_switch_hw
+        --train_resolution 9x32x48 --camera_condition_start_timestep 600 --sampling-steps 2"""
+    flags = words(
+        flags, "--model_path", pipelines("1.5-i2v"), "--output_dir", tmp_path / "out", "--cache_root", tmp_path
+    )
+    launch = words("-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 train_cogvideox.py", flags)
+    python(launch, "--data_root", clips.parent, "--validation_dir", clips.parent, "--precompute")
+    stamps = sorted(map(dist.stamp, tmp_path.glob("*/*.safetensors")))
+    python(launch, "--data_root", clips.parent, "--validation_dir", clips.parent)
+    assert len(stamps) == 8 and stamps == sorted(map(dist.stamp, tmp_path.glob("*/*.safetensors")))
+    assert len(metric(tmp_path / "out")) == 2 and dist.video_length(tmp_path / "out/samples/step-2-0.mp4") == (9, 8)
+
+
+@pytest.mark.gpu
+def test_cogvideox_on_a_gpu_follows_the_cpu(video, tmp_path):
+    run_ranks(1, cog, video(tmp_path / "cpu"))
+    cog.main(video(tmp_path / "gpu", "--dtype bf16 --compile --keep-attention --do-validation"))
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 5e-2)

@@ -1,0 +1,208 @@
+"""Camera control from nothing, in a toy world of coloured balls before a painted wall.
+
+    python examples/camera_toy.py
+
+1. Renders short clips along known camera paths.
+2. Trains a toy VAE on them, and saves it as a diffusers pipeline with a random transformer.
+3. Trains that transformer with train_cogvideox.py. It learns that cameras move, but cannot be told which way.
+4. Trains the camera branch with train_cogvideox.py.
+5. Measures on new scenes whether the camera is followed, and draws paths.png: one picture along every path.
+
+Given the --out-dir of an interrupted run, it goes on from there.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from PIL import Image, ImageDraw
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import dist
+import train_cogvideox as cog
+
+FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
+MOVES = ["pan-left", "pan-right", "pan-up", "pan-down", "zoom-in", "zoom-out"]
+VAE = {"block_out_channels": [16, 16, 16, 32], "layers_per_block": 1, "latent_channels": 8, "norm_num_groups": 1}
+TRANSFORMER = {
+    "num_layers": 3, "num_attention_heads": 4, "attention_head_dim": 32, "in_channels": 16, "out_channels": 8,
+    "time_embed_dim": 32, "text_embed_dim": 8, "max_text_seq_length": 1, "patch_size_t": 2,
+    "use_rotary_positional_embeddings": True, "sample_frames": FRAMES, "sample_height": H // 8, "sample_width": W // 8,
+}  # fmt: skip
+T5 = {"vocab_size": 3, "d_model": 8, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+
+
+# ---- The world -------------------------------------------------------------------------------------------------------
+
+
+def render(scene: int, poses: Tensor) -> Tensor:
+    """(F, H, W, 3) in 8 bits, by following each pixel's ray to the wall and past each ball."""
+    generator = dist.generator("scene", scene)
+
+    def between(low: float, high: float, *shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(shape, generator=generator)
+
+    rays = cog.plucker_rays(poses[None].float(), torch.tensor([[FOCAL * W, FOCAL * W, W / 2, H / 2]]), H, W)
+    origin, ahead = poses[:, None, None, :3, 3].float(), rearrange(rays[0, 3:], "c f y x -> f y x c")
+    on_wall = (origin + ahead * (5 - origin[..., 2:]) / ahead[..., 2:])[..., :2]
+    colour = 0.45 + 0.2 * torch.sin(on_wall @ between(-0.9, 0.9, 2, 3) + between(0, 6.3, 3))
+    for depth, side in zip((3.8, 3.4, 3.0), torch.randperm(3, generator=generator) - 1.0, strict=True):
+        centre = torch.cat([1.1 * side + between(-0.3, 0.3, 1), between(-0.7, 0.7, 1), torch.tensor([depth])])
+        miss = torch.linalg.cross(centre - origin, ahead).norm(dim=-1, keepdim=True)  # how far the ray passes from it
+        paint = 0.5 + 0.5 * torch.cos(between(0, 6.3, 1) + torch.tensor([0, 2.1, 4.2]))
+        colour = colour.lerp(paint, torch.sigmoid((between(0.5, 0.7, 1) - miss) / 0.08))
+    return (255 * colour).round().byte()
+
+
+def path_of(scene: int) -> Tensor:
+    return cog.named_path(MOVES[scene % len(MOVES)], FRAMES)
+
+
+def clip_row(scene: int, poses: Tensor) -> str:
+    camera = {"camera_intrinsics": [FOCAL, FOCAL * W / H, 0.5, 0.5], "camera_extrinsics": poses.inverse().tolist()}
+    return json.dumps({"video_path": f"clips/{scene}.mp4", "long_caption": CAPTION, **camera})
+
+
+def write_clips(folder: Path, train: range, held_out: range) -> None:
+    (folder / "clips").mkdir(parents=True, exist_ok=True)
+    for scene in dist.progress([*train, *held_out], "rendering"):
+        cog.write_video(folder / f"clips/{scene}.mp4", render(scene, path_of(scene)).numpy(), fps=8)
+    others = [scene + 1 + scene // len(MOVES) % (len(MOVES) - 1) for scene in held_out]  # each wrong move in turn
+    for name, scenes, cameras in ("true", held_out, held_out), ("swapped", held_out, others), ("train", train, train):
+        rows = [clip_row(scene, path_of(camera)) for scene, camera in zip(scenes, cameras, strict=True)]
+        (folder / f"{name}.jsonl").write_text("\n".join(rows))
+
+
+# ---- A toy pipeline --------------------------------------------------------------------------------------------------
+
+
+def train_vae(steps: int) -> tuple[nn.Module, float]:
+    """Returns the VAE, and the factor that gives its latents unit variance."""
+    vae = cog.group(encoder=cog.Encoder(cog.vae_config(VAE)), decoder=cog.Decoder(cog.vae_config(VAE)))
+    for name, parameter in vae.named_parameters():  # start each resnet as the identity and each norm's gain at 1
+        if "conv2" in name or "conv_y" in name or "conv_b" in name:
+            nn.init.constant_(parameter, float(name.endswith("conv_y.conv.bias")))
+    nn.init.constant_(vae.encoder.conv_out.conv.bias[VAE["latent_channels"] :], -8)  # type: ignore[misc]
+    # The trainer's Muon takes matrices, so each convolution is shown to it as one.
+    matrices = nn.ParameterList(nn.Parameter(p.data.flatten(1) if p.ndim > 1 else p.data) for p in vae.parameters())
+    args = cog.parse_args(["--data", "unread", "--optimizer", "muon", "--lr", "5e-3"])
+    optimizer = dist.Optimizer(matrices, [matrices], args, dist.Mesh())
+    for step in dist.progress(range(1, steps + 1), "training the VAE"):
+        frames = 1 if step % 4 == 0 else FRAMES  # lone pictures too: the first frame is encoded as one
+        scenes = range(-8 * step, -8 * step + (6 if frames == 1 else 2))
+        pixels = torch.stack([render(scene, path_of(scene + step)[:frames]) for scene in scenes]).permute(0, 4, 1, 2, 3)
+        pixels = pixels / 127.5 - 1
+        latent = cog.draw_latent(vae.encoder(pixels, {}), [dist.generator(scene) for scene in scenes]).transpose(1, 2)
+        loss = F.mse_loss(vae.decoder(latent, {}), pixels) + 0.01 * latent.mean((0, 2, 3, 4)).square().mean()
+        grads = torch.autograd.grad(loss, list(vae.parameters()), allow_unused=True, materialize_grads=True)
+        for matrix, grad in zip(matrices, grads, strict=True):
+            matrix.grad = grad.reshape(matrix.shape)
+        optimizer.step(dist.schedule(step, steps, args), loss)
+        if step % 100 == 1:
+            dist.say(f"VAE step {step}/{steps}: loss {loss:.4f}")
+    return vae, 1 / latent.std().item()
+
+
+def write_pipeline(folder: Path, vae_steps: int) -> None:
+    torch.manual_seed(0)
+    vae, scale = train_vae(vae_steps)
+    parts = {
+        "vae": (vae, VAE | {"scaling_factor": scale}),
+        "transformer": (cog.Transformer(cog.transformer_config(TRANSFORMER)), TRANSFORMER),
+        "text_encoder": (cog.T5(T5), T5),  # there is one caption, so it has nothing to learn
+    }
+    for name in *parts, "tokenizer", "scheduler":
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for name, (model, config) in parts.items():
+        file = "model.safetensors" if name == "text_encoder" else "diffusion_pytorch_model.safetensors"
+        save_file(model.state_dict(), folder / name / file)
+        dist.write_json(folder / name / "config.json", config)
+    Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "?": 2}, "?")).save(str(folder / "tokenizer/tokenizer.json"))
+    scheduler = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True, "snr_shift_scale": 1.0}
+    dist.write_json(folder / "scheduler/scheduler_config.json", scheduler)
+
+
+# ---- Was the camera followed? ----------------------------------------------------------------------------------------
+
+
+def movement(frames: np.ndarray) -> str:
+    """From the pixels alone: the move, or standing still, that best warps the first frame into the last."""
+    first, last = (torch.tensor(frame).permute(2, 0, 1)[None].float() for frame in frames[[0, -1]])
+    errors = {}
+    for move in ["static", *MOVES]:
+        for depth in np.linspace(2.5, 7, 10).tolist():  # of an imagined flat scene
+            x, y, z = cog.MOVES[move][0]
+            zoom, reach = 1 - z / depth, 2 * FOCAL / depth
+            warp = torch.tensor([[[zoom, 0, x * reach], [0, zoom, y * reach * W / H]]])
+            grid = F.affine_grid(warp, [1, 3, H, W], align_corners=False)
+            squares = (F.grid_sample(first, grid, align_corners=False) - last).square().mean(1)
+            errors[move, depth] = squares[grid.abs().amax(-1) < 0.95].mean().item()  # where the two frames overlap
+    return min(errors, key=errors.__getitem__)[0]
+
+
+def make_videos(folder: Path, scene: int, moves: list[str], out: Path) -> list[np.ndarray]:
+    Image.fromarray(render(scene, path_of(scene))[0].numpy()).save(picture := out / f"{scene}.png")
+    flags = ["--model", folder / "control", "--image", picture, "--out-dir", out / str(scene), "--camera", *moves]
+    cog.main([*map(str, flags), "--prompt", CAPTION, "--focal-length", str(FOCAL), "--guidance-scale", "1"])
+    videos = [out / str(scene) / f"samples/video-{n}.mp4" for n in range(len(moves))]
+    return [np.stack(list(map(np.asarray, dist.read_frames(video, range(FRAMES))))) for video in videos]
+
+
+def draw_paths(videos: list[np.ndarray], path: Path) -> None:
+    """A column for each move, with frames 0, 4 and 8 from top to bottom."""
+    frames = np.pad(np.stack(videos)[:, ::4], [(0, 0), (0, 0), (1, 0), (0, 1), (0, 0)], constant_values=255)
+    grid = Image.fromarray(rearrange(frames, "move f y x c -> (f y) (move x) c"))
+    sheet = Image.new("RGB", (3 * grid.width, 3 * grid.height + 22), "white")
+    sheet.paste(grid.resize((3 * grid.width, 3 * grid.height), Image.Resampling.NEAREST), (0, 22))
+    for column, move in enumerate(MOVES):
+        ImageDraw.Draw(sheet).text((3 * (W + 1) * column + 4, 3), move, "black", font_size=15)
+    sheet.save(path)
+
+
+def measure(folder: Path, shared: list[str]) -> None:
+    (out := folder / time.strftime("results-%H%M%S")).mkdir()
+    losses = {}
+    for name in "true", "swapped":
+        flags = ["--model", folder / "control", "--val-data", folder / f"{name}.jsonl", "--out-dir", out / name]
+        cog.main([*shared, "--eval-only", *map(str, flags)])
+        losses[name] = dist.read_json(out / name / "metrics.jsonl")["val_loss"]
+    commands = {10**6 + n: MOVES[n % len(MOVES)] for n in range(30)}
+    seen = [movement(make_videos(folder, scene, [move], out)[0]) for scene, move in commands.items()]
+    draw_paths(make_videos(folder, 2 * 10**6, MOVES, out), folder / "paths.png")
+    print(f"\nheld-out loss: {losses['true']:.4f} with the true camera, {losses['swapped']:.4f} with another clip's")
+    print(f"moved as commanded: {sum(map(str.__eq__, seen, commands.values()))} of {len(commands)} videos")
+    print(f"one picture along every path: {folder / 'paths.png'}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out-dir", type=Path, default=Path("out", time.strftime("camera-%Y%m%d-%H%M%S")))
+    folder = parser.parse_args().out_dir
+    dist.keep_freed_memory()
+    if not (folder / "train.jsonl").exists():
+        write_clips(folder, train=range(1200), held_out=range(1200, 1260))
+    if not (folder / "pipeline/scheduler/scheduler_config.json").exists():
+        write_pipeline(folder / "pipeline", vae_steps=401)
+
+    shared = ["--cache-dir", str(folder / "cache"), "--dtype", "fp32"]
+    data = ["--data", str(folder / "train.jsonl"), "--val-data", str(folder / "true.jsonl")]
+    for name, start, flags in [
+        ("base", "pipeline", "--training-type sft --steps 600 --batch-size 16 --lr 4e-3 --weight-decay 0.1"),
+        ("control", "base", "--training-type controlnetxs --steps 400 --batch-size 8 --lr 3e-3 --control-width 32"),
+    ]:
+        run = ["--model", str(folder / start), "--out-dir", str(folder / name), "--resume", "--log-every", "50"]
+        cog.main([*shared, *data, *run, "--optimizer", "muon", *flags.split()])
+    measure(folder, shared)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1576 @@
+"""Teach CogVideoX to follow a camera (RealCam-I2V, arXiv 2502.10059), or tune it with LoRA or in full.
+
+    python train_cogvideox.py --model CogVideoX1.5-5B-I2V --data clips.npz --precompute
+    torchrun --nproc-per-node 8 train_cogvideox.py --model CogVideoX1.5-5B-I2V --data clips.npz --recompute
+    python train_cogvideox.py --model out/RUN --image room.jpg --prompt "A quiet room" --camera orbit-left
+
+Data is RealCam-Vid's .npz, or JSON lines with the same fields. `lora` and `sft` need only the first two:
+
+    {"video_path": "a.mp4", "long_caption": "...", "camera_intrinsics": [fx, fy, cx, cy], "camera_extrinsics": [...]}
+
+To change it: new data goes in `read_clip`, a new block in `Block` or `SideBlock`, a new loss in `denoising_losses`.
+Shapes: B clips; F, H, W frames, height and width in pixels; f, h, w the same in latents; N video tokens; L text
+tokens; C width. Pixels are (B, 3, F, H, W) and latents (B, f, channels, h, w), as in diffusers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from PIL import Image
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+if TYPE_CHECKING or not __package__:
+    import dist
+    import kernels
+else:  # installed from a wheel
+    from . import dist, kernels
+
+LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix that its tensors have in our model
+    "controlnetxs": ("controlnetxs.safetensors", "control."),
+    "lora": ("pytorch_lora_weights.safetensors", ""),
+    "sft": ("diffusion_pytorch_model.safetensors", "transformer."),
+}
+REMEMBERED = ["image_latent_scale", "train_resolution", "keep_aspect_ratio", "allow_switch_hw", "enable_tiling"]
+REMEMBERED += ["camera_condition_start_timestep", "time_sampling_type", "time_sampling_mean", "time_sampling_std"]
+REMEMBERED += ["enable_align_factor"]
+
+
+# ---- Flags -----------------------------------------------------------------------------------------------------------
+
+
+def resolution(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,5}x\d{1,5}x\d{1,5}", text.lower()):
+        raise dist.UserError(f"--train-resolution {text} should be frames x height x width, as in 49x480x720")
+    return [int(part) for part in text.lower().split("x")]
+
+
+def sampling_type(text: str) -> str:
+    if re.fullmatch(r"[\d.]+", text):
+        raise dist.UserError(f"--time-sampling-type {text} is a number; did you mean --time-sampling-std {text}?")
+    return text.lower().replace("-", "_")
+
+
+def parse_args(argv: list[str] | None = None) -> dist.Args:
+    parser = dist.Parser(__doc__)
+    flag = parser.section("everyday")
+    flag("--model", "--model-path", default="zai-org/CogVideoX1.5-5B-I2V", help="a diffusers folder, hub id or run")
+    flag("--data", "--metadata-path", type=Path, help="the list of clips, as .npz or .jsonl")
+    flag("--val-data", type=Path, help="held-out clips (default: a few from --data)")
+    flag("--data-root", type=Path, help="what the list's paths start from (default: beside the list)")
+    flag("--training-type", choices=list(WEIGHT_FILES), help="default: controlnetxs, or lora with --lora-rank")
+    flag("--train-resolution", "--resolution", type=resolution, metavar="FxHxW", help="default: the model's own")
+    flag("--precompute", type=dist.boolean, help="fill the cache of latents and text embeddings, and stop")
+
+    flag = parser.section("data")
+    flag("--keep-aspect-ratio", type=dist.boolean, default=True, help="crop the middle; false stretches")
+    flag("--allow-switch-hw", type=dist.boolean, help="portrait and landscape clips each keep their orientation")
+    flag("--enable-align-factor", type=dist.boolean, help="scale camera paths by each clip's align_factor, to metres")
+
+    flag = parser.section("model")
+    flag("--time-sampling-type", type=sampling_type, choices=["uniform", "truncated_normal"],
+         help="default: truncated_normal for controlnetxs, as layout is settled while noise is high")  # fmt: skip
+    flag("--time-sampling-mean", type=dist.fraction, default=0.8, help="as a share of the 1000 timesteps")
+    flag("--time-sampling-std", type=dist.number(float, 1e-6), default=0.075, help="likewise")
+    flag("--camera-condition-start-timestep", type=dist.number(int, 0, 1000), default=0, help="no camera below this")
+    flag("--image-latent-scale", type=dist.amount, help="of the first frame; default: as diffusers' pipeline has it")
+    flag("--control-layers", type=dist.positive, help="blocks of the camera branch (default: a third of the base's)")
+    flag("--control-width", type=dist.positive, default=128, help="its width, a multiple of 16")
+    flag("--model-name", choices=[f"cogvideox{v}-{kind}" for v in ("", "1.5") for kind in ("t2v", "i2v")],
+         metavar="NAME", help="stop unless --model is this, as in cogvideox1.5-i2v")  # fmt: skip
+    flag("--model-type", choices=["t2v", "i2v"], help="stop unless --model is this")
+
+    flag = parser.section("sampling")
+    flag("--image", type=Path, help="the first frame for --prompt")
+    flag("--camera", nargs="+", default=["zoom-in"], help=f"RealEstate10K pose files, or of: {' '.join(MOVES)}")
+    flag("--camera-scale", type=dist.amount, default=1.0, help="how far --camera moves")
+    flag("--focal-length", type=dist.number(float, 1e-3), default=0.5, help="of --camera, as a share of the long side")
+    flag("--adapter", type=Path, help="a LoRA or camera checkpoint for --model, or RealCam-I2V's .pt")
+    flag("--negative-prompt", default="", help="what guidance steers away from")
+    flag("--guidance-scale", type=dist.amount, default=6.0, help="1 turns guidance off, and halves the work")
+    flag("--sampling-steps", type=dist.number(int, 1, 1001), default=25, help="of the DPM solver")
+    flag("--gen-fps", type=dist.positive, default=16, help="frame rate of saved videos")
+    flag("--do-validation", type=dist.boolean, default=None, help="make videos when validating, which takes minutes")
+    flag("--validation-dir", type=Path, default=Path(), help="where the next two are")
+    flag("--validation-prompts", type=Path, help="a prompt a line (default: held-out clips are made again)")
+    flag("--validation-images", type=Path, help="a picture's path a line, one for each prompt")
+
+    flag = parser.section("speed and memory")
+    flag("--enable-slicing", type=dist.boolean, help="the VAE and camera encoder take one clip at a time")
+    flag("--enable-tiling", type=dist.boolean, help="and one patch of it at a time; this changes results a little")
+
+    dist.add_shared_flags(parser)
+    args = parser.parse(argv)
+    if args.prompt is None and not (args.data or args.eval_only):
+        parser.error("give --data a list of clips; examples/camera_toy.py renders some to try")
+    if args.precompute and not args.training:
+        parser.error("--precompute, --eval-only and --prompt each do one thing and stop; give one")
+    dist.fill_defaults(args, do_validation=bool(args.validation_prompts), batch_size=1, weight_decay=1e-4)
+    if args.allow_switch_hw:  # clips of two shapes cannot be stacked; the global batch, and so the result, is the same
+        args.batch_size, args.grad_accum = 1, args.batch_size * args.grad_accum
+    sampling = "camera camera_scale focal_length negative_prompt guidance_scale sampling_steps gen_fps"
+    lists = "validation_dir validation_prompts validation_images"
+    for applies, reason, names in [
+        (args.prompt is not None, "without --prompt", "image"),
+        (args.prompt is not None or args.do_validation, "without --prompt or --do-validation", f"{sampling} {lists}"),
+        (args.prompt is None, "with --prompt", f"data_root enable_align_factor do_validation {lists}"),
+        (not args.precompute, "with --precompute", "out_dir steps epochs lr batch_size grad_accum report_to resume"),
+    ]:
+        if not applies:
+            dist.unused(args, reason, *names.split())
+    return args
+
+
+def choose_defaults(args: dist.Args, pipe: Pipeline) -> None:
+    """What was not typed comes from the checkpoint, then from the model's configs. Then check it against them."""
+    config, vae = pipe.config, pipe.vae
+    vars(args).update(
+        {name: value for name, value in pipe.settings.items() if name in REMEMBERED and name not in args.given}
+    )
+    if pipe.addon and args.training_type not in (None, pipe.addon):
+        raise dist.UserError(f"--training-type {args.training_type} does not fit the {pipe.addon} weights given")
+    wanted = args.training_type or ("lora" if args.lora_rank else "controlnetxs")
+    args.training_type = pipe.addon or (wanted if args.training else "sft")  # sft: nothing is added to the base
+    if args.lora_rank and args.training and args.training_type != "lora":
+        raise dist.UserError(f"--lora-rank is for --training-type lora, not {args.training_type}")
+    args.lora_rank = args.lora_rank or (128 if args.training_type == "lora" else 0)
+    args.control = args.training_type == "controlnetxs"
+
+    own_size = [config.sample_frames, config.sample_height * vae.shrink, config.sample_width * vae.shrink]
+    dist.fill_defaults(
+        args,
+        lr={"controlnetxs": 4e-5, "lora": 1e-4, "sft": 2e-5}[args.training_type],
+        train_resolution=[81, 768, 1360] if config.sample_height == 300 else own_size,  # 300 is a cap, not a size
+        image_latent_scale=1 / vae.scaling_factor if vae.invert_scale_latents else vae.scaling_factor,
+        time_sampling_type="truncated_normal" if args.control else "uniform",
+        control_layers=max(1, config.num_layers // 3),
+    )
+    if args.time_sampling_type == "uniform":
+        dist.unused(args, "with uniform timesteps", "time_sampling_mean", "time_sampling_std")
+    if not args.control:
+        if args.prompt is not None and "camera" in args.given:
+            raise dist.UserError("--camera needs a trained camera branch; give it as --adapter or --model")
+        flags = "control_layers control_width enable_align_factor camera_condition_start_timestep camera camera_scale"
+        dist.unused(args, "without a camera branch", "focal_length", *flags.split())
+        args.camera_condition_start_timestep = 0
+    if not config.takes_image:
+        dist.unused(args, "on a text-to-video model", "image", "image_latent_scale", "validation_images")
+    check_model(args, pipe, own_size)
+
+
+def check_model(args: dist.Args, pipe: Pipeline, own_size: list[int]) -> None:
+    config, kind = pipe.config, "i2v" if pipe.config.takes_image else "t2v"
+    name = f"cogvideox{'1.5' if config.patch_size_t else ''}-{kind}"
+    if args.model_name not in (None, name) or args.model_type not in (None, kind):
+        raise dist.UserError(f"--model-name or --model-type does not fit --model, whose config says {name}")
+    if args.control and (args.control_width % 16 or args.control_layers > config.num_layers):
+        raise dist.UserError(
+            f"--control-width must be a multiple of 16, and --control-layers {config.num_layers} at most"
+        )
+    if args.control and pipe.vae.shrink != 8:
+        raise dist.UserError(
+            f"the camera branch shrinks frames 8 times, but this VAE shrinks them {pipe.vae.shrink} times"
+        )
+
+    (frames, *size), step = args.train_resolution, pipe.vae.shrink * config.patch_size
+    nearest = [max(1, round((frames - 1) / 8)) * 8 + 1, *(max(1, round(side / step)) * step for side in size)]
+    why = f"frames must be 8n + 1, and height and width multiples of {step}"
+    if config.use_learned_positional_embeddings:
+        nearest[1:], why = own_size[1:], "frames must be 8n + 1, and this model has positions for one size only"
+        if args.allow_switch_hw:
+            raise dist.UserError("--allow-switch-hw cannot work: this model has positions for one size only")
+    if nearest != args.train_resolution:
+        given, best = ("x".join(map(str, numbers)) for numbers in (args.train_resolution, nearest))
+        raise dist.UserError(f"--train-resolution {given} cannot work: {why}. The nearest that can is {best}")
+
+
+# ---- The transformer -------------------------------------------------------------------------------------------------
+
+TRANSFORMER_DEFAULTS = {  # older config files leave the newer keys out
+    "num_attention_heads": 30, "attention_head_dim": 64, "num_layers": 30, "in_channels": 16, "out_channels": 16,
+    "time_embed_dim": 512, "ofs_embed_dim": None, "text_embed_dim": 4096, "max_text_seq_length": 226,
+    "patch_size": 2, "patch_size_t": None, "patch_bias": True, "norm_eps": 1e-5,
+    "sample_frames": 49, "sample_height": 60, "sample_width": 90,
+    "use_rotary_positional_embeddings": False, "use_learned_positional_embeddings": False,
+    "spatial_interpolation_scale": 1.875, "temporal_interpolation_scale": 1.0,
+}  # fmt: skip
+
+
+def transformer_config(stored: dict) -> Any:
+    config = SimpleNamespace(**TRANSFORMER_DEFAULTS | stored)
+    config.width = config.num_attention_heads * config.attention_head_dim
+    config.takes_image = config.in_channels == 2 * config.out_channels
+    return config
+
+
+def group(**members: nn.Module) -> Any:
+    """A module that only holds others, to give them their published names."""
+    return nn.ModuleDict(members)
+
+
+def sinusoid(values: Tensor, width: int) -> Tensor:
+    """(...) -> (..., width): cosines, then sines."""
+    return torch.cat(list(kernels.rope_table(values, width, 10000)), dim=-1)[..., 0, :]
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, x, 1 + scale)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, n_in: int, width: int) -> None:
+        super().__init__()
+        self.n_in, self.linear_1, self.linear_2 = n_in, nn.Linear(n_in, width), nn.Linear(width, width)
+
+    def forward(self, t: Tensor) -> Tensor:
+        return self.linear_2(F.silu(self.linear_1(sinusoid(t, self.n_in))))[:, None]  # (B, 1, width)
+
+
+class Attention(nn.Module):
+    """Every token sees every other, across all frames."""
+
+    def __init__(self, C: int, head_dim: int) -> None:
+        super().__init__()
+        self.to_q, self.to_k, self.to_v = (nn.Linear(C, C) for _ in range(3))
+        self.to_out, self.head_dim = nn.Sequential(nn.Linear(C, C)), head_dim
+        self.norm_q, self.norm_k = (kernels.LayerNorm(head_dim, 1e-6) for _ in range(2))
+
+    def forward(self, x: Tensor, rope: Tensor | None) -> Tensor:
+        q, k, v = (
+            rearrange(to(x), "b n (h d) -> b n h d", d=self.head_dim) for to in (self.to_q, self.to_k, self.to_v)
+        )
+        q, k = self.norm_q(q), self.norm_k(k)
+        if rope is not None:  # CogVideoX pairs neighbouring channels. Reordering q and k alike keeps their product.
+            q, k = (kernels.rotate(rearrange(z, "b n h (d pair) -> b n h (pair d)", pair=2), rope) for z in (q, k))
+        return self.to_out(rearrange(kernels.attention(q, k, v), "b n h d -> b n (h d)"))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, C: int) -> None:
+        super().__init__()
+        self.net: Any = nn.ModuleDict({"0": group(proj=nn.Linear(C, 4 * C)), "2": nn.Linear(4 * C, C)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net["2"](F.gelu(self.net["0"].proj(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    """Text and video share the layers, but the timestep shifts, scales and gates each in its own way."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        C, time = config.width, config.time_embed_dim
+        self.norm1, self.norm2 = (
+            group(linear=nn.Linear(time, 6 * C), norm=kernels.LayerNorm(C, config.norm_eps)) for _ in range(2)
+        )
+        self.attn1, self.ff = Attention(C, config.attention_head_dim), FeedForward(C)
+
+    def forward(self, text: Tensor, video: Tensor, time: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor]:
+        for ada, layer in (self.norm1, lambda x: self.attn1(x, rope)), (self.norm2, self.ff):
+            shift, scale, gate, text_shift, text_scale, text_gate = ada.linear(F.silu(time)).chunk(6, dim=-1)
+            x = [modulate(ada.norm(text), text_shift, text_scale), modulate(ada.norm(video), shift, scale)]
+            y = layer(torch.cat(x, dim=1))  # (B, L + N, C)
+            text, video = text.addcmul(text_gate, y[:, : text.shape[1]]), video.addcmul(gate, y[:, text.shape[1] :])
+        return text, video
+
+
+def patch_layer(channels: int, width: int, config: Any) -> nn.Module:
+    p, frames = config.patch_size, config.patch_size_t
+    return (
+        nn.Linear(channels * frames * p * p, width)
+        if frames
+        else nn.Conv2d(channels, width, p, p, bias=config.patch_bias)
+    )
+
+
+def to_tokens(latent: Tensor, layer: Any, config: Any) -> Tensor:
+    """(B, f, channels, h, w) -> (B, N, C). A convolution whose stride is its size is a linear layer on patches."""
+    sizes = {"dt": config.patch_size_t or 1, "dy": config.patch_size, "dx": config.patch_size}
+    patches = rearrange(latent, "b (t dt) c (y dy) (x dx) -> b (t y x) (c dt dy dx)", **sizes)
+    bias = getattr(layer, "base_layer", layer).bias
+    return F.linear(patches, layer.weight.flatten(1), bias)
+
+
+def token_places(shape: Sequence[int], config: Any, device: torch.device) -> tuple[Tensor, list[int]]:
+    """Each video token's (t, y, x) as (N, 3), and the size of that grid."""
+    grid = [shape[1] // (config.patch_size_t or 1), shape[3] // config.patch_size, shape[4] // config.patch_size]
+    return torch.cartesian_prod(*(torch.arange(n, device=device).float() for n in grid)), grid
+
+
+def video_rope(shape: Sequence[int], head_dim: int, text_tokens: int, config: Any, device: torch.device) -> Tensor:
+    """A quarter of each head turns with time, the rest with height and width. Text tokens do not turn."""
+    places, (_, rows, cols) = token_places(shape, config, device)
+    if not config.patch_size_t:  # the 1.0 models fit any grid into the middle of the one they were trained on
+        own = config.sample_height // config.patch_size, config.sample_width // config.patch_size
+        zoom = min(own[0] / rows, own[1] / cols)
+        for axis, n, room in (1, rows, own[0]), (2, cols, own[1]):
+            start = round((room - round(zoom * n)) / 2)
+            last = (start + round(zoom * n)) * (n - 1) / n
+            places[:, axis] = start + places[:, axis] * (last - start) / max(1, n - 1)
+    places = F.pad(places, (0, 0, text_tokens, 0))
+    widths = head_dim // 4, head_dim // 8 * 3, head_dim // 8 * 3
+    return torch.cat([kernels.rope_table(axis, width, 10000) for axis, width in zip(places.T, widths, strict=True)], -1)
+
+
+class Transformer(nn.Module):
+    """Under the tensor names of diffusers' CogVideoXTransformer3DModel."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config, C, time = config, config.width, config.time_embed_dim
+        self.patch_embed = group(
+            proj=patch_layer(config.in_channels, C, config), text_proj=nn.Linear(config.text_embed_dim, C)
+        )
+        if config.use_learned_positional_embeddings:
+            tokens = (
+                ((config.sample_frames + 3) // 4) * config.sample_height * config.sample_width // config.patch_size**2
+            )
+            table = torch.zeros(1, config.max_text_seq_length + tokens, C)
+            self.patch_embed.pos_embedding = nn.Parameter(table, requires_grad=False)
+        self.time_embedding = TimeEmbedding(C, time)
+        self.ofs_embedding = TimeEmbedding(config.ofs_embed_dim, config.ofs_embed_dim) if config.ofs_embed_dim else None
+        self.transformer_blocks = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+        self.norm_final = kernels.LayerNorm(C, config.norm_eps)
+        self.norm_out = group(linear=nn.Linear(time, 2 * C), norm=kernels.LayerNorm(C, config.norm_eps))
+        self.proj_out = nn.Linear(C, config.out_channels * (config.patch_size_t or 1) * config.patch_size**2)
+
+    def embed(self, latent: Tensor, text: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The inputs of the first block."""
+        config, L = self.config, text.shape[1]
+        text, video = self.patch_embed.text_proj(text), to_tokens(latent, self.patch_embed.proj, config)
+        if config.use_learned_positional_embeddings and 4 * latent.shape[1] - 3 == config.sample_frames:
+            table = self.patch_embed.pos_embedding.to(video.dtype)
+            text, video = text + table[:, :L], video + table[:, L:]
+        elif config.use_learned_positional_embeddings or not config.use_rotary_positional_embeddings:
+            video = video + self.fixed_positions(latent).to(video.dtype)
+        time = self.time_embedding(t)
+        if self.ofs_embedding is not None:  # a second condition, which everyone keeps at 2
+            time = time + self.ofs_embedding(torch.full_like(t, 2))
+        rotary = config.use_rotary_positional_embeddings
+        return (
+            text,
+            video,
+            time,
+            video_rope(latent.shape, config.attention_head_dim, L, config, t.device) if rotary else None,
+        )
+
+    def fixed_positions(self, latent: Tensor) -> Tensor:
+        config, (t, y, x) = self.config, token_places(latent.shape, self.config, latent.device)[0].T
+        axes = (
+            t / config.temporal_interpolation_scale,
+            x / config.spatial_interpolation_scale,
+            y / config.spatial_interpolation_scale,
+        )
+        widths = config.width // 4, config.width // 8 * 3, config.width // 8 * 3
+        return torch.cat(
+            [sinusoid(axis, n).roll(n // 2, -1) for axis, n in zip(axes, widths, strict=True)], -1
+        )  # sines first
+
+    def unembed(self, video: Tensor, time: Tensor, shape: Sequence[int]) -> Tensor:
+        p, shift_and_scale = self.config.patch_size, self.norm_out.linear(F.silu(time)).chunk(2, dim=-1)
+        patches = self.proj_out(modulate(self.norm_out.norm(self.norm_final(video)), *shift_and_scale))
+        sizes = {"y": shape[3] // p, "x": shape[4] // p, "dt": self.config.patch_size_t or 1, "dy": p, "dx": p}
+        return rearrange(patches, "b (t y x) (c dt dy dx) -> b (t dt) c (y dy) (x dx)", **sizes)
+
+
+# ---- The causal 3D VAE -----------------------------------------------------------------------------------------------
+# It shrinks time 4 times and each side 8 times. Frame 0 stands alone, so that a picture is a video of one frame.
+# Long clips go through in chunks of time; `past` carries each convolution's last two frames to the next chunk.
+
+VAE_DEFAULTS = {
+    "in_channels": 3, "latent_channels": 16, "block_out_channels": [128, 256, 256, 512], "layers_per_block": 3,
+    "norm_num_groups": 32, "sample_height": 480, "sample_width": 720, "scaling_factor": 1.15258426,
+    "invert_scale_latents": False,
+}  # fmt: skip
+
+
+def vae_config(stored: dict) -> Any:
+    config = SimpleNamespace(**VAE_DEFAULTS | stored)
+    config.shrink = 2 ** (len(config.block_out_channels) - 1)
+    return config
+
+
+class CausalConv(nn.Module):
+    def __init__(self, n_in: int, n_out: int, size: int = 3) -> None:
+        super().__init__()
+        self.conv = nn.Conv3d(n_in, n_out, size, padding=(0, size // 2, size // 2))
+
+    def forward(self, x: Tensor, past: dict) -> Tensor:
+        x = torch.cat([past[self] if self in past else x[:, :, [0, 0]], x], dim=2)
+        past[self] = x[:, :, -2:].clone()  # a view would keep the whole chunk alive
+        return self.conv(x)
+
+
+def stretch(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Nearest-neighbour enlargement to (F, H, W). With an odd F, frame 0 stays one frame."""
+    if size[0] % 2 == 0 or size[0] == 1:
+        return F.interpolate(x, tuple(size))
+    return torch.cat(
+        [F.interpolate(x[:, :, :1], (1, *size[1:])), F.interpolate(x[:, :, 1:], (size[0] - 1, *size[1:]))], 2
+    )
+
+
+class GroupNorm(nn.GroupNorm):
+    def forward(self, x: Tensor, latent: Tensor | None = None) -> Tensor:
+        return F.group_norm(x, self.num_groups, self.weight.to(x), self.bias.to(x), 1e-6)
+
+
+class LatentNorm(nn.Module):
+    """The decoder's norm: the latent itself sets the scale and the shift at each place."""
+
+    def __init__(self, groups: int, C: int, latent_channels: int) -> None:
+        super().__init__()
+        self.norm_layer = GroupNorm(groups, C)
+        self.conv_y, self.conv_b = (CausalConv(latent_channels, C, size=1) for _ in range(2))
+
+    def forward(self, x: Tensor, latent: Tensor) -> Tensor:
+        # A 1x1 convolution gives the same before enlarging as after, for a tiny share of the work.
+        scale, shift = (stretch(layer.conv(latent), x.shape[2:]) for layer in (self.conv_y, self.conv_b))
+        return torch.addcmul(shift, self.norm_layer(x), scale)
+
+
+class Resnet(nn.Module):
+    def __init__(self, n_in: int, n_out: int, norm: Callable[[int], nn.Module]) -> None:
+        super().__init__()
+        self.norm1, self.conv1, self.norm2, self.conv2 = (
+            norm(n_in),
+            CausalConv(n_in, n_out),
+            norm(n_out),
+            CausalConv(n_out, n_out),
+        )
+        self.conv_shortcut = nn.Conv3d(n_in, n_out, 1) if n_in != n_out else nn.Identity()
+
+    def forward(self, x: Tensor, past: dict, latent: Tensor | None = None) -> Tensor:
+        y = self.conv1(F.silu(self.norm1(x, latent)), past)
+        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(y, latent)), past)
+
+
+def level(n_in: int, n_out: int, count: int, norm: Callable[[int], nn.Module], **resample: nn.Conv2d | None) -> Any:
+    resnets = nn.ModuleList(Resnet(n_out if i else n_in, n_out, norm) for i in range(count))
+    return group(
+        resnets=resnets, **{name: nn.ModuleList([group(conv=conv)]) for name, conv in resample.items() if conv}
+    )
+
+
+def each_frame(conv: nn.Module, x: Tensor) -> Tensor:
+    return rearrange(conv(rearrange(x, "b c t y x -> (b t) c y x")), "(b t) c y x -> b c t y x", b=len(x))
+
+
+class Encoder(nn.Module):
+    """(B, channels, F, H, W) -> the latent's mean and log-variance. At a quarter of the width it reads cameras."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        widths, norm = config.block_out_channels, functools.partial(GroupNorm, config.norm_num_groups)
+        self.conv_in, self.down_blocks = CausalConv(config.in_channels, widths[0]), nn.ModuleList()
+        for i, C in enumerate(widths):
+            halve = nn.Conv2d(C, C, 3, stride=2) if i < len(widths) - 1 else None
+            self.down_blocks.append(level(widths[max(0, i - 1)], C, config.layers_per_block, norm, downsamplers=halve))
+        self.mid_block, self.norm_out = level(widths[-1], widths[-1], 2, norm), norm(widths[-1])
+        self.conv_out = CausalConv(widths[-1], 2 * config.latent_channels)
+
+    def forward(self, x: Tensor, past: dict) -> Tensor:
+        x = self.conv_in(x, past)
+        blocks: list[Any] = [*self.down_blocks, self.mid_block]
+        for i, block in enumerate(blocks):
+            for resnet in block.resnets:
+                x = resnet(x, past)
+            if "downsamplers" in block:
+                if i < 2:  # average pairs of frames
+                    alone = x.shape[2] % 2
+                    x = torch.cat([x[:, :, :alone], (x[:, :, alone::2] + x[:, :, alone + 1 :: 2]) / 2], dim=2)
+                x = each_frame(block.downsamplers[0].conv, F.pad(x, (0, 1, 0, 1)))
+        return self.conv_out(F.silu(self.norm_out(x)), past)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        widths = config.block_out_channels[::-1]
+        norm = functools.partial(LatentNorm, config.norm_num_groups, latent_channels=config.latent_channels)
+        self.conv_in, self.up_blocks = CausalConv(config.latent_channels, widths[0]), nn.ModuleList()
+        self.mid_block = level(widths[0], widths[0], 2, norm)
+        for i, C in enumerate(widths):
+            double = nn.Conv2d(C, C, 3, padding=1) if i < len(widths) - 1 else None
+            self.up_blocks.append(level(widths[max(0, i - 1)], C, config.layers_per_block + 1, norm, upsamplers=double))
+        self.norm_out, self.conv_out = norm(widths[-1]), CausalConv(widths[-1], 3)
+
+    def forward(self, latent: Tensor, past: dict) -> Tensor:
+        x = self.conv_in(latent, past)
+        blocks: list[Any] = [self.mid_block, *self.up_blocks]
+        for i, block in enumerate(blocks):
+            for resnet in block.resnets:
+                x = resnet(x, past, latent)
+            if "upsamplers" in block:
+                frames, height, width = x.shape[2:]
+                frames = 2 * frames - frames % 2 if i <= 2 else frames
+                x = each_frame(block.upsamplers[0].conv, stretch(x, (frames, 2 * height, 2 * width)))
+        return self.conv_out(F.silu(self.norm_out(x, latent)), past)
+
+
+class Codec(nn.Module):
+    """Runs an `encoder` or a `decoder` piece by piece, to bound its memory.
+
+    The pieces are part of the model: GroupNorm takes its statistics from each, so other pieces give other numbers.
+    """
+
+    def __init__(
+        self, config: Any, half: str, slicing: bool = False, tiling: bool = False, recompute: bool = False
+    ) -> None:
+        super().__init__()
+        self.add_module(half, Encoder(config) if half == "encoder" else Decoder(config))
+        self.slicing, self.tiling, self.recompute, self.chunk = (
+            slicing,
+            tiling,
+            recompute,
+            8 if half == "encoder" else 2,
+        )
+        pixels = config.sample_height // 2, config.sample_width // 2
+        self.tiles = [pixels, tuple(side // config.shrink for side in pixels)][
+            :: 1 if half == "encoder" else -1
+        ]  # in, out
+
+    def forward(self, x: Tensor) -> Tensor:
+        tiled = self.tiling and (x.shape[3] > self.tiles[0][0] or x.shape[4] > self.tiles[0][1])
+        return torch.cat(
+            [(self.in_tiles if tiled else self.in_chunks)(part) for part in x.split(1 if self.slicing else len(x))]
+        )
+
+    def step(self, x: Tensor, past: dict) -> tuple[Tensor, dict]:
+        past = dict(past)  # recomputing needs the old one as it was
+        return next(self.children())(x, past), past
+
+    def in_chunks(self, x: Tensor) -> Tensor:
+        """The first chunk takes the odd frame: 9, 8, 8, ... when encoding."""
+        outputs, past, frames = [], dict[nn.Module, Tensor](), x.shape[2]
+        step = dist.recomputed(self.step, keep_attention=False) if self.recompute else self.step
+        for chunk in x.tensor_split(list(range(self.chunk + frames % self.chunk, frames, self.chunk)), dim=2):
+            output, past = step(chunk, past)
+            outputs.append(output)
+        return torch.cat(outputs, dim=2)
+
+    def in_tiles(self, x: Tensor) -> Tensor:
+        """Tiles overlap by a sixth of their height and a fifth of their width, and fade into each other there."""
+        (height, width), (out_height, out_width) = self.tiles
+        down, across, fade_y, fade_x = int(height * 5 / 6), int(width * 4 / 5), out_height // 6, out_width // 5
+        if down * out_height != (out_height - fade_y) * height or across * out_width != (out_width - fade_x) * width:
+            raise dist.UserError("--enable-tiling: this VAE's sample size does not cut into whole tiles; leave it out")
+        rows: list[list[Tensor]] = []
+        for top in range(0, x.shape[3], down):
+            row: list[Tensor] = []
+            for left in range(0, x.shape[4], across):
+                tile = self.in_chunks(x[..., top : top + height, left : left + width])
+                tile = fade(rows[-1][len(row)].mT, tile.mT, fade_y).mT if rows else tile
+                row.append(fade(row[-1], tile, fade_x) if row else tile)
+            rows.append(row)
+        kept = [[tile[..., : out_height - fade_y, : out_width - fade_x] for tile in row] for row in rows]
+        return torch.cat([torch.cat(row, dim=4) for row in kept], dim=3)
+
+
+def fade(before: Tensor, tile: Tensor, span: int) -> Tensor:
+    """Let the tile's first columns rise out of the last columns of the one before."""
+    span = min(span, before.shape[-1], tile.shape[-1])
+    share = torch.arange(span, device=tile.device).div(span).to(tile.dtype)
+    return torch.cat([before[..., before.shape[-1] - span :].lerp(tile[..., :span], share), tile[..., span:]], dim=-1)
+
+
+def noise(shape: Sequence[int], generators: Sequence[torch.Generator], device: torch.device) -> Tensor:
+    """Each clip draws from its own generator, so its noise is the same in any batch and on any rank."""
+    return torch.stack([torch.randn(shape[1:], generator=generator) for generator in generators]).to(
+        device, non_blocking=True
+    )
+
+
+def draw_latent(moments: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """An encoder's output -> a latent (B, f, channels, h, w)."""
+    mean, log_variance = moments.float().chunk(2, dim=1)
+    latent = mean + (log_variance.clamp(-30, 20) / 2).exp() * noise(mean.shape, generators, mean.device)
+    return latent.transpose(1, 2)
+
+
+def pad_front(latent: Tensor, config: Any) -> Tensor:
+    """The 1.5 models take latent frames in pairs, so an odd count gets a copy of the first."""
+    return torch.cat([latent[:, : -latent.shape[1] % (config.patch_size_t or 1)], latent], dim=1)
+
+
+# ---- The T5 text encoder ---------------------------------------------------------------------------------------------
+
+
+class T5(nn.Module):
+    """Tokens (B, L) -> (B, L, C), under the tensor names of transformers' T5EncoderModel. Padding is not masked."""
+
+    def __init__(self, stored: dict) -> None:
+        super().__init__()
+        defaults = {
+            "relative_attention_num_buckets": 32,
+            "relative_attention_max_distance": 128,
+            "layer_norm_epsilon": 1e-6,
+        }
+        self.config = config = SimpleNamespace(**defaults | stored)
+        C, inner, Linear = config.d_model, config.num_heads * config.d_kv, functools.partial(nn.Linear, bias=False)
+        norm = functools.partial(kernels.RMSNorm, C, config.layer_norm_epsilon)
+        ups = ["wi_0", "wi_1"] if "gated" in stored.get("feed_forward_proj", "relu") else ["wi"]
+
+        def block() -> Any:
+            attention = group(q=Linear(C, inner), k=Linear(C, inner), v=Linear(C, inner), o=Linear(inner, C))
+            mlp = group(**{name: Linear(C, config.d_ff) for name in ups}, wo=Linear(config.d_ff, C))
+            halves = group(SelfAttention=attention, layer_norm=norm()), group(DenseReluDense=mlp, layer_norm=norm())
+            return group(layer=nn.ModuleList(halves))
+
+        self.shared = nn.Embedding(config.vocab_size, C)
+        self.encoder = group(block=nn.ModuleList(block() for _ in range(config.num_layers)), final_layer_norm=norm())
+        first = self.encoder.block[0].layer[0].SelfAttention
+        first.relative_attention_bias = nn.Embedding(config.relative_attention_num_buckets, config.num_heads)
+
+    def position_bias(self, places: Tensor) -> Tensor:
+        """(H, L, L). Near distances have a bucket each, far ones share theirs, and each direction has its own set."""
+        offset, half = places - places[:, None], self.config.relative_attention_num_buckets // 2
+        near, reach = half // 2, self.config.relative_attention_max_distance
+        far = near + ((offset.abs().clamp(min=1) / near).log() / math.log(reach / near) * (half - near)).long()
+        bucket = torch.where(offset.abs() < near, offset.abs(), far.clamp(max=half - 1)) + half * (offset > 0)
+        return self.encoder.block[0].layer[0].SelfAttention.relative_attention_bias(bucket).permute(2, 0, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x, bias = self.shared(tokens).float(), self.position_bias(torch.arange(tokens.shape[1], device=tokens.device))
+        for block in self.encoder.block:
+            attn, y = block.layer[0].SelfAttention, block.layer[0].layer_norm(x)
+            q, k, v = (rearrange(attn[name](y), "b l (h d) -> b h l d", d=self.config.d_kv) for name in "qkv")
+            y = F.scaled_dot_product_attention(q, k, v, bias[None].to(q.dtype), scale=1.0)
+            x = x + attn.o(rearrange(y, "b h l d -> b l (h d)"))
+            mlp, y = block.layer[1].DenseReluDense, block.layer[1].layer_norm(x)
+            x = x + mlp.wo(F.relu(mlp.wi(y)) if "wi" in mlp else F.gelu(mlp.wi_0(y), approximate="tanh") * mlp.wi_1(y))
+        return self.encoder.final_layer_norm(x)
+
+
+def text_tokenizer(folder: Path, length: int) -> Callable[[str], Tensor]:
+    """Text -> (1, length): its tokens, cut if need be, then the end (1), then padding (0)."""
+    from sentencepiece import SentencePieceProcessor
+    from tokenizers import Tokenizer
+
+    try:
+        fast = Tokenizer.from_file(str(folder / "tokenizer.json")) if (folder / "tokenizer.json").exists() else None
+        pieces = None if fast else SentencePieceProcessor(model_file=str(folder / "spiece.model"))
+    except Exception as error:  # the libraries have no narrower class
+        raise dist.UserError(f"--model: {folder} needs a readable tokenizer.json or spiece.model ({error})") from error
+    if fast:
+        fast.no_padding()
+        fast.no_truncation()
+
+    def tokenize(text: str) -> Tensor:
+        tokens = fast.encode(text, add_special_tokens=False).ids if fast else pieces.encode(text)  # type: ignore[union-attr]
+        return torch.tensor([[*tokens[: length - 1], 1, *[0] * length][:length]])
+
+    return tokenize
+
+
+# ---- Cameras ---------------------------------------------------------------------------------------------------------
+# OpenCV's axes: x right, y down, z ahead. A pose is camera-to-world, and the world is the first frame's camera.
+
+MOVES = {  # name: (where the camera goes, how far it turns right in radians)
+    "static": ((0, 0, 0), 0), "pan-left": ((-1, 0, 0), 0), "pan-right": ((1, 0, 0), 0), "pan-up": ((0, -1, 0), 0),
+    "pan-down": ((0, 1, 0), 0), "zoom-in": ((0, 0, 1), 0), "zoom-out": ((0, 0, -1), 0),
+    "turn-left": ((0, 0, 0), -0.35), "turn-right": ((0, 0, 0), 0.35),
+    "orbit-left": ((0, 0, 0), 0.35), "orbit-right": ((0, 0, 0), -0.35),
+}  # fmt: skip
+
+
+def rotation(vector: Tensor) -> Tensor:
+    """The turn about this axis, by its length in radians."""
+    return torch.linalg.matrix_exp(torch.linalg.cross(torch.eye(3).to(vector), vector[None]))
+
+
+def named_path(name: str, frames: int, scale: float = 1) -> Tensor:
+    """(frames, 4, 4). An orbit turns about a point 3 units ahead, and the other moves about the camera itself."""
+    (goal, turn), poses = MOVES[name], torch.eye(4).double().repeat(frames, 1, 1)
+    pivot = torch.tensor([0, 0, 3.0 * name.startswith("orbit")]).double()
+    for pose, done in zip(poses, torch.linspace(0, scale, frames).double(), strict=True):
+        pose[:3, :3] = rotation(done * torch.tensor([0, turn, 0]).double())
+        pose[:3, 3] = done * torch.tensor(goal) + pivot - pose[:3, :3] @ pivot
+    return poses
+
+
+def interpolate_path(poses: Tensor, frames: int) -> Tensor:
+    """Evenly spaced poses along a path. A blend of two rotations is no rotation, so turns go about their axis."""
+    result = poses[:1].repeat(frames, 1, 1)
+    for pose, place in zip(result, torch.linspace(0, len(poses) - 1, frames).tolist(), strict=True):
+        a, b, share = poses[int(place)], poses[math.ceil(place)], place % 1
+        turn = a[:3, :3].T @ b[:3, :3]
+        axis = torch.linalg.svd(turn - torch.eye(3))[2][-1]  # the direction that the turn leaves alone
+        angle = torch.atan2(axis @ (turn - turn.T)[[2, 0, 1], [1, 2, 0]], turn.trace() - 1)
+        pose[:3, :3], pose[:3, 3] = a[:3, :3] @ rotation(share * angle * axis), a[:3, 3].lerp(b[:3, 3], share)
+    return result
+
+
+def numbers(value: Any, name: str) -> Tensor:
+    try:
+        found = torch.from_numpy(np.asarray(value, dtype=np.float64).copy())
+    except (ValueError, TypeError, OverflowError) as error:
+        raise dist.UserError(f"{name} should be a regular array of numbers") from error
+    if value is None or not found.isfinite().all():
+        raise dist.UserError(f"{name} is missing, or holds numbers that are not finite")
+    return found
+
+
+def relative_poses(world_to_camera: Any, scale: float = 1) -> Tensor:
+    """World-to-camera matrices (n, 3 or 4, 4) -> poses (n, 4, 4), with distances multiplied by `scale`."""
+    given = numbers(world_to_camera, "camera_extrinsics")
+    if given.shape[1:] not in ((3, 4), (4, 4)) or not len(given):
+        raise dist.UserError(f"camera_extrinsics should be a 4 x 4 matrix a frame, not of shape {list(given.shape)}")
+    if not (given[:, :3, :3] @ given[:, :3, :3].mT - torch.eye(3)).abs().max() < 0.05:
+        raise dist.UserError("camera_extrinsics holds a matrix whose first three columns are not a rotation")
+    full = torch.eye(4).double().repeat(len(given), 1, 1)
+    full[:, :3] = given[:, :3]
+    poses = full[0] @ full.inverse()
+    poses[:, :3, 3] *= scale
+    return poses
+
+
+def read_pose_file(path: Path) -> tuple[Tensor, Tensor]:
+    """RealEstate10K's text format -> (fx, fy, cx, cy) and world-to-camera matrices (n, 3, 4)."""
+    rows = []
+    for index, (row, line) in enumerate(dist.read_lines(path)):
+        fields = re.split(r"[\s,;]+", line.strip(",;"))
+        if line.startswith("#") or (index == 0 and not re.match(r"[-+.\d]", line)):  # the video's address, or titles
+            continue
+        if len(fields) != 19:
+            raise dist.UserError(f"{path}, row {row}: expected 19 numbers (time, fx, fy, cx, cy, 0, 0, a 3 x 4 matrix)")
+        rows.append(numbers(fields, f"{path}, row {row}"))
+    if not rows:
+        raise dist.UserError(f"{path} holds no poses")
+    return rows[0][1:5], torch.stack(rows)[:, 7:].view(-1, 3, 4)
+
+
+def camera_path(name: str, args: dist.Args) -> Tensor:
+    frames = args.train_resolution[0]
+    if (move := name.lower().replace("_", "-")) in MOVES:
+        return named_path(move, frames, args.camera_scale)
+    if not Path(name).is_file():
+        raise dist.UserError(f"--camera {name} is neither a pose file nor one of: {' '.join(MOVES)}")
+    return interpolate_path(relative_poses(read_pose_file(Path(name))[1], args.camera_scale), frames)
+
+
+class Crop(NamedTuple):
+    """Resize to (full_height, full_width), then keep the middle (height, width)."""
+
+    height: int
+    width: int
+    full_height: int
+    full_width: int
+
+    @classmethod
+    def plan(cls, size: Sequence[int], args: dist.Args) -> Crop:
+        (source_width, source_height), (_, H, W) = size, args.train_resolution
+        if args.allow_switch_hw and (source_width - source_height) * (W - H) < 0:
+            H, W = W, H
+        if not args.keep_aspect_ratio:
+            return cls(H, W, H, W)
+        return cls(H, W, max(H, source_height * W // source_width), max(W, source_width * H // source_height))
+
+    corner = property(lambda self: ((self.full_width - self.width) // 2, (self.full_height - self.height) // 2))
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        """(3, H, W) in 8 bits."""
+        (left, top), image = self.corner, image.resize((self.full_width, self.full_height), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(image)[top : top + self.height, left : left + self.width]).permute(2, 0, 1)
+
+    def intrinsics(self, shares: Tensor) -> Tensor:
+        """(fx, fy, cx, cy) as shares of the source's width and height -> in pixels of the crop."""
+        return shares * torch.tensor([self.full_width, self.full_height] * 2) - torch.tensor([0, 0, *self.corner])
+
+
+def plucker_rays(poses: Tensor, intrinsics: Tensor, height: int, width: int) -> Tensor:
+    """Each pixel's line of sight as (origin x direction, direction): (B, F, 4, 4), (B, 4) -> (B, 6, F, H, W)."""
+    fx, fy, cx, cy = intrinsics.T[:, :, None, None]
+    x = (torch.arange(width, device=poses.device) + 0.5 - cx) / fx
+    y = (torch.arange(height, device=poses.device)[:, None] + 0.5 - cy) / fy
+    ahead = F.normalize(torch.stack(torch.broadcast_tensors(x, y, torch.ones_like(x)), dim=1), dim=1)  # (B, 3, H, W)
+    turn, origin = poses[..., :3, :3], poses[..., :3, 3:]
+    with torch.autocast(poses.device.type, enabled=False):  # both halves are linear in the camera's own direction
+        return torch.einsum("bfij,bjyx->bifyx", torch.cat([torch.linalg.cross(origin, turn, dim=2), turn], 2), ahead)
+
+
+# ---- ControlNet-XS ---------------------------------------------------------------------------------------------------
+# A thin second transformer (arXiv 2312.06573) carries the camera. Before each of the base's first blocks it reads
+# the video tokens, takes one step of its own, and writes back. Its writes start at zero, so it starts as a no-op.
+
+
+class Projector(nn.Module):
+    def __init__(self, n_in: int, n_out: int, width: int) -> None:
+        super().__init__()
+        self.scale_shift_linear, self.gate_linear = nn.Linear(width, 2 * n_in), nn.Linear(width, n_out)
+        self.norm = kernels.LayerNorm(n_in)
+        self.mlp = nn.Sequential(nn.Linear(n_in, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, n_out))
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        scale, shift = self.scale_shift_linear(F.silu(time)).chunk(2, dim=-1)
+        return self.gate_linear(F.silu(time)) * self.mlp(modulate(self.norm(x), shift, scale))
+
+
+class SideBlock(nn.Module):
+    def __init__(self, C: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = (group(linear=nn.Linear(C, 3 * C), norm=kernels.LayerNorm(C)) for _ in range(2))
+        self.attn1, self.ff = Attention(C, 16), FeedForward(C)
+
+    def forward(self, side: Tensor, time: Tensor, rope: Tensor) -> Tensor:
+        for ada, layer in (self.norm1, lambda x: self.attn1(x, rope)), (self.norm2, self.ff):
+            shift, scale, gate = ada.linear(F.silu(time)).chunk(3, dim=-1)
+            side = side.addcmul(gate, layer(modulate(ada.norm(side), shift, scale)))
+        return side
+
+
+class Camera:
+    """The poses of a batch. The model leaves their latent here, so that a sampler's many steps encode them once."""
+
+    def __init__(self, poses: Tensor, intrinsics: Tensor, generators: Sequence[torch.Generator]) -> None:
+        self.poses, self.intrinsics, self.generators = poses, intrinsics, generators
+        self.latent: Tensor | None = None
+
+
+class ControlNet(nn.Module):
+    """Under the tensor names of RealCam-I2V's released weights."""
+
+    def __init__(self, config: Any, layers: int, C: int = 128, **codec_options: bool) -> None:
+        super().__init__()
+        encoder = {"in_channels": 6, "latent_channels": C, "block_out_channels": [C // 4, C // 2, C // 2, C]}
+        encoder |= {"layers_per_block": 1, "norm_num_groups": C // 16, "sample_height": 768, "sample_width": 1360}
+        self.config, self.vae_encoder = config, Codec(vae_config(encoder), "encoder", **codec_options)
+        self.emb_projector = nn.Linear(config.time_embed_dim, C)
+        self.transformer = group(
+            patch_embed=group(proj=patch_layer(C, C, config)),
+            camera_condition_gft_beta_embedding=TimeEmbedding(C, C),  # for guidance-free training; its input stays 1
+            transformer_blocks=nn.ModuleList(SideBlock(C) for _ in range(layers)),
+        )
+        self.down_projectors = nn.ModuleList(Projector(config.width, C, C) for _ in range(layers))
+        self.up_projectors = nn.ModuleList(Projector(C, config.width, C) for _ in range(layers))
+
+    def embed(self, camera: Camera, time: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs of the first side block."""
+        if camera.latent is None:
+            rays = plucker_rays(camera.poses, camera.intrinsics, 8 * shape[3], 8 * shape[4])
+            camera.latent = pad_front(draw_latent(self.vae_encoder(rays), camera.generators), self.config)
+        side = to_tokens(camera.latent, self.transformer.patch_embed.proj, self.config)
+        time = self.emb_projector(time) + self.transformer.camera_condition_gft_beta_embedding(time.new_ones(1))
+        return side, time, video_rope(shape, 16, 0, self.config, time.device)
+
+    @staticmethod
+    def first_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, float(name.endswith("weight")))
+        if re.search(r"scale_shift_linear|gate_linear|norm\d\.linear|embedding\.linear_2", name):
+            return torch.zeros(shape)
+        bound = (6 / sum(shape)) ** 0.5 if len(shape) == 2 else math.prod(shape[1:]) ** -0.5  # Xavier for linear layers
+        return bound * (2 * torch.rand(shape, generator=generator) - 1)
+
+
+class Denoiser(nn.Module):
+    """The base and, perhaps, the camera branch: (noisy latent, text, timestep, camera) -> v."""
+
+    def __init__(self, transformer: Transformer, control: ControlNet | None) -> None:
+        super().__init__()
+        self.transformer, self.control, self.config = transformer, control, transformer.config
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        side = self.control.transformer.transformer_blocks if self.control else []
+        return [*self.transformer.transformer_blocks, *side]
+
+    def forward(self, latent: Tensor, text: Tensor, t: Tensor, camera: Camera | None = None) -> Tensor:
+        text, video, time, rope = self.transformer.embed(latent, text, t)
+        if control := (self.control if camera else None):
+            side, side_time, side_rope = control.embed(camera, time, latent.shape)  # type: ignore[arg-type]
+        for i, block in enumerate(self.transformer.transformer_blocks):
+            if control and i < len(control.up_projectors):
+                side = side + control.down_projectors[i](video, side_time)
+                side = control.transformer.transformer_blocks[i](side, side_time, side_rope)
+                video = video + control.up_projectors[i](side, side_time)
+            text, video = block(text, video, time, rope)
+        return self.transformer.unembed(video, time, latent.shape).float()
+
+
+# ---- Pipelines and checkpoints, as diffusers has them ----------------------------------------------------------------
+
+
+@dataclasses.dataclass
+class Pipeline:
+    """What --model and --adapter name. Nothing large is loaded yet."""
+
+    name: str  # by which an adapter refers to the base: the pipeline, or a fully tuned checkpoint of it
+    origin: str  # the pipeline's own name
+    root: Path  # holds vae/, text_encoder/, tokenizer/ and scheduler/
+    stored: dict  # the transformer's config.json
+    weights: dist.Weights  # under a Denoiser's names
+    addon: str | None = None  # lora or controlnetxs, if the weights hold one
+    lora: dict | None = None
+    settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
+
+    def __post_init__(self) -> None:
+        self.config, self.vae = (
+            transformer_config(self.stored),
+            vae_config(dist.read_json(self.root / "vae/config.json")),
+        )
+
+
+def prefixed(prefix: str, weights: dist.Weights) -> dist.Weights:
+    return {prefix + name: read for name, read in weights.items()}
+
+
+def open_pipeline(name: str) -> Pipeline:
+    """A diffusers pipeline, or one of our checkpoints on top of the model that it names."""
+    folder = dist.find_folder(name, "--model", ["*.json", "*.safetensors", "*.model"])
+    if (folder / "plaintrain.json").exists():
+        return add_checkpoint(open_pipeline(str(dist.read_json(folder / "plaintrain.json").get("base"))), folder)
+    for part in "transformer", "vae", "text_encoder":
+        if not (folder / part / "config.json").exists() or not any((folder / part).glob("*.safetensors")):
+            raise dist.UserError(
+                f"--model {name} is not a diffusers pipeline: {part}/ needs config.json and .safetensors"
+            )
+    weights = prefixed("transformer.", dist.read_weights(folder / "transformer"))
+    name = dist.lasting_name(name, folder)
+    return Pipeline(name, name, folder, dist.read_json(folder / "transformer/config.json"), weights)
+
+
+def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
+    """Lay a checkpoint over the base: one of our folders, a diffusers LoRA, or RealCam-I2V's .pt."""
+    path = next(iter(dist.checkpoints(path)), path)
+    files = [path / name for name, _ in WEIGHT_FILES.values()] if path.is_dir() else [path]
+    if not (file := next((file for file in files if file.is_file()), None)):
+        raise dist.UserError(f"--adapter {path}: there is no such file, or the folder holds no adapter")
+    notes = file.with_name("plaintrain.json")
+    settings = pipe.settings | (dist.read_json(notes) if notes.exists() else {})
+    if file.suffix == ".safetensors":
+        weights = dist.read_tensors(file)
+    else:  # upstream trained with 0.7, but its demo, which people have seen, uses 1
+        weights, settings = read_torch_file(file), settings | {"image_latent_scale": 1.0, "enable_tiling": True}
+    is_lora = any(".lora_" in name for name in weights)
+    kind = "lora" if is_lora else "controlnetxs" if "emb_projector.weight" in weights else "sft"
+    if kind == "sft" and "proj_out.weight" not in weights:
+        raise dist.UserError(f"{file} holds neither a LoRA, a camera branch, nor a CogVideoX transformer")
+    weights = pipe.weights | prefixed(WEIGHT_FILES[kind][1], weights)
+    if pipe.addon not in (None, kind):
+        raise dist.UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")
+    if kind == "sft":
+        return dataclasses.replace(pipe, name=str(file.parent.resolve()), weights=weights, settings=settings)
+    lora = read_lora_config(file, weights) if is_lora else None
+    return dataclasses.replace(pipe, weights=weights, addon=kind, lora=lora, settings=settings)
+
+
+def read_torch_file(file: Path) -> dist.Weights:
+    try:
+        stored = torch.load(file, "cpu", weights_only=True)
+        tensors = stored.get("module", stored)  # DeepSpeed's name for the model
+        return {name: x.detach for name, x in tensors.items()}
+    except Exception as error:  # torch.load fails in many ways
+        raise dist.UserError(f"--adapter {file} is not a file of plain tensors ({type(error).__name__})") from error
+
+
+def read_lora_config(file: Path, weights: dist.Weights) -> dict:
+    """From the file's metadata. A file that has none is used at scale 1, as diffusers would."""
+    with dist.safe_open(file, "pt") as opened:
+        stored = dist.parse_json((opened.metadata() or {}).get("lora_adapter_metadata", "{}"), file)
+    ranks = [len(read()) for name, read in weights.items() if name.endswith("lora_A.weight")]
+    config = {"r": max(ranks, default=1), "lora_alpha": max(ranks, default=1)}
+    config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
+    return dist.stored_adapter(
+        config, {name.removeprefix("transformer."): read for name, read in weights.items()}, file
+    )
+
+
+def plan_adapter(pipe: Pipeline, args: dist.Args) -> dict | None:
+    """The LoRA's peft config, if there is one. A stored camera branch sets its own depth and width."""
+    if pipe.addon == "controlnetxs":
+        dist.unused(args, "as a stored branch keeps its own shape", "control_layers", "control_width")
+        args.control_width = len(pipe.weights["control.emb_projector.weight"]())
+        args.control_layers = sum(
+            bool(re.match(r"control\.up_projectors\.\d+\.norm\.bias", name)) for name in pipe.weights
+        )
+    adapter = dist.adapter_config(args, dist.Source(pipe.name, [], {}, {}, pipe.lora), LORA_TARGETS)
+    return adapter and adapter | {"task_type": None}
+
+
+def build_model(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0) -> Denoiser:
+    """Build on the meta device, which costs nothing, and fill in the values only once the model is sharded."""
+    options = {
+        "slicing": args.enable_slicing,
+        "tiling": args.enable_tiling,
+        "recompute": args.recompute or args.keep_attention,
+    }
+    with torch.device("meta"):
+        control = ControlNet(pipe.config, args.control_layers, args.control_width, **options) if args.control else None
+        model = Denoiser(Transformer(pipe.config), control)
+    if adapter:
+        dist.add_adapters(model.transformer, adapter)
+    if control or not args.training:
+        (model.transformer if args.training else model).requires_grad_(False)
+
+    def fresh(name: str, *rest: Any) -> Tensor:
+        if not name.startswith("control.") or pipe.addon:
+            raise dist.UserError(f"the weights of --model or --adapter lack {name}; are they complete?")
+        return ControlNet.first_value(name, *rest)
+
+    tables = [parameter for name, parameter in model.named_parameters() if name.endswith("pos_embedding")]
+    dist.prepare(model, model.blocks, args, mesh, flops, apart=tables)  # one long row cannot be shared out by rows
+    dist.load_weights(model, pipe.weights, mesh, args.seed, fresh)
+    return model
+
+
+def load_frozen(build: Callable[[], nn.Module], folder: Path, mesh: dist.Mesh) -> Callable[[Tensor], Tensor]:
+    """A helper model, whole on each rank, as a function. Its memory is freed when the function is dropped."""
+    with torch.device("meta"):
+        model = build().to(mesh.dtype).requires_grad_(False)
+    weights = dist.read_weights(folder)
+    if "encoder.embed_tokens.weight" in weights:  # T5's table has two names, and files keep either
+        weights.setdefault("shared.weight", weights["encoder.embed_tokens.weight"])
+    dist.load_weights(model, weights, mesh, seed=0)
+
+    def run(x: Tensor) -> Tensor:
+        with torch.no_grad(), mesh.autocast():
+            return model(x.to(mesh.device))
+
+    return run
+
+
+def load_vae(half: str, pipe: Pipeline, args: dist.Args, mesh: dist.Mesh) -> Callable[[Tensor], Tensor]:
+    return load_frozen(lambda: Codec(pipe.vae, half, args.enable_slicing, args.enable_tiling), pipe.root / "vae", mesh)
+
+
+def load_t5(pipe: Pipeline, mesh: dist.Mesh) -> Callable[[str], Tensor]:
+    """Text -> (L, C)."""
+    tokenize, folder = (
+        text_tokenizer(pipe.root / "tokenizer", pipe.config.max_text_seq_length),
+        pipe.root / "text_encoder",
+    )
+    safe = dataclasses.replace(mesh, dtype=torch.float32) if mesh.dtype == torch.float16 else mesh  # T5 overflows fp16
+    t5 = load_frozen(lambda: T5(dist.read_json(folder / "config.json")), folder, safe)
+    return lambda text: t5(tokenize(text))[0].to(mesh.dtype)
+
+
+def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, args: dist.Args) -> None:
+    file, prefix = WEIGHT_FILES[args.training_type]
+    named = dist.parameters(model) if args.training_type == "sft" else dist.trained(model)
+    # Without its alpha in the file, diffusers would use the adapter at another strength than it was trained at.
+    notes = {"lora_adapter_metadata": json.dumps(prefixed("transformer.", adapter))} if adapter else {}
+    dist.write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **notes)
+    if dist.is_first_rank():
+        base = pipe.origin if args.training_type == "sft" else pipe.name
+        settings = {name: getattr(args, name) for name in REMEMBERED if args.control or "sampling" not in name}
+        dist.write_json(folder / "plaintrain.json", {"format_version": dist.FORMAT_VERSION, "base": base, **settings})
+        if args.training_type == "sft":
+            dist.write_json(folder / "config.json", pipe.stored)
+
+
+def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
+    """A clip's video tokens, and the FLOPs of the base's forward and backward pass over it."""
+    (frames, height, width), config = args.train_resolution, pipe.config
+    tokens = (
+        math.ceil((frames + 3) // 4 / (config.patch_size_t or 1))
+        * height
+        * width
+        // (pipe.vae.shrink * config.patch_size) ** 2
+    )
+    n, passes = tokens + config.max_text_seq_length, 6 if args.training_type == "sft" else 4
+    return tokens, config.num_layers * n * config.width * (passes * 12 * config.width + 12 * n)
+
+
+# ---- Clips -----------------------------------------------------------------------------------------------------------
+
+
+class ArraysOnly(pickle.Unpickler):
+    """A pickle may call whatever it can name. This one can name only what rebuilds numpy arrays and numbers."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            "numpy.ndarray": "ndarray",  # only ever passed along; the real class can be made to read any address
+            "numpy.dtype": np.dtype,
+            "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
+            "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
+            "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: np.frombuffer(data, dtype).reshape(
+                shape, order=order
+            ),
+        }
+        if (key := f"{module.replace('._core', '.core')}.{name}") not in allowed:
+            raise dist.UserError(f"it names {module}.{name}, which could run code; only numpy arrays are read")
+        return allowed[key]
+
+
+def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
+    """RealCam-Vid's list: one pickled array of dicts."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(archive.namelist()[0]) as file:
+            old = np.lib.format.read_magic(file) == (1, 0)
+            (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+            rows = ArraysOnly(file).load().tolist()
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise dist.UserError(f"{path} cannot be read as a list of clips: {error}") from error
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise dist.UserError(f"{path} should hold one array of dicts, a dict for each clip")
+    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+class Clip(NamedTuple):
+    where: str
+    video: Path
+    caption: str
+    crop: Crop
+    content: str  # a hash of the video's bytes
+    poses: np.ndarray  # (F, 4, 4)
+    intrinsics: np.ndarray  # (4,), in pixels of the crop
+
+
+class TooShort(dist.UserError):
+    """Expected of a good part of a real data set, so these are counted apart from faults."""
+
+
+def read_clip(where: str, row: dict, root: Path, cache: Cache, args: dist.Args) -> Clip:
+    frames, video = args.train_resolution[0], dist.media_path(root, row.get("video_path", row.get("video")))
+    captions = [row[key] for key in ("long_caption", "caption", "prompt", "short_caption") if key in row]
+    if not captions or not isinstance(captions[0], str) or re.search("[\ud800-\udfff]", captions[0]):
+        raise dist.UserError('it needs a "long_caption" that holds text')
+    poses, shares = torch.eye(4).repeat(frames, 1, 1), torch.ones(4)
+    if args.control:
+        if "pose_file" in row:
+            shares, extrinsics = read_pose_file(dist.media_path(root, row["pose_file"]))
+        elif "camera_extrinsics" in row:
+            shares, extrinsics = (
+                numbers(row.get("camera_intrinsics"), "camera_intrinsics").flatten(),
+                row["camera_extrinsics"],
+            )
+        else:
+            raise dist.UserError('it has no "camera_extrinsics" or "pose_file"; --training-type lora and sft need none')
+        if len(shares) != 4 or shares[:2].min() <= 0 or shares[2:].max() > 2:
+            raise dist.UserError("camera_intrinsics should be fx, fy, cx, cy, divided by the video's width and height")
+        scale = numbers(row.get("align_factor"), "align_factor").mean().item() if args.enable_align_factor else 1
+        if len(poses := relative_poses(extrinsics, scale)) < frames:
+            raise TooShort(f"{video.name} has {len(poses)} poses, fewer than the {frames} frames of --train-resolution")
+    facts = cache.facts(video, lambda: probe_video(video))
+    if facts["frames"] < frames:
+        raise TooShort(f"{video.name} has {facts['frames']} frames, fewer than the {frames} of --train-resolution")
+    crop = Crop.plan(facts["size"], args)
+    camera = poses[:frames].float().numpy(), crop.intrinsics(shares).float().numpy()
+    return Clip(where, video, str(captions[0]), crop, facts["content"], *camera)
+
+
+def probe_video(path: Path) -> dict:
+    (first,) = dist.read_frames(path, [0])
+    return {"frames": dist.video_length(path)[0], "size": first.size}
+
+
+def read_clips(path: Path | None, flag: str, cache: Cache, args: dist.Args, mesh: dist.Mesh) -> list[Clip]:
+    """The usable clips of a list, with their latents in the cache. The ranks share the looking and the encoding."""
+    if path is None:
+        return []
+    path = args.data_root / path if args.data_root and (args.data_root / path).exists() else path
+    if not path.is_file():
+        raise dist.UserError(f"{flag} {path}: there is no such file")
+    faults, short = dist.Skips(args.skip_limit), dist.Skips(limit=1)
+    rows = list(
+        read_npz(path) if zipfile.is_zipfile(path) or path.suffix.lower() == ".npz" else dist.read_rows(path, faults)
+    )
+    found = {}
+    for where, row in dist.my_share(rows, f"reading {path.name}", mesh):
+        with faults.sample(where):
+            try:
+                found[where] = read_clip(where, row, args.data_root or path.parent, cache, args)
+            except TooShort as reason:
+                short.reasons[where] = str(reason)
+    found = {where: clip for part in mesh.gather(found) for where, clip in part.items()}
+    clips = [found[where] for where, _ in rows if where in found]
+    faults.share(mesh).report(len(rows) - len(faults.reasons))
+    short.share(mesh).report(len(clips))
+    if not (clips := cache.fill_clips(clips)):
+        raise dist.UserError(f"{flag} {path} holds no usable clips")
+    return clips
+
+
+class Cache:
+    """Latents and text embeddings on disk, each named by its content, the weights that made it, and the settings."""
+
+    def __init__(self, pipe: Pipeline, args: dist.Args, mesh: dist.Mesh) -> None:
+        self.pipe, self.args, self.mesh = pipe, args, mesh
+
+        def key(*parts: str) -> str:
+            files = sorted(file for part in parts for file in (pipe.root / part).glob("*") if file.is_file())
+            return dist.digest(dist.FORMAT_VERSION, mesh.dtype, [self.facts(file, dict)["content"] for file in files])
+
+        self.vae_key, self.t5_key = mesh.first(lambda: (key("vae"), key("text_encoder", "tokenizer")))
+
+    def facts(self, file: Path, probe: Callable[[], dict]) -> dict:
+        """A file's hash and what `probe` finds, kept until the file changes: hashing a data set takes a long time."""
+        if not file.is_file():
+            raise dist.UserError(f"{file}: there is no such file")
+        if not (path := self.args.cache_dir / "files" / f"{dist.digest(dist.stamp(file))}.json").exists():
+            facts = probe() | {"content": dist.content_hash(file), "format_version": dist.FORMAT_VERSION}
+            with dist.atomic(path) as partial:
+                dist.write_json(partial, facts)
+        return dist.read_json(path)
+
+    def clip_path(self, clip: Clip) -> Path:
+        key = dist.digest(self.vae_key, clip.content, clip.crop, self.args.train_resolution[0], self.args.enable_tiling)
+        return self.args.cache_dir / "latents" / f"{key}.safetensors"
+
+    def text_path(self, text: str) -> Path:
+        key = dist.digest(self.t5_key, text, self.pipe.config.max_text_seq_length)
+        return self.args.cache_dir / "texts" / f"{key}.safetensors"
+
+    def missing(self, items: Sequence[Any], path: Callable[[Any], Path]) -> list:
+        return self.mesh.first(lambda: list({path(item): item for item in items if not path(item).exists()}.values()))
+
+    @staticmethod
+    def write(path: Path, **tensors: Tensor) -> None:
+        with dist.atomic(path) as partial:
+            save_file(
+                {name: x.cpu().contiguous() for name, x in tensors.items()},
+                partial,
+                {"format_version": str(dist.FORMAT_VERSION)},
+            )
+
+    def fill_clips(self, clips: list[Clip]) -> list[Clip]:
+        """Encode the clips that the cache lacks. Returns those that could be decoded."""
+        if not (todo := self.missing(clips, self.clip_path)):
+            return clips
+        encode, faults = load_vae("encoder", self.pipe, self.args, self.mesh), dist.Skips(self.args.skip_limit)
+
+        def decode(clip: Clip) -> tuple[Clip, Tensor | None]:
+            with faults.sample(clip.where):
+                frames = dist.read_frames(clip.video, range(self.args.train_resolution[0]))
+                return clip, torch.stack([clip.crop.pixels(frame) for frame in frames], dim=1)  # (3, F, H, W)
+            return clip, None
+
+        for clip, pixels in dist.prefetch(
+            decode, dist.my_share(todo, "encoding clips", self.mesh), self.args.num_workers
+        ):
+            if pixels is not None:
+                latent = draw_latent(
+                    encode(pixels[None].to(self.mesh.device) / 127.5 - 1), [dist.generator(clip.content)]
+                )
+                latent = (latent[0] * self.pipe.vae.scaling_factor).to(self.mesh.dtype)
+                self.write(self.clip_path(clip), latent=latent, image=pixels[:, 0])
+        faults.share(self.mesh).report(len(clips) - len(faults.reasons))
+        return [clip for clip in clips if self.clip_path(clip).exists()]
+
+    def fill_texts(self, texts: list[str]) -> None:
+        if todo := self.missing(texts, self.text_path):
+            embed = load_t5(self.pipe, self.mesh)
+            for text in dist.my_share(todo, "encoding captions", self.mesh):
+                self.write(self.text_path(text), text=embed(text))
+
+    def text(self, text: str) -> Tensor:
+        return dist.read_tensors(self.text_path(text))["text"]()
+
+    def batch(self, clips: Sequence[Clip], numbers: list[int]) -> Batch:
+        """With no numbers, one clip of weight 0, so that this rank still joins in the step."""
+        chosen = [clips[number] for number in numbers or [0]]
+        stored = [dist.read_tensors(self.clip_path(clip)) for clip in chosen]
+        return Batch(
+            torch.stack([tensors["latent"]() for tensors in stored]),
+            torch.stack([tensors["image"]() for tensors in stored]),
+            torch.stack([self.text(clip.caption) for clip in chosen]),
+            torch.from_numpy(np.stack([clip.poses for clip in chosen])),
+            torch.from_numpy(np.stack([clip.intrinsics for clip in chosen])),
+            numbers,
+        )
+
+
+class Batch(NamedTuple):
+    latents: Tensor  # (B, f, channels, h, w), already scaled
+    images: Tensor  # (B, 3, H, W): the first frames, in 8 bits
+    texts: Tensor  # (B, L, C)
+    poses: Tensor  # (B, F, 4, 4)
+    intrinsics: Tensor  # (B, 4)
+    numbers: list[int]  # of the clips; empty if the batch is only padding
+
+
+# ---- Diffusion -------------------------------------------------------------------------------------------------------
+# At timestep t a clip is sqrt(a) * clean + sqrt(1 - a) * noise. The model predicts v = sqrt(a) * noise -
+# sqrt(1 - a) * clean, which still means something at a = 0, where predicting the noise would not (arXiv 2305.08891).
+
+
+def signal_shares(pipe: Pipeline) -> Tensor:
+    """a for each timestep, in float64, ending at exactly 0."""
+    config = dist.read_json(pipe.root / "scheduler/scheduler_config.json")
+    if config.get("prediction_type") != "v_prediction" or not config.get("rescale_betas_zero_snr"):
+        dist.warn("--model's scheduler is not v-prediction with zero terminal SNR, which is what this trainer uses")
+    ends, k = (
+        (config.get("beta_start", 0.00085) ** 0.5, config.get("beta_end", 0.012) ** 0.5),
+        config.get("snr_shift_scale", 3),
+    )
+    a = (1 - torch.linspace(*ends, 1000, dtype=torch.float64) ** 2).cumprod(0)
+    root = (a / (k + (1 - k) * a)).sqrt()
+    return ((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2
+
+
+def draw_timestep(generator: torch.Generator, args: dist.Args) -> int:
+    low, u = args.camera_condition_start_timestep / 1000, torch.rand((), generator=generator, dtype=torch.float64)
+    if args.time_sampling_type == "uniform":
+        return int(1000 * (low + u * (1 - low)))
+    mean, std = args.time_sampling_mean, args.time_sampling_std
+    below, above = torch.special.ndtr((torch.tensor([low, 1.0]).double() - mean) / std)
+    return int(
+        (1000 * (mean + std * torch.special.ndtri(below.lerp(above, u)))).clamp(
+            args.camera_condition_start_timestep, 999
+        )
+    )
+
+
+class Diffusion:
+    """What training and sampling must share: the noise levels, and how the first frame reaches the model."""
+
+    def __init__(self, pipe: Pipeline, args: dist.Args, mesh: dist.Mesh) -> None:
+        self.pipe, self.args, self.mesh, self.a = pipe, args, mesh, signal_shares(pipe)
+        self.encode = load_vae("encoder", pipe, args, mesh) if pipe.config.takes_image else None
+
+    def condition(self, pixels: Tensor, like: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
+        """Channels to go beside a latent of this shape: the picture's latent in slot 0, and zeros after it."""
+        if self.encode is None:
+            return torch.zeros(like[0], like[1], 0, *like[3:], device=self.mesh.device)
+        first = draw_latent(self.encode(pixels[:, :, None]), generators) * self.args.image_latent_scale
+        return torch.cat([first, first.new_zeros(like[0], like[1] - 1, *like[2:])], dim=1)
+
+    def denoising_losses(self, model: Denoiser, batch: Batch, *seed: Any) -> Tensor:
+        """Each clip's mean squared error on v. Its noise and timestep depend on `seed` and the clip's number alone."""
+        generators, device = [dist.generator(*seed, number) for number in batch.numbers or [0]], self.mesh.device
+        t = torch.tensor([draw_timestep(generator, self.args) for generator in generators])
+        a = self.a[t].view(-1, 1, 1, 1, 1)
+        signal, rest = (x.sqrt().float().to(device, non_blocking=True) for x in (a, 1 - a))
+        clean = pad_front(batch.latents.float(), model.config)
+        eps = noise(clean.shape, generators, device)
+        # A little noise on the picture keeps the model from just copying it into every frame.
+        blur = (-3 + 0.5 * noise((len(t), 1, 1, 1), generators, device)).exp()
+        pixels = batch.images / 127.5 - 1 + blur * noise(batch.images.shape, generators, device)
+        x = torch.cat([signal * clean + rest * eps, self.condition(pixels, clean.shape, generators)], dim=2)
+        v = model(x, batch.texts, t.to(device, non_blocking=True), Camera(batch.poses, batch.intrinsics, generators))
+        return (v - (signal * eps - rest * clean)).square().flatten(1).mean(1) * bool(batch.numbers)
+
+    def sample(self, model: Denoiser, scene: Scene, texts: Tensor, generator: torch.Generator) -> Tensor:
+        """Denoise with DPM-Solver++ (2M, SDE; arXiv 2211.01095). `texts` is (negative prompt, prompt)."""
+        args, vae, device, steps = self.args, self.pipe.vae, self.mesh.device, self.args.sampling_steps
+        frames, size = (args.train_resolution[0] + 3) // 4, [side // vae.shrink for side in scene.image.shape[1:]]
+        shape = 1, frames + -frames % (model.config.patch_size_t or 1), vae.latent_channels, *size
+        image = self.condition(scene.image[None].to(device) / 127.5 - 1, shape, [generator])
+        x = noise(shape, [generator], device)
+        camera = Camera(
+            scene.poses[None].float().to(device), scene.intrinsics[None].float().to(device), [dist.generator(args.seed)]
+        )
+        texts, before = texts.to(device)[args.guidance_scale == 1 :], None
+        for t in dist.progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
+            inputs = (
+                torch.cat([x, image], dim=2).expand(len(texts), -1, -1, -1, -1),
+                texts,
+                torch.full((len(texts),), t, device=device),
+            )
+            v = model(*inputs, camera if t >= args.camera_condition_start_timestep else None)
+            v = v[:1] + args.guidance_scale * (v[-1:] - v[:1])
+            a, a_next = self.a[t], self.a[t - 1000 // steps] if t >= 1000 // steps else self.a.new_ones(())
+            aim = clean = a.sqrt() * x - (1 - a).sqrt() * v
+            gap, fresh = (
+                (a_next.logit() - a.logit()) / 2,
+                noise(shape, [generator], device),
+            )  # gap: in log signal / noise
+            if before and a_next < 1:  # second order: go on a little in the direction that the estimate is moving
+                aim = clean + (clean - before[0]) * gap / (a.logit() - before[1].logit())
+                fresh = noise(shape, [generator], device)  # diffusers draws twice too, so a seed gives the same video
+            kept, renewed = ((1 - a_next) / (1 - a)).sqrt() * (-gap).exp(), 1 - (-2 * gap).exp()
+            x, before = kept * x + a_next.sqrt() * renewed * aim + ((1 - a_next) * renewed).sqrt() * fresh, (clean, a)
+        return x[:, -frames:].transpose(1, 2) / vae.scaling_factor  # ready for the decoder
+
+
+# ---- Evaluation and sampling -----------------------------------------------------------------------------------------
+
+
+class Scene(NamedTuple):
+    """One video to make."""
+
+    prompt: str
+    image: Tensor  # (3, H, W) in 8 bits; for a text-to-video model it only gives the size
+    poses: Tensor
+    intrinsics: Tensor
+
+
+def plan_scenes(prompt: str, picture: Path | None, pipe: Pipeline, args: dist.Args) -> list[Scene]:
+    """One for each --camera. A picture does not say what lens took it, so --focal-length stands in."""
+    if pipe.config.takes_image and picture is None:
+        raise dist.UserError("this model starts from a picture: give --image, or --validation-images")
+    blank = Image.new("RGB", (args.train_resolution[2], args.train_resolution[1]))
+    image = dist.read_picture(picture) if picture and pipe.config.takes_image else blank
+    crop, focal = Crop.plan(image.size, args), args.focal_length * max(image.size)
+    intrinsics = crop.intrinsics(torch.tensor([focal / image.width, focal / image.height, 0.5, 0.5]))
+    return [Scene(prompt, crop.pixels(image), camera_path(name, args), intrinsics) for name in args.camera]
+
+
+def listed_scenes(pipe: Pipeline, args: dist.Args) -> list[Scene]:
+    if not args.do_validation or not args.validation_prompts:
+        return []
+    prompts = [line for _, line in dist.read_lines(args.validation_dir / args.validation_prompts)]
+    pictures: list[Any] = [None] * len(prompts)
+    if args.validation_images:
+        listing = args.validation_dir / args.validation_images
+        pictures = [dist.media_path(listing.parent, line) for _, line in dist.read_lines(listing)]
+    if len(pictures) != len(prompts):
+        raise dist.UserError(
+            f"--validation-prompts has {len(prompts)} lines, but --validation-images has {len(pictures)}"
+        )
+    return [scene for pair in zip(prompts, pictures, strict=True) for scene in plan_scenes(*pair, pipe, args)]
+
+
+def scene_of(clip: Clip, cache: Cache) -> Scene:
+    batch = cache.batch([clip], [0])
+    return Scene(clip.caption, batch.images[0], batch.poses[0], batch.intrinsics[0])
+
+
+def write_video(path: Path, frames: np.ndarray, fps: int) -> None:
+    """frames: (F, H, W, 3) in 8 bits."""
+    import av
+
+    with av.open(str(path.resolve()), "w", format="mp4") as container:
+        stream: Any = container.add_stream("libx264", rate=fps, options={"crf": "17"})
+        stream.height, stream.width = frames.shape[1:3]
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: Callable, names: list[Path]) -> None:
+    """Make each scene's video and a contact sheet of it, at its name. The ranks make different scenes."""
+    args, mesh = diffusion.args, diffusion.mesh
+    for start in range(0, len(scenes), mesh.size):
+        # A rank with nothing left still runs the model, since it may hold shards that the others need.
+        scene = scenes[min(start + mesh.rank, len(scenes) - 1)]
+        with dist.inference(model, mesh):
+            texts = torch.stack([embed(args.negative_prompt), embed(scene.prompt)])
+            latent = diffusion.sample(model, scene, texts, torch.Generator().manual_seed(args.seed))
+        if start + mesh.rank < len(scenes):
+            pixels = load_vae("decoder", diffusion.pipe, args, mesh)(latent)[0].float()  # loaded for just this long
+            frames = rearrange((127.5 * (pixels + 1)).round().clamp(0, 255).byte(), "c f y x -> f y x c").cpu().numpy()
+            name, shown = names[start + mesh.rank], frames[np.linspace(0, len(frames) - 1, 9).round().astype(int)]
+            write_video(name.with_suffix(".mp4"), frames, args.gen_fps)
+            Image.fromarray(rearrange(shown, "(r n) y x c -> (r y) (n x) c", r=3)).save(name.with_suffix(".png"))
+
+
+def validate(
+    model: Denoiser, diffusion: Diffusion, val: list[Clip], scenes: list[Scene], cache: Cache, run: dist.Run
+) -> None:
+    args, mesh = diffusion.args, diffusion.mesh
+    if val:
+        total = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        with dist.inference(model, mesh):
+            for batch in dist.held_out_batches(functools.partial(cache.batch, val), len(val), args, mesh):
+                total += diffusion.denoising_losses(model, mesh.put(batch), "validation").sum()
+        run.log_validation(mesh.sum(total.item()) / len(val))
+    generate(model, diffusion, scenes, cache.text, [run.sample_path(f"-{i}") for i in range(len(scenes))])
+
+
+def answer_prompt(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh) -> None:
+    scenes, folder = plan_scenes(args.prompt, args.image, pipe, args), (args.out_dir or Path("out")) / "samples"
+    folder.mkdir(parents=True, exist_ok=True)
+    unused = (folder / f"video-{n}" for n in itertools.count() if not any(folder.glob(f"video-{n}.*")))
+    names = mesh.first(lambda: list(itertools.islice(unused, len(scenes))))
+    prompts = [args.negative_prompt, args.prompt]
+    texts = dict(zip(prompts, list(map(load_t5(pipe, mesh), prompts)), strict=True))  # T5 is gone after this line
+    generate(build_model(pipe, adapter, args, mesh), Diffusion(pipe, args, mesh), scenes, texts.get, names)
+    dist.say("\n".join(f"done: {name}.mp4, {name}.png" for name in names))
+
+
+# ---- Training --------------------------------------------------------------------------------------------------------
+
+
+def load_data(cache: Cache, args: dist.Args, mesh: dist.Mesh) -> tuple[list[Clip], list[Clip], list[Scene]]:
+    """Training clips, held-out clips, and the scenes to make when validating, with all that they need cached."""
+    scenes = listed_scenes(cache.pipe, args)
+    train, val = (
+        read_clips(args.data, "--data", cache, args, mesh),
+        read_clips(args.val_data, "--val-data", cache, args, mesh),
+    )
+    if not args.val_data:
+        train, val = dist.hold_out(train, args, cap=32)
+    prompts = [args.negative_prompt, *(scene.prompt for scene in scenes)] if args.do_validation else []
+    cache.fill_texts([clip.caption for clip in train + val] + prompts)
+    if args.do_validation and not scenes:
+        scenes = [scene_of(clip, cache) for clip in (val or train)[: mesh.size]]
+    size = "x".join(map(str, args.train_resolution))
+    dist.say(f"data:   {len(train):,} clips of {size}, {len(val):,} held out, cached in {args.cache_dir}")
+    return train, val, scenes
+
+
+@dist.entrypoint
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    mesh = dist.setup(args)
+    pipe = add_checkpoint(open_pipeline(args.model), args.adapter) if args.adapter else open_pipeline(args.model)
+    choose_defaults(args, pipe)
+    adapter = plan_adapter(pipe, args)
+    if args.prompt is not None:
+        answer_prompt(pipe, adapter, args, mesh)
+        return
+
+    cache = Cache(pipe, args, mesh)
+    train, val, scenes = load_data(cache, args, mesh)
+    if args.precompute:
+        return
+
+    dist.say(
+        f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers of width {pipe.config.width}"
+    )
+    checksum = dist.digest([(clip.content, clip.caption) for clip in train])
+    identity = {"the model": dist.digest(pipe.stored), "the adapter": dist.digest(adapter)}
+    identity |= {f"--{name.replace('_', '-')}": getattr(args, name) for name in ["training_type", *REMEMBERED[:2]]}
+    run = dist.Run(
+        args, mesh, len(train), identity | {"--data": f"{len(train)} clips (checksum {checksum[:8]})"}, __file__
+    )
+    tokens, flops = count_tokens(pipe, args)
+    resumed = add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
+    model, diffusion = (
+        build_model(resumed, adapter, args, mesh, flops * (run.end - run.position)),
+        Diffusion(pipe, args, mesh),
+    )
+    if args.eval_only:
+        run.start(model)
+        validate(model, diffusion, val, scenes, cache, run)
+        return
+
+    optimizer, gradients = dist.Optimizer(model, model.blocks, args, mesh), dist.Gradients(model, mesh)
+    run.start(model, optimizer)
+    if run.eval_due:
+        validate(model, diffusion, val, scenes, cache, run)
+
+    for batches in run.batches(functools.partial(cache.batch, train)):
+        # The last batch of the data is short, so a mean of the ranks' means would favour some clips over others.
+        clips = sum(len(batch.numbers) for batch in batches)
+        total = mesh.sum(clips)
+        step_loss = torch.zeros((), device=mesh.device)
+        for batch in batches:
+            with mesh.autocast():
+                loss = diffusion.denoising_losses(model, mesh.put(batch), args.seed, run.step).sum() / total
+            gradients.backward(loss * optimizer.loss_scale, last=batch is batches[-1])
+            step_loss += loss.detach()
+        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
+        lr_share = dist.schedule(run.step, run.steps, args)
+        optimizer.step(lr_share, grad_norm)
+
+        run.log_step(step_loss, grad_norm, optimizer.lr * lr_share, tokens * clips, flops * clips)
+        if run.save_due:  # before validating, so that a fault there costs nothing
+            run.save(lambda folder: export(folder, model, pipe, adapter, args))
+        if run.eval_due:
+            validate(model, diffusion, val, scenes, cache, run)
+    inputs = ["--image", "PICTURE"] * pipe.config.takes_image + ["--camera", "pan-left"] * args.control
+    run.finish("--model", str(run.checkpoint), *inputs, "--prompt", train[0].caption[:60])
+
+
+if __name__ == "__main__":
+    main()
