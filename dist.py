@@ -34,6 +34,7 @@ import shlex
 import shutil
 import signal
 import sys
+import sysconfig
 import threading
 import time
 import zlib
@@ -50,6 +51,7 @@ import torch
 import torch.distributed as comm
 from einops import rearrange
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -96,8 +98,8 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
             raise SystemExit(130) from None
         except torch.OutOfMemoryError:
             message = "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, or --shard full"
-        if not is_first_rank() and not comm.is_initialized():
-            time.sleep(10)  # usually rank 0 has the same error, and torchrun ends us before we can repeat it
+        if not is_first_rank():
+            time.sleep(5)  # usually rank 0 has the same error, and torchrun ends us before we can repeat it
         print(f"error: {message}", file=sys.stderr)
         raise SystemExit(2)
 
@@ -374,9 +376,7 @@ def setup(args: Args) -> Mesh:
     if torch.cuda.is_available():
         mesh.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (cards := torch.cuda.device_count()):
-            raise UserError(
-                f"more ranks than GPUs: use --nproc-per-node {cards}, or hide them by CUDA_VISIBLE_DEVICES="
-            )
+            raise UserError(f"there are more ranks than GPUs; use --nproc-per-node {cards}")
         torch.cuda.set_device(mesh.device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.allow_tf32
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -394,9 +394,7 @@ def setup(args: Args) -> Mesh:
 
     copies = args.replication_factor or (1 if args.shard == "full" else mesh.size)
     if mesh.size % copies or (args.shard != "full" and copies != mesh.size):
-        raise UserError(
-            f"--replication-factor {copies} must equal the {mesh.size} ranks (divide them, if --shard full)"
-        )
+        raise UserError(f"--replication-factor must be the {mesh.size} ranks or, with --shard full, divide them")
     if mesh.size == 1:
         unused(args, "on one rank", "shard", "timeout")
         return mesh
@@ -407,12 +405,12 @@ def setup(args: Args) -> Mesh:
         store = comm.PrefixStore("attempt" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         backend = "nccl" if mesh.device.type == "cuda" else "gloo"
         comm.init_process_group(backend, store=store, rank=mesh.rank, world_size=mesh.size, timeout=timeout)
-        _cleanup.callback(comm.destroy_process_group)
+        # Not after an error: the others may be inside a collective, and leaving it would hang or bury our message.
+        _cleanup.push(lambda kind, *_: comm.destroy_process_group() if kind in (None, SystemExit) else None)
     mesh.hosts = comm.new_group(backend="gloo", timeout=timeout)
     if args.shard == "full":
-        mesh.shards = init_device_mesh(
-            mesh.device.type, (copies, mesh.size // copies), mesh_dim_names=("copy", "shard")
-        )
+        grid = copies, mesh.size // copies
+        mesh.shards = init_device_mesh(mesh.device.type, grid, mesh_dim_names=("copy", "shard"))
     return mesh
 
 
@@ -484,7 +482,7 @@ def text_encoding(path: Path) -> str:
 
 def read_lines(path: Path, longest: int = 1 << 28) -> Iterator[tuple[int, str]]:
     """Yield (number, line) for the lines that are not blank."""
-    row, pending = 0, []
+    row, pending = 0, list[str]()
     for piece in itertools.chain(read_text(path), ["\n"]):
         *ends, rest = piece.split("\n")
         for end in ends:
@@ -515,8 +513,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
     """Yield ("file, row n", object) from JSON lines or from one JSON document, whatever the file's name says."""
-    opening = next(read_lines(path), (0, ""))[1]
-    document = opening.startswith("[") or opening == "{"
+    opening = next(read_text(path), "").lstrip()
+    document = bool(re.match(r"\[|\{\s*\n", opening))
     rows: Iterable[tuple[int, Any]] = read_lines(path)
     if document:
         value = parse_json("".join(read_text(path)), path)
@@ -628,6 +626,13 @@ def read_tensors(*files: Path) -> Weights:
         except SafetensorError as error:
             raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from error
     return weights
+
+
+def write_cached(path: Path, **tensors: Tensor) -> None:
+    """A small cache entry, written by one rank alone."""
+    data = save({name: x.cpu().contiguous() for name, x in tensors.items()}, {"format_version": str(FORMAT_VERSION)})
+    with atomic(path) as partial:
+        partial.write_bytes(data)
 
 
 def write_tensors(
@@ -755,7 +760,10 @@ def content_hash(path: Path) -> str:
 # ---- Models: opening and loading -------------------------------------------------------------------------------------
 
 
-def find_folder(name: str, flag: str, patterns: Sequence[str] = ("*.json", "*.jinja", "*model*.safetensors")) -> Path:
+MODEL_FILES = "*.json", "*.jinja", "merges.txt", "*model*.safetensors"
+
+
+def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> Path:
     """A local folder, the newest checkpoint of a run's folder, or a download from the Hugging Face hub."""
     if (path := Path(name).expanduser()).is_dir():
         return next(iter(checkpoints(path)), path)
@@ -767,9 +775,7 @@ def find_folder(name: str, flag: str, patterns: Sequence[str] = ("*.json", "*.ji
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*"]))
     except Exception as error:  # the hub has many ways to say no
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{flag} {name}: not a folder, and not to be had from the Hugging Face hub ({reason})"
-        ) from error
+        raise UserError(f"{flag} {name}: no such folder, and the Hugging Face hub says: {reason}") from error
 
 
 @dataclasses.dataclass
@@ -788,7 +794,7 @@ class Source:
 
 def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
     """Find a model, or an adapter and its `base`, and read the config. No weights are loaded yet."""
-    folder = find_folder(name, flag) if weights else find_folder(name, flag, ["*.json", "*.jinja"])
+    folder = find_folder(name, flag) if weights else find_folder(name, flag, MODEL_FILES[:-1])
     found = read_weights(folder)
     if (folder / "adapter_config.json").exists():
         adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
@@ -821,9 +827,8 @@ def read_weights(folder: Path | None) -> Weights:
     """The model or adapter tensors in a folder, in one file or many, without the prefix that peft adds."""
     files = sorted(folder.glob("*.safetensors")) if folder else []
     weights = read_tensors(*(file for file in files if file.name != "optimizer.safetensors" and file.name[0] != "."))
-    names = [
-        re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name.removeprefix("base_model.model.")) for name in weights
-    ]
+    names = [name.removeprefix("base_model.model.") for name in weights]
+    names = [re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name) for name in names]  # undoes `peft_name`
     return dict(zip(names, weights.values(), strict=True))
 
 
@@ -898,7 +903,8 @@ def save_model(folder: Path, model: nn.Module, config: dict, adapter: dict | Non
     What did not train is copied from `frozen`, the files it came from, since the model may hold it rounded.
     """
     if adapter:
-        tensors = {"base_model.model." + peft_name(model, name): x for name, x in trained(model).items()}
+        kept = {name: x for name, x in parameters(model).items() if in_adapter(name, adapter)}
+        tensors = {"base_model.model." + peft_name(model, name): x for name, x in kept.items()}
         write_tensors(folder / "adapter_model.safetensors", tensors)
     else:
         named = parameters(model)
@@ -973,12 +979,9 @@ def add_adapters(model: nn.Module, config: dict) -> None:
     """Wrap the layers that a peft config names, and freeze what it does not. The model's own code never knows."""
 
     def setting(layer: str, name: str, exceptions: str) -> Any:
-        special = [
-            value for key, value in (config.get(exceptions) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)
-        ]
-        return special[0] if special else config[name]
+        special = config.get(exceptions) or {}
+        return next((special[key] for key in special if re.fullmatch(rf"(.*\.)?({key})", layer)), config[name])
 
-    model.requires_grad_(False)
     dora, dropout = config.get("use_dora", False), config.get("lora_dropout", 0.0)
     matches = [matching_layers(model, ending, "--lora-target-modules") for ending in config["target_modules"]]
     for name in dict.fromkeys(itertools.chain(*matches)):
@@ -988,11 +991,15 @@ def add_adapters(model: nn.Module, config: dict) -> None:
         scale = setting(name, "lora_alpha", "alpha_pattern") / (rank**0.5 if config.get("use_rslora") else rank)
         with torch.device("meta"):
             model.set_submodule(name, kernels.LoRA(layer, rank, scale, dropout, dora))
-    biases = {"all": "bias", "lora_only": "base_layer.bias"}.get(config.get("bias", "none"))
     for name, parameter in model.named_parameters():
-        in_full = any(f".{part}." in f".{name}" for part in config.get("modules_to_save") or [])
-        if in_full or (biases and ends_with(name, biases)):
-            parameter.requires_grad_(True)
+        parameter.requires_grad_(in_adapter(name, config))
+
+
+def in_adapter(name: str, config: dict) -> bool:
+    """Whether this parameter belongs to the adapter, and not to its base."""
+    biases = {"all": "bias", "lora_only": "base_layer.bias"}.get(config.get("bias", "none"))
+    in_full = any(f".{part}." in f".{name}" for part in config.get("modules_to_save") or [])
+    return ".lora_" in name or in_full or bool(biases and ends_with(name, biases))
 
 
 def prepare(
@@ -1018,6 +1025,8 @@ def prepare(
     if mesh.shards:
         policy = MixedPrecisionPolicy(mesh.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         unsharded = set(apart)
+        if torch.__version__ < "2.13":  # older FSDP cannot shard integers, such as quantised weights
+            unsharded |= {parameter for parameter in model.parameters() if not parameter.is_floating_point()}
         for module in [*blocks, model]:
             sharded = fully_shard(module, mesh=mesh.shards, mp_policy=policy, ignored_params=unsharded)
             sharded.set_gradient_divide_factor(1.0)
@@ -1027,9 +1036,10 @@ def prepare(
 def should_compile(args: Args, mesh: Mesh, flops: float) -> bool:
     on_gpu = mesh.device.type == "cuda"
     compiler = shutil.which(os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++"))
-    possible = compiler is not None and (kernels.triton is not None or not on_gpu)
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    possible = compiler is not None and has_headers and (kernels.triton is not None or not on_gpu)
     if args.compile and not possible:
-        raise UserError("--compile needs g++ on a CPU, or gcc and Triton on a GPU; install them or use --compile false")
+        raise UserError("--compile needs Python's headers, and g++ on a CPU or gcc and Triton on a GPU")
     seconds = flops / mesh.size / (1e14 if on_gpu else 1e11)  # rough speeds; compiling takes about a minute
     return possible and seconds > (120 if on_gpu else 900) if args.compile is None else args.compile
 
@@ -1038,7 +1048,9 @@ def recomputed(forward: Callable, keep_attention: bool) -> Callable:
     def policy(ctx: Any, operator: Any, *inputs: Any, **options: Any) -> CheckpointPolicy:
         return CheckpointPolicy.MUST_SAVE if "attention" in str(operator) else CheckpointPolicy.PREFER_RECOMPUTE
 
-    options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, policy)} if keep_attention else {}
+    options: dict[str, Any] = {}
+    if keep_attention:
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
 
     def run(*inputs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -1216,7 +1228,8 @@ class Optimizer:
                 g.nan_to_num_(0, 0, 0)  # since 0 * NaN is NaN
             getattr(self, method)(weights, grads, *states, lr * lr_share, decay, ok, *shape)
         owned = [slot for slot in self.slots.values() if slot.owner is not None]
-        for transfer in [comm.broadcast(slot.parameter.data, slot.owner, async_op=True) for slot in owned]:
+        transfers: list[Any] = [comm.broadcast(slot.parameter.data, slot.owner, async_op=True) for slot in owned]
+        for transfer in transfers:
             transfer.wait()
         for slot in self.slots.values():
             slot.parameter.grad = None
@@ -1298,9 +1311,8 @@ class Optimizer:
 
     def load(self, path: Path) -> None:
         stored = read_tensors(path)
-        if set(stored) - {"counters"} != {
-            f"{n}.{k}" for n, slot in self.slots.items() for k in self._state_names(slot)
-        }:
+        expected = {f"{name}.{key}" for name, slot in self.slots.items() for key in self._state_names(slot)}
+        if set(stored) != expected | {"counters"}:
             raise UserError(f"--resume: {path.parent} trained other parameters; use the flags that it was made with")
         scale = self.loss_scale.clone()
         self.counters.copy_(stored["counters"]())
@@ -1457,7 +1469,7 @@ class Metrics:
             partial.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         self.trackers: list[Callable[[int, dict], Any]] = []
         if "plot" in args.report_to:
-            self.trackers.append(lambda step, values: "val_loss" in values and self.plot())
+            self.trackers.append(lambda step, values: self.plot() if "val_loss" in values else None)
             _cleanup.callback(self.plot)
         if "tensorboard" in args.report_to:
             from torch.utils.tensorboard import SummaryWriter

@@ -140,12 +140,14 @@ def attention(
         if cu_seqlens is None:
             return _sdpa(q, k, v, causal, dropout)
         segments = zip(*(x.split(cu_seqlens.diff().tolist(), dim=1) for x in (q, k, v)), strict=True)
-        return torch.cat([_sdpa(*segment, causal, dropout) for segment in segments], dim=1)
+        return torch.cat([_sdpa(q, k, v, causal, dropout) for q, k, v in segments], dim=1)
     out, lse = _attention(q, k, v, *key_ranges(T, S, causal, cu_seqlens, q.device), backend)
     return (out, lse) if return_lse else out
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
+    if q.numel() == 0:  # cuDNN refuses an empty batch; k and v must still get their (empty) gradients
+        return q + k.sum() + v.sum()
     T, S, mask = q.shape[1], k.shape[1], None
     if causal and T != S:  # PyTorch's own causal mask would line the queries up with the first keys
         causal, mask = False, torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T) if T > 1 else None
@@ -641,6 +643,11 @@ def gram_triton(X: Tensor, add: Tensor | None, alpha: float, beta: float) -> Ten
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) -> out; it already knows the mask and the cache
 
 
+def group(**members: nn.Module) -> Any:
+    """A module that only holds others, to give them their published names."""
+    return nn.ModuleDict(members)
+
+
 class LayerNorm(nn.LayerNorm):
     """Takes its input in any dtype: frozen or sharded weights may be bf16 while the residual stream stays fp32."""
 
@@ -696,7 +703,7 @@ def pack(lengths: list[int], capacity: int, window: int) -> list[list[int]]:
     rows, arrivals = [], iter(range(len(lengths)))
     waiting: list[int] = []
     while waiting := waiting + list(itertools.islice(arrivals, window - len(waiting))):
-        row, left, room = waiting[:1], [], capacity - lengths[waiting[0]]
+        row, left, room = waiting[:1], list[int](), capacity - lengths[waiting[0]]
         for item in waiting[1:]:
             fits = lengths[item] <= room
             (row if fits else left).append(item)
@@ -732,8 +739,8 @@ class LoRA(nn.Module):
         self.base_layer, self.scale, self.dropout = base_layer, scale, nn.Dropout(dropout)
         n_out, n_in, *window = self.rows_first(base_layer.weight).shape
         if window:
-            self.lora_A: nn.Module = nn.Conv2d(n_in, rank, (window[0], window[1]), bias=False)
-            self.lora_B: nn.Module = nn.Conv2d(rank, n_out, 1, bias=False)
+            self.lora_A: nn.Conv2d | nn.Linear = nn.Conv2d(n_in, rank, (window[0], window[1]), bias=False)
+            self.lora_B: nn.Conv2d | nn.Linear = nn.Conv2d(rank, n_out, 1, bias=False)
         else:
             self.lora_A, self.lora_B = nn.Linear(n_in, rank, bias=False), nn.Linear(rank, n_out, bias=False)
         self.lora_magnitude_vector = nn.Parameter(torch.empty(n_out)) if dora else None

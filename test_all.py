@@ -753,6 +753,12 @@ def shard_bytes(tokens, magic=20240520, version=1, dtype="<u2"):
     return np.array([magic, version, len(tokens), *[0] * 253], "<i4").tobytes() + np.array(tokens, dtype).tobytes()
 
 
+def test_gpt2_an_older_model_folder_keeps_its_own_tokenizer(small_bpe, text, tmp_path):
+    small_bpe.tokenizer.model.save(str(tmp_path))
+    found = train_gpt2.load_vocabulary(train_gpt2.parse_args([]), dist.Source("x", [tmp_path], {}, {}), [])
+    assert found.encode([("x", text.read_text())]) == small_bpe.encode([("x", text.read_text())])
+
+
 def test_gpt2_every_format_gives_the_same_tokens(tmp_path):
     documents = ["first one\n", "sécond", "third"]
     tokens = [*documents[0].encode(), 256, *documents[1].encode(), 256, *documents[2].encode()]
@@ -1039,6 +1045,23 @@ def test_gpt2_resumes_on_other_ranks(gpt2, tmp_path, before, then):
         train_gpt2, gpt2(tmp_path / "broken", "--optimizer muon --batch-size 3 --shard", before), 3, 2, then
     )
     assert_same_run(tmp_path / "broken", tmp_path / "whole", 1e-4)
+
+
+def fail_on_last_rank(log):
+    """A sabotage: the last rank alone meets bad data."""
+
+    def refuse(*_):
+        raise dist.UserError("only here")
+
+    if os.environ["RANK"] == "1":
+        sys.stderr, train_gpt2.Windows.batch = log.open("w", buffering=1), refuse
+
+
+@slow
+def test_gpt2_an_error_on_one_rank_is_reported_before_the_others_fail(gpt2, tmp_path):
+    ranks = start_ranks(2, train_gpt2, gpt2(tmp_path / "out"), functools.partial(fail_on_last_rank, tmp_path / "log"))
+    ranks[0].join(120)  # torchrun would end the other rank at this moment
+    assert "error: only here" in (tmp_path / "log").read_text() and exit_codes(ranks) == [1, 2]
 
 
 def die_in_second_call(owner, name):
@@ -1395,6 +1418,7 @@ def test_vlm_full_checkpoints_open_in_transformers(vlm, tiny_vlm, chats, tmp_pat
     ("", {"language_model"}),
     ("--use-dora --lora-alpha 3 --lora-dropout 0.1 --target_modules q_proj,down_proj lm_head", {"language_model"}),
     ("--use-dora --tune-vision-tower --lora-bias all", {"language_model", "vision_tower"}),
+    ("--lora-target-modules q_proj --tune-vision-tower --vision-tower-lr 0", {"language_model"}),
     ("--lora-mixed-training --lora-apply-modules text_model", {"language_model", "connector"}),
     ("--lora-target-parameters patch_embedding.weight embed_tokens.weight", {"language_model", "vision_tower"}),
 ])  # fmt: skip

@@ -33,7 +33,6 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from PIL import Image
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
@@ -42,6 +41,7 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import dist, kernels
 
+group = kernels.group
 LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix that its tensors have in our model
     "controlnetxs": ("controlnetxs.safetensors", "control."),
@@ -125,12 +125,15 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     dist.fill_defaults(args, do_validation=bool(args.validation_prompts), batch_size=1, weight_decay=1e-4)
     if args.allow_switch_hw:  # clips of two shapes cannot be stacked; the global batch, and so the result, is the same
         args.batch_size, args.grad_accum = 1, args.batch_size * args.grad_accum
-    sampling = "camera camera_scale focal_length negative_prompt guidance_scale sampling_steps gen_fps"
+    cameras = "camera camera_scale focal_length"
+    sampling = "negative_prompt guidance_scale sampling_steps gen_fps"
     lists = "validation_dir validation_prompts validation_images"
     for applies, reason, names in [
         (args.prompt is not None, "without --prompt", "image"),
-        (args.prompt is not None or args.do_validation, "without --prompt or --do-validation", f"{sampling} {lists}"),
+        (args.prompt is not None or args.do_validation, "without --prompt or --do-validation", sampling),
+        (args.do_validation, "with --do-validation false", "validation_prompts" * (args.prompt is None)),
         (args.prompt is None, "with --prompt", f"data_root enable_align_factor do_validation {lists}"),
+        (args.prompt is not None or args.validation_prompts, "without --validation-prompts", f"{cameras} {lists}"),
         (not args.precompute, "with --precompute", "out_dir steps epochs lr batch_size grad_accum report_to resume"),
     ]:
         if not applies:
@@ -141,9 +144,8 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
 def choose_defaults(args: dist.Args, pipe: Pipeline) -> None:
     """What was not typed comes from the checkpoint, then from the model's configs. Then check it against them."""
     config, vae = pipe.config, pipe.vae
-    vars(args).update(
-        {name: value for name, value in pipe.settings.items() if name in REMEMBERED and name not in args.given}
-    )
+    for name in set(REMEMBERED) & set(pipe.settings) - set(args.given):
+        setattr(args, name, pipe.settings[name])
     if pipe.addon and args.training_type not in (None, pipe.addon):
         raise dist.UserError(f"--training-type {args.training_type} does not fit the {pipe.addon} weights given")
     wanted = args.training_type or ("lora" if args.lora_rank else "controlnetxs")
@@ -220,11 +222,6 @@ def transformer_config(stored: dict) -> Any:
     return config
 
 
-def group(**members: nn.Module) -> Any:
-    """A module that only holds others, to give them their published names."""
-    return nn.ModuleDict(members)
-
-
 def sinusoid(values: Tensor, width: int) -> Tensor:
     """(...) -> (..., width): cosines, then sines."""
     return torch.cat(list(kernels.rope_table(values, width, 10000)), dim=-1)[..., 0, :]
@@ -293,11 +290,9 @@ class Block(nn.Module):
 
 def patch_layer(channels: int, width: int, config: Any) -> nn.Module:
     p, frames = config.patch_size, config.patch_size_t
-    return (
-        nn.Linear(channels * frames * p * p, width)
-        if frames
-        else nn.Conv2d(channels, width, p, p, bias=config.patch_bias)
-    )
+    if frames:
+        return nn.Linear(channels * frames * p * p, width)
+    return nn.Conv2d(channels, width, p, stride=p, bias=config.patch_bias)
 
 
 def to_tokens(latent: Tensor, layer: Any, config: Any) -> Tensor:
@@ -339,9 +334,8 @@ class Transformer(nn.Module):
             proj=patch_layer(config.in_channels, C, config), text_proj=nn.Linear(config.text_embed_dim, C)
         )
         if config.use_learned_positional_embeddings:
-            tokens = (
-                ((config.sample_frames + 3) // 4) * config.sample_height * config.sample_width // config.patch_size**2
-            )
+            per_frame = config.sample_height * config.sample_width // config.patch_size**2
+            tokens = (config.sample_frames + 3) // 4 * per_frame
             table = torch.zeros(1, config.max_text_seq_length + tokens, C)
             self.patch_embed.pos_embedding = nn.Parameter(table, requires_grad=False)
         self.time_embedding = TimeEmbedding(C, time)
@@ -363,25 +357,17 @@ class Transformer(nn.Module):
         time = self.time_embedding(t)
         if self.ofs_embedding is not None:  # a second condition, which everyone keeps at 2
             time = time + self.ofs_embedding(torch.full_like(t, 2))
-        rotary = config.use_rotary_positional_embeddings
-        return (
-            text,
-            video,
-            time,
-            video_rope(latent.shape, config.attention_head_dim, L, config, t.device) if rotary else None,
-        )
+        if not config.use_rotary_positional_embeddings:
+            return text, video, time, None
+        return text, video, time, video_rope(latent.shape, config.attention_head_dim, L, config, t.device)
 
     def fixed_positions(self, latent: Tensor) -> Tensor:
-        config, (t, y, x) = self.config, token_places(latent.shape, self.config, latent.device)[0].T
-        axes = (
-            t / config.temporal_interpolation_scale,
-            x / config.spatial_interpolation_scale,
-            y / config.spatial_interpolation_scale,
-        )
+        """The table that models without rotary positions add: (N, C), with sines before cosines."""
+        config, space = self.config, self.config.spatial_interpolation_scale
+        t, y, x = token_places(latent.shape, config, latent.device)[0].T
+        axes = t / config.temporal_interpolation_scale, x / space, y / space
         widths = config.width // 4, config.width // 8 * 3, config.width // 8 * 3
-        return torch.cat(
-            [sinusoid(axis, n).roll(n // 2, -1) for axis, n in zip(axes, widths, strict=True)], -1
-        )  # sines first
+        return torch.cat([sinusoid(axis, n).roll(n // 2, -1) for axis, n in zip(axes, widths, strict=True)], -1)
 
     def unembed(self, video: Tensor, time: Tensor, shape: Sequence[int]) -> Tensor:
         p, shift_and_scale = self.config.patch_size, self.norm_out.linear(F.silu(time)).chunk(2, dim=-1)
@@ -422,9 +408,8 @@ def stretch(x: Tensor, size: Sequence[int]) -> Tensor:
     """Nearest-neighbour enlargement to (F, H, W). With an odd F, frame 0 stays one frame."""
     if size[0] % 2 == 0 or size[0] == 1:
         return F.interpolate(x, tuple(size))
-    return torch.cat(
-        [F.interpolate(x[:, :, :1], (1, *size[1:])), F.interpolate(x[:, :, 1:], (size[0] - 1, *size[1:]))], 2
-    )
+    first, rest = F.interpolate(x[:, :, :1], (1, *size[1:])), F.interpolate(x[:, :, 1:], (size[0] - 1, *size[1:]))
+    return torch.cat([first, rest], dim=2)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -449,12 +434,8 @@ class LatentNorm(nn.Module):
 class Resnet(nn.Module):
     def __init__(self, n_in: int, n_out: int, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        self.norm1, self.conv1, self.norm2, self.conv2 = (
-            norm(n_in),
-            CausalConv(n_in, n_out),
-            norm(n_out),
-            CausalConv(n_out, n_out),
-        )
+        self.norm1, self.conv1 = norm(n_in), CausalConv(n_in, n_out)
+        self.norm2, self.conv2 = norm(n_out), CausalConv(n_out, n_out)
         self.conv_shortcut = nn.Conv3d(n_in, n_out, 1) if n_in != n_out else nn.Identity()
 
     def forward(self, x: Tensor, past: dict, latent: Tensor | None = None) -> Tensor:
@@ -464,9 +445,8 @@ class Resnet(nn.Module):
 
 def level(n_in: int, n_out: int, count: int, norm: Callable[[int], nn.Module], **resample: nn.Conv2d | None) -> Any:
     resnets = nn.ModuleList(Resnet(n_out if i else n_in, n_out, norm) for i in range(count))
-    return group(
-        resnets=resnets, **{name: nn.ModuleList([group(conv=conv)]) for name, conv in resample.items() if conv}
-    )
+    resamplers = {name: nn.ModuleList([group(conv=conv)]) for name, conv in resample.items() if conv}
+    return group(resnets=resnets, **resamplers)
 
 
 def each_frame(conv: nn.Module, x: Tensor) -> Tensor:
@@ -536,22 +516,15 @@ class Codec(nn.Module):
     ) -> None:
         super().__init__()
         self.add_module(half, Encoder(config) if half == "encoder" else Decoder(config))
-        self.slicing, self.tiling, self.recompute, self.chunk = (
-            slicing,
-            tiling,
-            recompute,
-            8 if half == "encoder" else 2,
-        )
+        self.slicing, self.tiling, self.recompute = slicing, tiling, recompute
         pixels = config.sample_height // 2, config.sample_width // 2
-        self.tiles = [pixels, tuple(side // config.shrink for side in pixels)][
-            :: 1 if half == "encoder" else -1
-        ]  # in, out
+        latents = pixels[0] // config.shrink, pixels[1] // config.shrink
+        self.chunk, self.tile_in, self.tile_out = (8, pixels, latents) if half == "encoder" else (2, latents, pixels)
 
     def forward(self, x: Tensor) -> Tensor:
-        tiled = self.tiling and (x.shape[3] > self.tiles[0][0] or x.shape[4] > self.tiles[0][1])
-        return torch.cat(
-            [(self.in_tiles if tiled else self.in_chunks)(part) for part in x.split(1 if self.slicing else len(x))]
-        )
+        tiled = self.tiling and (x.shape[3] > self.tile_in[0] or x.shape[4] > self.tile_in[1])
+        run = self.in_tiles if tiled else self.in_chunks
+        return torch.cat([run(part) for part in x.split(1 if self.slicing else len(x))])
 
     def step(self, x: Tensor, past: dict) -> tuple[Tensor, dict]:
         past = dict(past)  # recomputing needs the old one as it was
@@ -568,7 +541,7 @@ class Codec(nn.Module):
 
     def in_tiles(self, x: Tensor) -> Tensor:
         """Tiles overlap by a sixth of their height and a fifth of their width, and fade into each other there."""
-        (height, width), (out_height, out_width) = self.tiles
+        (height, width), (out_height, out_width) = self.tile_in, self.tile_out
         down, across, fade_y, fade_x = int(height * 5 / 6), int(width * 4 / 5), out_height // 6, out_width // 5
         if down * out_height != (out_height - fade_y) * height or across * out_width != (out_width - fade_x) * width:
             raise dist.UserError("--enable-tiling: this VAE's sample size does not cut into whole tiles; leave it out")
@@ -593,9 +566,8 @@ def fade(before: Tensor, tile: Tensor, span: int) -> Tensor:
 
 def noise(shape: Sequence[int], generators: Sequence[torch.Generator], device: torch.device) -> Tensor:
     """Each clip draws from its own generator, so its noise is the same in any batch and on any rank."""
-    return torch.stack([torch.randn(shape[1:], generator=generator) for generator in generators]).to(
-        device, non_blocking=True
-    )
+    draws = [torch.randn(shape[1:], generator=generator) for generator in generators]
+    return torch.stack(draws).to(device, non_blocking=True)
 
 
 def draw_latent(moments: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
@@ -783,7 +755,9 @@ class Crop(NamedTuple):
             return cls(H, W, H, W)
         return cls(H, W, max(H, source_height * W // source_width), max(W, source_width * H // source_height))
 
-    corner = property(lambda self: ((self.full_width - self.width) // 2, (self.full_height - self.height) // 2))
+    @property
+    def corner(self) -> tuple[int, int]:
+        return (self.full_width - self.width) // 2, (self.full_height - self.height) // 2
 
     def pixels(self, image: Image.Image) -> Tensor:
         """(3, H, W) in 8 bits."""
@@ -872,6 +846,8 @@ class ControlNet(nn.Module):
 
     @staticmethod
     def first_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        if name.endswith("conv_out.conv.bias"):  # upstream starts the latent's variance at 1, which drowns the camera
+            return torch.tensor([0.0, -8.0]).repeat_interleave(shape[0] // 2)
         if len(shape) == 1:
             return torch.full(shape, float(name.endswith("weight")))
         if re.search(r"scale_shift_linear|gate_linear|norm\d\.linear|embedding\.linear_2", name):
@@ -922,10 +898,8 @@ class Pipeline:
     settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
 
     def __post_init__(self) -> None:
-        self.config, self.vae = (
-            transformer_config(self.stored),
-            vae_config(dist.read_json(self.root / "vae/config.json")),
-        )
+        self.config = transformer_config(self.stored)
+        self.vae = vae_config(dist.read_json(self.root / "vae/config.json"))
 
 
 def prefixed(prefix: str, weights: dist.Weights) -> dist.Weights:
@@ -988,9 +962,8 @@ def read_lora_config(file: Path, weights: dist.Weights) -> dict:
     ranks = [len(read()) for name, read in weights.items() if name.endswith("lora_A.weight")]
     config = {"r": max(ranks, default=1), "lora_alpha": max(ranks, default=1)}
     config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
-    return dist.stored_adapter(
-        config, {name.removeprefix("transformer."): read for name, read in weights.items()}, file
-    )
+    layers = {name.removeprefix("transformer."): read for name, read in weights.items()}
+    return dist.stored_adapter(config, layers, file)
 
 
 def plan_adapter(pipe: Pipeline, args: dist.Args) -> dict | None:
@@ -998,9 +971,7 @@ def plan_adapter(pipe: Pipeline, args: dist.Args) -> dict | None:
     if pipe.addon == "controlnetxs":
         dist.unused(args, "as a stored branch keeps its own shape", "control_layers", "control_width")
         args.control_width = len(pipe.weights["control.emb_projector.weight"]())
-        args.control_layers = sum(
-            bool(re.match(r"control\.up_projectors\.\d+\.norm\.bias", name)) for name in pipe.weights
-        )
+        args.control_layers = len({name.split(".")[2] for name in pipe.weights if ".up_projectors." in name})
     adapter = dist.adapter_config(args, dist.Source(pipe.name, [], {}, {}, pipe.lora), LORA_TARGETS)
     return adapter and adapter | {"task_type": None}
 
@@ -1053,10 +1024,8 @@ def load_vae(half: str, pipe: Pipeline, args: dist.Args, mesh: dist.Mesh) -> Cal
 
 def load_t5(pipe: Pipeline, mesh: dist.Mesh) -> Callable[[str], Tensor]:
     """Text -> (L, C)."""
-    tokenize, folder = (
-        text_tokenizer(pipe.root / "tokenizer", pipe.config.max_text_seq_length),
-        pipe.root / "text_encoder",
-    )
+    tokenize = text_tokenizer(pipe.root / "tokenizer", pipe.config.max_text_seq_length)
+    folder = pipe.root / "text_encoder"
     safe = dataclasses.replace(mesh, dtype=torch.float32) if mesh.dtype == torch.float16 else mesh  # T5 overflows fp16
     t5 = load_frozen(lambda: T5(dist.read_json(folder / "config.json")), folder, safe)
     return lambda text: t5(tokenize(text))[0].to(mesh.dtype)
@@ -1079,12 +1048,8 @@ def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, 
 def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
     """A clip's video tokens, and the FLOPs of the base's forward and backward pass over it."""
     (frames, height, width), config = args.train_resolution, pipe.config
-    tokens = (
-        math.ceil((frames + 3) // 4 / (config.patch_size_t or 1))
-        * height
-        * width
-        // (pipe.vae.shrink * config.patch_size) ** 2
-    )
+    per_frame = height * width // (pipe.vae.shrink * config.patch_size) ** 2
+    tokens = math.ceil((frames + 3) // 4 / (config.patch_size_t or 1)) * per_frame
     n, passes = tokens + config.max_text_seq_length, 6 if args.training_type == "sft" else 4
     return tokens, config.num_layers * n * config.width * (passes * 12 * config.width + 12 * n)
 
@@ -1095,15 +1060,17 @@ def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
 class ArraysOnly(pickle.Unpickler):
     """A pickle may call whatever it can name. This one can name only what rebuilds numpy arrays and numbers."""
 
+    @staticmethod
+    def array_from_bytes(data: bytes, dtype: np.dtype, shape: tuple, order: Any) -> np.ndarray:
+        return np.frombuffer(data, dtype).reshape(shape, order=order)
+
     def find_class(self, module: str, name: str) -> Any:
         allowed = {
             "numpy.ndarray": "ndarray",  # only ever passed along; the real class can be made to read any address
             "numpy.dtype": np.dtype,
             "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
             "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
-            "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: np.frombuffer(data, dtype).reshape(
-                shape, order=order
-            ),
+            "numpy.core.numeric._frombuffer": self.array_from_bytes,
         }
         if (key := f"{module.replace('._core', '.core')}.{name}") not in allowed:
             raise dist.UserError(f"it names {module}.{name}, which could run code; only numpy arrays are read")
@@ -1148,10 +1115,8 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: dist.Args) 
         if "pose_file" in row:
             shares, extrinsics = read_pose_file(dist.media_path(root, row["pose_file"]))
         elif "camera_extrinsics" in row:
-            shares, extrinsics = (
-                numbers(row.get("camera_intrinsics"), "camera_intrinsics").flatten(),
-                row["camera_extrinsics"],
-            )
+            shares = numbers(row.get("camera_intrinsics"), "camera_intrinsics").flatten()
+            extrinsics = row["camera_extrinsics"]
         else:
             raise dist.UserError('it has no "camera_extrinsics" or "pose_file"; --training-type lora and sft need none')
         if len(shares) != 4 or shares[:2].min() <= 0 or shares[2:].max() > 2:
@@ -1180,9 +1145,8 @@ def read_clips(path: Path | None, flag: str, cache: Cache, args: dist.Args, mesh
     if not path.is_file():
         raise dist.UserError(f"{flag} {path}: there is no such file")
     faults, short = dist.Skips(args.skip_limit), dist.Skips(limit=1)
-    rows = list(
-        read_npz(path) if zipfile.is_zipfile(path) or path.suffix.lower() == ".npz" else dist.read_rows(path, faults)
-    )
+    is_npz = zipfile.is_zipfile(path) or path.suffix.lower() == ".npz"
+    rows = list(read_npz(path) if is_npz else dist.read_rows(path, faults))
     found = {}
     for where, row in dist.my_share(rows, f"reading {path.name}", mesh):
         with faults.sample(where):
@@ -1232,15 +1196,6 @@ class Cache:
     def missing(self, items: Sequence[Any], path: Callable[[Any], Path]) -> list:
         return self.mesh.first(lambda: list({path(item): item for item in items if not path(item).exists()}.values()))
 
-    @staticmethod
-    def write(path: Path, **tensors: Tensor) -> None:
-        with dist.atomic(path) as partial:
-            save_file(
-                {name: x.cpu().contiguous() for name, x in tensors.items()},
-                partial,
-                {"format_version": str(dist.FORMAT_VERSION)},
-            )
-
     def fill_clips(self, clips: list[Clip]) -> list[Clip]:
         """Encode the clips that the cache lacks. Returns those that could be decoded."""
         if not (todo := self.missing(clips, self.clip_path)):
@@ -1253,23 +1208,24 @@ class Cache:
                 return clip, torch.stack([clip.crop.pixels(frame) for frame in frames], dim=1)  # (3, F, H, W)
             return clip, None
 
-        for clip, pixels in dist.prefetch(
-            decode, dist.my_share(todo, "encoding clips", self.mesh), self.args.num_workers
-        ):
+        mine = dist.my_share(todo, "encoding clips", self.mesh)
+        for clip, pixels in dist.prefetch(decode, mine, self.args.num_workers):
             if pixels is not None:
-                latent = draw_latent(
-                    encode(pixels[None].to(self.mesh.device) / 127.5 - 1), [dist.generator(clip.content)]
-                )
+                moments = encode(pixels[None].to(self.mesh.device) / 127.5 - 1)
+                latent = draw_latent(moments, [dist.generator(clip.content)])
                 latent = (latent[0] * self.pipe.vae.scaling_factor).to(self.mesh.dtype)
-                self.write(self.clip_path(clip), latent=latent, image=pixels[:, 0])
+                dist.write_cached(self.clip_path(clip), latent=latent, image=pixels[:, 0])
         faults.share(self.mesh).report(len(clips) - len(faults.reasons))
-        return [clip for clip in clips if self.clip_path(clip).exists()]
+        stored = [self.clip_path(clip).exists() for clip in clips]
+        if len(set(self.mesh.gather(sum(stored)))) > 1:
+            raise dist.UserError("the ranks see different files in --cache-dir; name a folder that all machines share")
+        return list(itertools.compress(clips, stored))
 
     def fill_texts(self, texts: list[str]) -> None:
         if todo := self.missing(texts, self.text_path):
             embed = load_t5(self.pipe, self.mesh)
             for text in dist.my_share(todo, "encoding captions", self.mesh):
-                self.write(self.text_path(text), text=embed(text))
+                dist.write_cached(self.text_path(text), text=embed(text))
 
     def text(self, text: str) -> Tensor:
         return dist.read_tensors(self.text_path(text))["text"]()
@@ -1307,10 +1263,8 @@ def signal_shares(pipe: Pipeline) -> Tensor:
     config = dist.read_json(pipe.root / "scheduler/scheduler_config.json")
     if config.get("prediction_type") != "v_prediction" or not config.get("rescale_betas_zero_snr"):
         dist.warn("--model's scheduler is not v-prediction with zero terminal SNR, which is what this trainer uses")
-    ends, k = (
-        (config.get("beta_start", 0.00085) ** 0.5, config.get("beta_end", 0.012) ** 0.5),
-        config.get("snr_shift_scale", 3),
-    )
+    ends = config.get("beta_start", 0.00085) ** 0.5, config.get("beta_end", 0.012) ** 0.5
+    k = config.get("snr_shift_scale", 3)
     a = (1 - torch.linspace(*ends, 1000, dtype=torch.float64) ** 2).cumprod(0)
     root = (a / (k + (1 - k) * a)).sqrt()
     return ((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2
@@ -1322,11 +1276,8 @@ def draw_timestep(generator: torch.Generator, args: dist.Args) -> int:
         return int(1000 * (low + u * (1 - low)))
     mean, std = args.time_sampling_mean, args.time_sampling_std
     below, above = torch.special.ndtr((torch.tensor([low, 1.0]).double() - mean) / std)
-    return int(
-        (1000 * (mean + std * torch.special.ndtri(below.lerp(above, u)))).clamp(
-            args.camera_condition_start_timestep, 999
-        )
-    )
+    share = mean + std * torch.special.ndtri(below.lerp(above, u))  # the normal's inverse CDF, within the bounds
+    return int((1000 * share).clamp(args.camera_condition_start_timestep, 999))
 
 
 class Diffusion:
@@ -1365,29 +1316,26 @@ class Diffusion:
         shape = 1, frames + -frames % (model.config.patch_size_t or 1), vae.latent_channels, *size
         image = self.condition(scene.image[None].to(device) / 127.5 - 1, shape, [generator])
         x = noise(shape, [generator], device)
-        camera = Camera(
-            scene.poses[None].float().to(device), scene.intrinsics[None].float().to(device), [dist.generator(args.seed)]
-        )
-        texts, before = texts.to(device)[args.guidance_scale == 1 :], None
+        poses, intrinsics = (values[None].float().to(device) for values in (scene.poses, scene.intrinsics))
+        camera = Camera(poses, intrinsics, [dist.generator(args.seed)])
+        texts = texts.to(device)[1:] if args.guidance_scale == 1 else texts.to(device)
+        before = None  # the last step's estimate and its a
         for t in dist.progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
-            inputs = (
-                torch.cat([x, image], dim=2).expand(len(texts), -1, -1, -1, -1),
-                texts,
-                torch.full((len(texts),), t, device=device),
-            )
-            v = model(*inputs, camera if t >= args.camera_condition_start_timestep else None)
+            latents = torch.cat([x, image], dim=2).expand(len(texts), -1, -1, -1, -1)
+            times = torch.full((len(texts),), t, device=device)
+            v = model(latents, texts, times, camera if t >= args.camera_condition_start_timestep else None)
             v = v[:1] + args.guidance_scale * (v[-1:] - v[:1])
+
             a, a_next = self.a[t], self.a[t - 1000 // steps] if t >= 1000 // steps else self.a.new_ones(())
+            gap = (a_next.logit() - a.logit()) / 2  # the step's length in log(signal / noise)
             aim = clean = a.sqrt() * x - (1 - a).sqrt() * v
-            gap, fresh = (
-                (a_next.logit() - a.logit()) / 2,
-                noise(shape, [generator], device),
-            )  # gap: in log signal / noise
+            fresh = noise(shape, [generator], device)
             if before and a_next < 1:  # second order: go on a little in the direction that the estimate is moving
                 aim = clean + (clean - before[0]) * gap / (a.logit() - before[1].logit())
                 fresh = noise(shape, [generator], device)  # diffusers draws twice too, so a seed gives the same video
             kept, renewed = ((1 - a_next) / (1 - a)).sqrt() * (-gap).exp(), 1 - (-2 * gap).exp()
-            x, before = kept * x + a_next.sqrt() * renewed * aim + ((1 - a_next) * renewed).sqrt() * fresh, (clean, a)
+            x = kept * x + a_next.sqrt() * renewed * aim + ((1 - a_next) * renewed).sqrt() * fresh
+            before = clean, a
         return x[:, -frames:].transpose(1, 2) / vae.scaling_factor  # ready for the decoder
 
 
@@ -1493,10 +1441,8 @@ def answer_prompt(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: d
 def load_data(cache: Cache, args: dist.Args, mesh: dist.Mesh) -> tuple[list[Clip], list[Clip], list[Scene]]:
     """Training clips, held-out clips, and the scenes to make when validating, with all that they need cached."""
     scenes = listed_scenes(cache.pipe, args)
-    train, val = (
-        read_clips(args.data, "--data", cache, args, mesh),
-        read_clips(args.val_data, "--val-data", cache, args, mesh),
-    )
+    train = read_clips(args.data, "--data", cache, args, mesh)
+    val = read_clips(args.val_data, "--val-data", cache, args, mesh)
     if not args.val_data:
         train, val = dist.hold_out(train, args, cap=32)
     prompts = [args.negative_prompt, *(scene.prompt for scene in scenes)] if args.do_validation else []
@@ -1506,6 +1452,19 @@ def load_data(cache: Cache, args: dist.Args, mesh: dist.Mesh) -> tuple[list[Clip
     size = "x".join(map(str, args.train_resolution))
     dist.say(f"data:   {len(train):,} clips of {size}, {len(val):,} held out, cached in {args.cache_dir}")
     return train, val, scenes
+
+
+def identity(pipe: Pipeline, adapter: dict | None, clips: list[Clip], args: dist.Args) -> dict:
+    """What must be the same when a run is resumed."""
+    checksum = dist.digest([(clip.content, clip.caption) for clip in clips])
+    return {
+        "the model": dist.digest(pipe.stored),
+        "the adapter": dist.digest(adapter),
+        "--training-type": args.training_type,
+        "--image-latent-scale": args.image_latent_scale,
+        "--train-resolution": args.train_resolution,
+        "--data": f"{len(clips)} clips (checksum {checksum[:8]})",
+    }
 
 
 @dist.entrypoint
@@ -1524,21 +1483,12 @@ def main(argv: list[str] | None = None) -> None:
     if args.precompute:
         return
 
-    dist.say(
-        f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers of width {pipe.config.width}"
-    )
-    checksum = dist.digest([(clip.content, clip.caption) for clip in train])
-    identity = {"the model": dist.digest(pipe.stored), "the adapter": dist.digest(adapter)}
-    identity |= {f"--{name.replace('_', '-')}": getattr(args, name) for name in ["training_type", *REMEMBERED[:2]]}
-    run = dist.Run(
-        args, mesh, len(train), identity | {"--data": f"{len(train)} clips (checksum {checksum[:8]})"}, __file__
-    )
+    dist.say(f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers")
+    run = dist.Run(args, mesh, len(train), identity(pipe, adapter, train, args), __file__)
     tokens, flops = count_tokens(pipe, args)
     resumed = add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
-    model, diffusion = (
-        build_model(resumed, adapter, args, mesh, flops * (run.end - run.position)),
-        Diffusion(pipe, args, mesh),
-    )
+    model = build_model(resumed, adapter, args, mesh, flops * (run.end - run.position))
+    diffusion = Diffusion(pipe, args, mesh)
     if args.eval_only:
         run.start(model)
         validate(model, diffusion, val, scenes, cache, run)

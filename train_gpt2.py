@@ -154,8 +154,8 @@ class Block(nn.Module):
         super().__init__()
         C, Linear = config.n_embd, kernels.TransposedLinear
         self.ln_1, self.ln_2 = kernels.LayerNorm(C, config.eps), kernels.LayerNorm(C, config.eps)
-        self.attn = nn.ModuleDict({"c_attn": Linear(C, 3 * C), "c_proj": Linear(C, C)})
-        self.mlp = nn.ModuleDict({"c_fc": Linear(C, config.n_inner), "c_proj": Linear(config.n_inner, C)})
+        self.attn = kernels.group(c_attn=Linear(C, 3 * C), c_proj=Linear(C, C))
+        self.mlp = kernels.group(c_fc=Linear(C, config.n_inner), c_proj=Linear(config.n_inner, C))
         self.n_head, self.drop = config.n_head, nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, attend: kernels.Attend) -> Tensor:
@@ -197,8 +197,8 @@ class ModernBlock(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         C, Linear = config.n_embd, functools.partial(nn.Linear, bias=False)
-        self.self_attn = nn.ModuleDict({name: Linear(C, C) for name in ("q_proj", "k_proj", "v_proj", "o_proj")})
-        self.mlp = nn.ModuleDict({"fc1": Linear(C, config.n_inner), "fc2": Linear(config.n_inner, C)})
+        self.self_attn = kernels.group(**{name: Linear(C, C) for name in ("q_proj", "k_proj", "v_proj", "o_proj")})
+        self.mlp = kernels.group(fc1=Linear(C, config.n_inner), fc2=Linear(config.n_inner, C))
         self.n_head, self.eps, self.drop = config.n_head, config.eps, nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, rope: Tensor, attend: kernels.Attend) -> Tensor:
@@ -437,7 +437,14 @@ class Vocabulary:
 def load_vocabulary(args: dist.Args, source: dist.Source | None, files: Sequence[Path]) -> Vocabulary:
     own = source.file("tokenizer.json") if source else None
     if own and args.tokenizer in (None, "char"):  # a model's characters are its own, not those of today's data
-        return stored_vocabulary(str(own))
+        vocabulary = stored_vocabulary(str(own))
+        if args.tokenizer and vocabulary.tokenizer.pre_tokenizer:
+            raise dist.UserError("--tokenizer char: --model was trained on other tokens; leave the flag out")
+        return vocabulary
+    if source and not args.tokenizer:
+        if (words := source.file("vocab.json")) and (merges := source.file("merges.txt")):  # the older layout
+            return byte_level(models.BPE.from_file(str(words), str(merges)), split_words=True)
+        dist.warn("--model has no tokenizer files, so GPT-2's is used; give --tokenizer if that is wrong")
     name = args.tokenizer or ("byte" if args.demo and not source else "gpt2")
     if name == "byte":
         return byte_vocabulary()
@@ -462,8 +469,13 @@ def byte_vocabulary() -> Vocabulary:
     """Byte n is token n. The library spells bytes as letters: printable ones as themselves, the rest from U+0100."""
     letters = set(pre_tokenizers.ByteLevel.alphabet())
     spare = map(chr, itertools.count(256))
-    tokenizer = Tokenizer(models.BPE({chr(n) if chr(n) in letters else next(spare): n for n in range(256)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    spellings = {chr(n) if chr(n) in letters else next(spare): n for n in range(256)}
+    return byte_level(models.BPE(spellings, []), split_words=False)
+
+
+def byte_level(model: models.BPE, split_words: bool) -> Vocabulary:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split_words)
     tokenizer.decoder = decoders.ByteLevel()
     return Vocabulary(tokenizer)
 
@@ -580,9 +592,8 @@ class Windows:
         # A document opens with its separator, from which its first word is predicted, as when sampling.
         opens = (tokens == self.separator) | (batch.positions == 0)
         cu_seqlens = F.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=B * T).int()
-        return batch._replace(
-            positions=batch.positions - (batch.positions * opens).cummax(1).values, cu_seqlens=cu_seqlens
-        )
+        opened_at = (batch.positions * opens).cummax(1).values
+        return batch._replace(positions=batch.positions - opened_at, cu_seqlens=cu_seqlens)
 
 
 def load_data(

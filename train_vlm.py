@@ -40,7 +40,6 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from PIL import Image
-from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
@@ -50,6 +49,7 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import dist, kernels
 
+group = kernels.group
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 PARTS = {"vision_tower": ["vision_model"], "connector": ["connector"], "language_model": ["text_model", "lm_head"]}
@@ -164,7 +164,6 @@ def choose_defaults(args: dist.Args, source: dist.Source) -> None:
     lr = 2e-4 if args.lora_rank or source.adapter else 2e-5
     dist.fill_defaults(args, lr=lr, weight_decay=0.0, batch_size=1 if args.dynamic_batching else 4)
     dist.fill_defaults(args, tune_vision_tower=bool(args.vision_tower_lr))
-    args.vision_tower_lr = args.vision_tower_lr if args.tune_vision_tower else None
     dist.fill_defaults(args, vision_tower_lr=args.lr / 5, connector_lr=args.lr, language_model_lr=args.lr)
 
 
@@ -200,11 +199,6 @@ def stretch_context(config: dict, seq_len: int) -> dict:
     changes = {"rope_scaling": rope, "rope_parameters": rope}  # the older name and the newer
     changes["max_position_embeddings"] = factor * text.max_position_embeddings
     return config | {"text_config": config["text_config"] | changes}
-
-
-def group(**members: nn.Module) -> Any:
-    """A module that only holds others, to give them their published names."""
-    return nn.ModuleDict(members)
 
 
 class TowerBlock(nn.Module):
@@ -396,15 +390,14 @@ def build_model(
     if adapter:
         dist.add_adapters(model, adapter)
     for name, parameter in model.named_parameters():
-        if not args.training or not (adapter or is_tuned(part_of(name), args)):
+        if not args.training or not (rate_of(name, args) if adapter else is_tuned(part_of(name), args)):
             parameter.requires_grad_(False)
     frozen = list(itertools.takewhile(lambda stage: not dist.trained(stage), model.stages))
     model.frozen_stages = len(frozen)
     if args.training and not dist.trained(model):
         raise dist.UserError("every part is frozen; give --connector-lr or --language-model-lr a rate above 0")
-    dist.prepare(
-        model, model.blocks, args, mesh, flops, apart=nn.ModuleList(frozen).parameters()
-    )  # ranks run them as needed
+    # Whether a frozen stage runs depends on each rank's cache hits, so it cannot be sharded.
+    dist.prepare(model, model.blocks, args, mesh, flops, apart=nn.ModuleList(frozen).parameters())
     dist.load_weights(model, weights, mesh, args.seed)
     return model
 
@@ -428,9 +421,8 @@ def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapte
     patches = (V.image_size // V.patch_size) ** 2
     per_patch = V.hidden_size * (passes * (4 * V.hidden_size + 2 * V.intermediate_size) + 12 * patches)
     tiles = sum(media.tiles for sample in samples for media in sample.media) * args.tune_vision_tower
-    decoder = sum(
-        n * (per_token + 12 * L.num_hidden_layers * L.hidden_size * n) for n in (len(s.tokens) for s in samples)
-    )
+    sizes = [len(sample.tokens) for sample in samples]
+    decoder = sum(n * (per_token + 12 * L.num_hidden_layers * L.hidden_size * n) for n in sizes)
     return decoder + tiles * patches * V.num_hidden_layers * per_patch
 
 
@@ -548,9 +540,8 @@ class Sight:
         self.nothing = torch.zeros(0, *shapes[len(self.stages)], device=mesh.device)
         self.enabled = bool(self.stages and args.feature_cache_gb and args.prompt is None)
         if not self.enabled:
-            dist.unused(
-                args, "with --prompt, or while the tower trains", *["feature_cache_gb"][: bool(args.feature_cache_gb)]
-            )
+            if args.feature_cache_gb:
+                dist.unused(args, "with --prompt, or while the tower trains", "feature_cache_gb")
             return
         weights = hashlib.sha256()
         for parameter in nn.ModuleList(self.stages).parameters():
@@ -563,9 +554,8 @@ class Sight:
         self.room = args.feature_cache_gb * 1e9 - sum(size for _, size, _ in self.older)
 
     def path(self, media: Media) -> Path:
-        return (
-            self.folder / f"{dist.digest(self.key, list(map(dist.content_hash, media.files)), media[1:])}.safetensors"
-        )
+        contents = [dist.content_hash(file) for file in media.files]
+        return self.folder / f"{dist.digest(self.key, contents, media._replace(files=()))}.safetensors"
 
     def stored(self, media: Media) -> Tensor | None:
         try:
@@ -586,10 +576,9 @@ class Sight:
                     file.unlink(missing_ok=True)
                     self.room += size
             if self.room >= needed:
-                with dist.atomic(self.path(media)) as partial:
-                    save_file({"features": features.cpu()}, partial, {"format_version": str(dist.FORMAT_VERSION)})
+                dist.write_cached(self.path(media), features=features)
                 self.room -= needed
-        except (OSError, dist.SafetensorError) as error:
+        except OSError as error:
             dist.warn(f"no more features will be cached in {self.folder} ({error})")
             self.room, self.older = 0, []
 
@@ -748,11 +737,8 @@ class Chat:
         return name if number is None else number
 
     def tile(self, marker: str) -> list:
-        return [
-            self.special("<fake_token_around_image>"),
-            self.special(marker),
-            *[self.image] * self.vision.tile_tokens,
-        ]
+        fence = self.special("<fake_token_around_image>")
+        return [fence, self.special(marker), *[self.image] * self.vision.tile_tokens]
 
     def spell(self, media: Media) -> list:
         overview = [*self.tile("<global-img>"), self.special("<fake_token_around_image>")]
@@ -817,11 +803,9 @@ class Chat:
     def read(self, where: str, row: dict, folder: Path, folder_rate: float = 1, ask: bool = False) -> Sample:
         def plan(slot: Slot) -> Media:
             path, side = locate(slot.name, folder, self.args), self.vision.image_size
-            return (
-                plan_video(path, side, folder_rate, self.args)
-                if slot.kind == "video"
-                else plan_picture(path, side, self.args)
-            )
+            if slot.kind == "video":
+                return plan_video(path, side, folder_rate, self.args)
+            return plan_picture(path, side, self.args)
 
         turns = [(role, [plan(p) if isinstance(p, Slot) else p for p in parts]) for role, parts in parse_turns(row)]
         sample = self.sample(where, turns, ask)
@@ -898,9 +882,8 @@ def read_subset(entry: Any, beside: Path, args: dist.Args) -> Subset:
         raise dist.UserError(f"sampling_strategy {strategy!r} is not all, first:K, end:K or random:K (K as 500 or 20%)")
     root = args.data_folder or (beside if entry.get("path") else file.parent)
     rate = dist.number(float, 1e-6)(str(entry.get("source_fps", 1)))
-    return Subset(
-        file, dist.media_path(root, str(entry.get("path") or ".")), strategy, rate, str(entry.get("modality"))
-    )
+    folder = dist.media_path(root, str(entry.get("path") or "."))
+    return Subset(file, folder, strategy, rate, str(entry.get("modality")))
 
 
 def select(rows: list, strategy: str) -> list:
@@ -983,18 +966,17 @@ def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, po
         tokens[place], positions[place] = sample.tokens, np.arange(size)
         weights[place] = sample.trained * max(1, sample.trained.sum()) ** -power
     targets = weights.nonzero()[0]  # never a sample's first token, so nothing is predicted across a boundary
-    arrays = [tokens.reshape(1 if packed else len(rows), -1), positions.reshape(1 if packed else len(rows), -1)]
-    arrays += [
-        starts.astype(np.int32),
-        (tokens == image_token).nonzero()[0],
-        targets - 1,
-        tokens[targets],
-        weights[targets],
-    ]
-    batch = Batch(*map(torch.from_numpy, arrays), samples=samples)  # type: ignore[misc]
-    clips = [m.per_clip for sample in rows for m in sample.media for _ in range(m.tiles // m.per_clip)]
-    return batch._replace(
-        cu_seqlens=batch.cu_seqlens if packed and len(rows) > 1 else None,
+    clips = [media.per_clip for sample in rows for media in sample.media for _ in range(media.tiles // media.per_clip)]
+    B = 1 if packed else len(rows)
+    return Batch(
+        tokens=torch.tensor(tokens).view(B, -1),
+        positions=torch.tensor(positions).view(B, -1),
+        cu_seqlens=torch.tensor(starts, dtype=torch.int32) if len(rows) > B else None,
+        image_slots=torch.tensor(np.flatnonzero(tokens == image_token)),
+        trained=torch.tensor(targets - 1),
+        targets=torch.tensor(tokens[targets]),
+        weights=torch.tensor(weights[targets]),
+        samples=samples,
         clips=clips if sum(clips) > len(clips) else None,
     )
 
@@ -1073,6 +1055,22 @@ def validate(model: SmolVLM, val: Loader, run: dist.Run, args: dist.Args, mesh: 
 # ---- Training --------------------------------------------------------------------------------------------------------
 
 
+def identity(config: dict, adapter: dict | None, rows: list[list[Sample]], args: dist.Args) -> dict:
+    """What must be the same when a run is resumed."""
+    checksum = dist.digest([hashlib.sha256(sample.tokens.data).hexdigest() for row in rows for sample in row])
+    model = {"the model": dist.digest(config), "the adapter": dist.digest(adapter), "--bits": args.bits}
+    return model | {"--data": f"{len(rows)} rows (checksum {checksum[:8]})"}
+
+
+def merge(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
+    if not adapter or mesh.size > 1:
+        raise dist.UserError("--merge needs an adapter as --model, and runs as one process")
+    model = build_model(config, source.weights, adapter, args, dist.Mesh())  # on the CPU, in fp32
+    dist.save_merged(args.out_dir, model, config | FULL_PRECISION)
+    copy_processor(args.out_dir, source, args)
+    dist.say(f"done: {args.out_dir}")
+
+
 @dist.entrypoint
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
@@ -1095,11 +1093,7 @@ def main(argv: list[str] | None = None) -> None:
 
     samples, val_samples = load_data(chat, args)
     rows = plan_rows(samples, args)
-    checksum = dist.digest([hashlib.sha256(sample.tokens).hexdigest() for row in rows for sample in row])
-    identity = {"the model": dist.digest(config), "the adapter": dist.digest(adapter), "--bits": args.bits}
-    run = dist.Run(
-        args, mesh, len(rows), identity | {"--data": f"{len(rows)} rows (checksum {checksum[:8]})"}, __file__
-    )
+    run = dist.Run(args, mesh, len(rows), identity(config, adapter, rows, args), __file__)
     flops = functools.partial(count_flops, config, args=args, adapted=bool(adapter))
     work = flops(samples) * (run.end - run.position) / max(1, len(rows))
     model = build_model(config, source.weights | dist.read_weights(run.checkpoint), adapter, args, mesh, work)
@@ -1138,17 +1132,8 @@ def main(argv: list[str] | None = None) -> None:
         if run.eval_due:
             validate(model, val, run, args, mesh)
     picture = next((str(m.files[0]) for s in val_samples + samples for m in s.media if not m.frames), None)
-    question = ["--image", picture, "--prompt", "What is this?"] if picture else ["--prompt", "Hello"]
-    run.finish("--model", str(run.checkpoint), *question)
-
-
-def merge(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
-    if not adapter or mesh.size > 1:
-        raise dist.UserError("--merge needs an adapter as --model, and runs as one process")
-    model = build_model(config, source.weights, adapter, args, dist.Mesh())  # on the CPU, in fp32
-    dist.save_merged(args.out_dir, model, config | FULL_PRECISION)
-    copy_processor(args.out_dir, source, args)
-    dist.say(f"done: {args.out_dir}")
+    inputs = ["--image", picture, "--prompt", "What is this?"] if picture else ["--prompt", "Hello"]
+    run.finish("--model", str(run.checkpoint), *inputs)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
         import dist
 
         dist.keep_freed_memory()
-    config = GPT2Config(embd_pdrop=0, attn_pdrop=0, resid_pdrop=0, use_cache=False, attn_implementation="sdpa")
+    config = GPT2Config(embd_pdrop=0, attn_pdrop=0, resid_pdrop=0, use_cache=False)  # SDPA is its default
     model = GPT2LMHeadModel(config).to(harness.DEVICE)
     optimizer, compiled = torch.optim.AdamW(model.parameters(), 6e-4, fused=True), torch.compile(model)
     for _ in steps(options.steps + 1):

@@ -2,7 +2,7 @@
 
     python bench/vlm.py
 
-Each side sees every photo twice, one a step. The first step warms up; the rest are the first and the later epoch.
+A photo a step. One step warms up, --steps more finish the first epoch, and as many again are timed in the second.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
     folder = options.folder
     argv = ["--model", MODEL, "--data", folder / "chats.json", "--cache-dir", folder, "--out-dir", folder / "out"]
     argv += ["--lora-rank", RANK, "--batch-size", 1, "--dtype", options.dtype, "--val-fraction", 0]
-    harness.run_trainer(train_vlm, argv, steps, 2 * (options.steps + 1))
+    harness.run_trainer(train_vlm, argv, steps, 2 * options.steps + 1)
 
 
 def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
@@ -44,7 +44,7 @@ def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
         batch["labels"] = batch.input_ids.clone()
         batch["labels"][:, : -len(processor.tokenizer.encode(f" {ANSWER}")) - 2] = batch["labels"][:, -1] = -100
         batches.append(batch)
-    for step in steps(2 * len(batches)):
+    for step in steps(2 * options.steps + 1):
         with harness.autocast(options):
             loss = model(**batches[step % len(batches)], use_cache=False).loss
         loss.backward()
@@ -63,6 +63,6 @@ if __name__ == "__main__":
         turns = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": ANSWER}]
         rows = [{"image": f"{number}.jpg", "conversations": turns} for number in range(photos)]
         (options.folder / "chats.json").write_text(json.dumps(rows))
-        results = harness.race({"ours": ours, "transformers + peft": peer}, options, 2 * photos).values()
+        results = harness.race({"ours": ours, "transformers + peft": peer}, options, 2 * photos - 1).values()
     harness.report("first epoch", *((seconds[1:photos], peak) for seconds, peak in results))
     harness.report("later epochs", *((seconds[photos:], peak) for seconds, peak in results))

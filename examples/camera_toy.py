@@ -4,8 +4,9 @@
 
 1. Renders short clips along known camera paths.
 2. Trains a toy VAE on them, and saves it as a diffusers pipeline with a random transformer.
-3. Trains that transformer with train_cogvideox.py. It learns that cameras move, but cannot be told which way.
-4. Trains the camera branch with train_cogvideox.py.
+3. Trains that transformer with train_cogvideox.py. Like a real video model, it learns how scenes move from captions
+   that often name the move.
+4. Trains the camera branch with train_cogvideox.py. From here on the caption is always the same, and names no move.
 5. Measures on new scenes whether the camera is followed, and draws paths.png: one picture along every path.
 
 Given the --out-dir of an interrupted run, it goes on from there.
@@ -34,11 +35,11 @@ FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
 MOVES = ["pan-left", "pan-right", "pan-up", "pan-down", "zoom-in", "zoom-out"]
 VAE = {"block_out_channels": [16, 16, 16, 32], "layers_per_block": 1, "latent_channels": 8, "norm_num_groups": 1}
 TRANSFORMER = {
-    "num_layers": 3, "num_attention_heads": 4, "attention_head_dim": 32, "in_channels": 16, "out_channels": 8,
-    "time_embed_dim": 32, "text_embed_dim": 8, "max_text_seq_length": 1, "patch_size_t": 2,
+    "num_layers": 3, "num_attention_heads": 5, "attention_head_dim": 32, "in_channels": 16, "out_channels": 8,
+    "time_embed_dim": 32, "text_embed_dim": 16, "max_text_seq_length": 2, "patch_size_t": 2,
     "use_rotary_positional_embeddings": True, "sample_frames": FRAMES, "sample_height": H // 8, "sample_width": W // 8,
 }  # fmt: skip
-T5 = {"vocab_size": 3, "d_model": 8, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+T5 = {"vocab_size": 9, "d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
 
 
 # ---- The world -------------------------------------------------------------------------------------------------------
@@ -67,15 +68,18 @@ def path_of(scene: int) -> Tensor:
     return cog.named_path(MOVES[scene % len(MOVES)], FRAMES)
 
 
-def clip_row(scene: int, poses: Tensor) -> str:
+def clip_row(scene: int, poses: Tensor, caption: str = CAPTION) -> str:
     camera = {"camera_intrinsics": [FOCAL, FOCAL * W / H, 0.5, 0.5], "camera_extrinsics": poses.inverse().tolist()}
-    return json.dumps({"video_path": f"clips/{scene}.mp4", "long_caption": CAPTION, **camera})
+    return json.dumps({"video_path": f"clips/{scene}.mp4", "long_caption": caption, **camera})
 
 
 def write_clips(folder: Path, train: range, held_out: range) -> None:
     (folder / "clips").mkdir(parents=True, exist_ok=True)
     for scene in dist.progress([*train, *held_out], "rendering"):
         cog.write_video(folder / f"clips/{scene}.mp4", render(scene, path_of(scene)).numpy(), fps=8)
+    captions = [MOVES[scene % len(MOVES)] if scene % 5 else CAPTION for scene in train]
+    rows = [clip_row(scene, path_of(scene), caption) for scene, caption in zip(train, captions, strict=True)]
+    (folder / "captioned.jsonl").write_text("\n".join(rows))
     others = [scene + 1 + scene // len(MOVES) % (len(MOVES) - 1) for scene in held_out]  # each wrong move in turn
     for name, scenes, cameras in ("true", held_out, held_out), ("swapped", held_out, others), ("train", train, train):
         rows = [clip_row(scene, path_of(camera)) for scene, camera in zip(scenes, cameras, strict=True)]
@@ -118,7 +122,7 @@ def write_pipeline(folder: Path, vae_steps: int) -> None:
     parts = {
         "vae": (vae, VAE | {"scaling_factor": scale}),
         "transformer": (cog.Transformer(cog.transformer_config(TRANSFORMER)), TRANSFORMER),
-        "text_encoder": (cog.T5(T5), T5),  # there is one caption, so it has nothing to learn
+        "text_encoder": (cog.T5(T5), T5),  # random vectors tell seven captions apart well enough
     }
     for name in *parts, "tokenizer", "scheduler":
         (folder / name).mkdir(parents=True, exist_ok=True)
@@ -126,7 +130,8 @@ def write_pipeline(folder: Path, vae_steps: int) -> None:
         file = "model.safetensors" if name == "text_encoder" else "diffusion_pytorch_model.safetensors"
         save_file(model.state_dict(), folder / name / file)
         dist.write_json(folder / name / "config.json", config)
-    Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "?": 2}, "?")).save(str(folder / "tokenizer/tokenizer.json"))
+    captions = {text: number for number, text in enumerate(["<pad>", "</s>", CAPTION, *MOVES])}
+    Tokenizer(models.WordLevel(captions, CAPTION)).save(str(folder / "tokenizer/tokenizer.json"))
     scheduler = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True, "snr_shift_scale": 1.0}
     dist.write_json(folder / "scheduler/scheduler_config.json", scheduler)
 
