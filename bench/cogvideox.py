@@ -4,6 +4,7 @@
 
 Two blocks with random weights, rank 128, 2,880 video tokens and 226 of text. Ours also reads its cache, draws
 noise and encodes the first frame (with a small VAE); the peer is handed its inputs ready made.
+Neither side compiles, so where a step takes minutes `--steps 0` will do: it times the first one.
 """
 
 import argparse
@@ -90,4 +91,4 @@ if __name__ == "__main__":
         options.folder = Path(name)
         write_inputs(options.folder)
         results = harness.race({"ours": ours, "diffusers + peft": peer}, options, options.steps + 1)
-    harness.report("CogVideoX LoRA", *((seconds[1:], peak) for seconds, peak in results.values()))
+    harness.report("CogVideoX LoRA", *((seconds[1:] or seconds, peak) for seconds, peak in results.values()))

@@ -17,6 +17,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ import train_cogvideox as cog
 
 FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
 MOVES = ["pan-left", "pan-right", "pan-up", "pan-down", "zoom-in", "zoom-out"]
-VAE = {"block_out_channels": [16, 16, 16, 32], "layers_per_block": 1, "latent_channels": 8, "norm_num_groups": 1}
+VAE: dict = {"block_out_channels": [16, 16, 16, 16], "layers_per_block": 1, "latent_channels": 8, "norm_num_groups": 1}
 TRANSFORMER = {
     "num_layers": 3, "num_attention_heads": 5, "attention_head_dim": 32, "in_channels": 16, "out_channels": 8,
     "time_embed_dim": 32, "text_embed_dim": 16, "max_text_seq_length": 2, "patch_size_t": 2,
@@ -89,16 +90,31 @@ def write_clips(folder: Path, train: range, held_out: range) -> None:
 # ---- A toy pipeline --------------------------------------------------------------------------------------------------
 
 
+def blurring_vae() -> Any:
+    """A VAE that starts as a plain blur, down and up again. From there a few hundred steps are enough."""
+    vae = cog.group(encoder=cog.Encoder(cog.vae_config(VAE)), decoder=cog.Decoder(cog.vae_config(VAE)))
+    tent = torch.tensor([0.25, 0.5, 0.25])
+    for name, parameter in vae.named_parameters():
+        values = parameter.data
+        if "conv2" in name or "conv_y" in name or "conv_b" in name:  # resnets add nothing yet, and norms' gains are 1
+            values.fill_(name.endswith("conv_y.conv.bias"))
+            parameter.requires_grad_("conv2" in name or "bias" in name)  # the latent would paint its cells as blocks
+        elif "samplers" in name and values.ndim > 1:
+            values.copy_(torch.eye(len(values))[:, :, None, None] * tent.outer(tent))
+        elif ("conv_in" in name or "conv_out" in name) and values.ndim > 1:  # pass this frame's own pixel on
+            values.mul_(0.2)[:, :, -1, 1, 1] += torch.eye(*values.shape[:2])
+    vae.encoder.conv_out.conv.bias.data[VAE["latent_channels"] :] = -8  # almost no noise in the latent
+    vae.decoder.conv_out.conv.weight.data *= 0.25  # from unit variance to about that of the pixels
+    return vae
+
+
 def train_vae(steps: int) -> tuple[nn.Module, float]:
     """Returns the VAE, and the factor that gives its latents unit variance."""
-    vae = cog.group(encoder=cog.Encoder(cog.vae_config(VAE)), decoder=cog.Decoder(cog.vae_config(VAE)))
-    for name, parameter in vae.named_parameters():  # start each resnet as the identity and each norm's gain at 1
-        if "conv2" in name or "conv_y" in name or "conv_b" in name:
-            nn.init.constant_(parameter, float(name.endswith("conv_y.conv.bias")))
-    nn.init.constant_(vae.encoder.conv_out.conv.bias[VAE["latent_channels"] :], -8)  # type: ignore[misc]
+    vae = blurring_vae()
+    trained = list(dist.trained(vae).values())
     # The trainer's Muon takes matrices, so each convolution is shown to it as one.
-    matrices = nn.ParameterList(nn.Parameter(p.data.flatten(1) if p.ndim > 1 else p.data) for p in vae.parameters())
-    args = cog.parse_args(["--data", "unread", "--optimizer", "muon", "--lr", "5e-3"])
+    matrices = nn.ParameterList(nn.Parameter(p.data.flatten(1) if p.ndim > 1 else p.data) for p in trained)
+    args = cog.parse_args(["--data", "unread", "--optimizer", "muon", "--lr", "1e-3"])
     optimizer = dist.Optimizer(matrices, [matrices], args, dist.Mesh())
     for step in dist.progress(range(1, steps + 1), "training the VAE"):
         frames = 1 if step % 4 == 0 else FRAMES  # lone pictures too: the first frame is encoded as one
@@ -107,11 +123,11 @@ def train_vae(steps: int) -> tuple[nn.Module, float]:
         pixels = pixels / 127.5 - 1
         latent = cog.draw_latent(vae.encoder(pixels, {}), [dist.generator(scene) for scene in scenes]).transpose(1, 2)
         loss = F.mse_loss(vae.decoder(latent, {}), pixels) + 0.01 * latent.mean((0, 2, 3, 4)).square().mean()
-        grads = torch.autograd.grad(loss, list(vae.parameters()), allow_unused=True, materialize_grads=True)
+        grads = torch.autograd.grad(loss, trained)
         for matrix, grad in zip(matrices, grads, strict=True):
             matrix.grad = grad.reshape(matrix.shape)
         optimizer.step(dist.schedule(step, steps, args), loss)
-        if step % 100 == 1:
+        if step % 50 == 0:
             dist.say(f"VAE step {step}/{steps}: loss {loss:.4f}")
     return vae, 1 / latent.std().item()
 
@@ -194,18 +210,18 @@ def main() -> None:
     folder = parser.parse_args().out_dir
     dist.keep_freed_memory()
     if not (folder / "train.jsonl").exists():
-        write_clips(folder, train=range(1200), held_out=range(1200, 1260))
+        write_clips(folder, train=range(900), held_out=range(900, 960))
     if not (folder / "pipeline/scheduler/scheduler_config.json").exists():
-        write_pipeline(folder / "pipeline", vae_steps=401)
+        write_pipeline(folder / "pipeline", vae_steps=300)
 
     shared = ["--cache-dir", str(folder / "cache"), "--dtype", "fp32"]
-    data = ["--data", str(folder / "train.jsonl"), "--val-data", str(folder / "true.jsonl")]
-    for name, start, flags in [
-        ("base", "pipeline", "--training-type sft --steps 600 --batch-size 16 --lr 4e-3 --weight-decay 0.1"),
-        ("control", "base", "--training-type controlnetxs --steps 400 --batch-size 8 --lr 3e-3 --control-width 32"),
+    for name, start, data, flags in [
+        ("base", "pipeline", "captioned", "--training-type sft --steps 1500 --batch-size 12 --lr 6e-3"),
+        ("control", "base", "train", "--steps 500 --batch-size 8 --lr 3e-3 --control-width 32 --control-layers 3"),
     ]:
-        run = ["--model", str(folder / start), "--out-dir", str(folder / name), "--resume", "--log-every", "50"]
-        cog.main([*shared, *data, *run, "--optimizer", "muon", *flags.split()])
+        flags += " --optimizer muon --weight-decay 0.05 --num-workers 0 --log-every 100 --resume"
+        files = ["--model", folder / start, "--data", folder / f"{data}.jsonl", "--out-dir", folder / name]
+        cog.main([*shared, *map(str, files), "--val-fraction", "0", *flags.split()])
     measure(folder, shared)
 
 
