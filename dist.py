@@ -846,34 +846,40 @@ def load_weights(
 
     A tensor that `weights` lacks comes from `fresh(name, shape, generator)`, so first weights do not depend on ranks.
     """
-
-    def fetch(name: str, shape: Sequence[int] = ()) -> Tensor:
-        for key in (name, name.replace(".base_layer", "")):
-            if key in weights:
-                return weights[key]()
-        if name.endswith(".packed"):
-            quantized: Any = model.get_submodule(name.removesuffix(".packed"))
-            return quantized.quantize(fetch(name.removesuffix("packed") + "weight"))
-        layer, _, leaf = name.partition(".lora_")
-        if leaf == "magnitude_vector":  # DoRA starts from the lengths that the rows have
-            adapter: Any = model.get_submodule(layer)
-            if isinstance(adapter.base_layer, kernels.Quantized):
-                return kernels.dequantize(fetch(f"{layer}.base_layer.packed"), *adapter.base_layer.layout).norm(dim=1)
-            return adapter.rows_first(fetch(f"{layer}.base_layer.weight")).float().norm(dim=1)
-        if leaf == "A.weight":
-            return (2 * torch.rand(shape, generator=generator(seed, name)) - 1) / math.prod(shape[1:]) ** 0.5
-        if leaf == "B.weight":  # so a new adapter changes nothing
-            return torch.zeros(shape)
-        if fresh is None:
-            raise UserError(f"the weights of --model lack {name}; is the folder complete?")
-        return fresh(name, shape, generator(seed, name))
-
     model.to_empty(device=mesh.device)
     for name, parameter in model.named_parameters():
-        value = fetch(name, parameter.shape)
+        value = stored_value(model, name, weights)
+        if value is None and (make := first_adapter_value if ".lora_" in name else fresh):
+            value = make(name, parameter.shape, generator(seed, name))
+        if value is None:
+            raise UserError(f"the weights of --model lack {name}; is the folder complete?")
         if value.shape != parameter.shape:
             raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {list(parameter.shape)}")
         assign(parameter, value)
+
+
+def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
+    """A parameter as the files have it, or made from the weight that they have in its place."""
+    if read := weights.get(name) or weights.get(name.replace(".base_layer", "")):
+        return read()
+    path, _, leaf = name.rpartition(".")
+    layer = model.get_submodule(path)
+    if leaf == "packed" and (weight := stored_value(model, f"{path}.weight", weights)) is not None:
+        return layer.quantize(weight)
+    if leaf == "lora_magnitude_vector":  # DoRA starts from the lengths that the rows have
+        base = layer.base_layer
+        quantized = isinstance(base, kernels.Quantized)
+        weight = stored_value(model, f"{path}.base_layer.{'packed' if quantized else 'weight'}", weights)
+        if weight is None:
+            raise UserError(f"the weights of --model lack {path}.weight; is the folder complete?")
+        return (kernels.dequantize(weight, *base.layout) if quantized else layer.rows_first(weight)).float().norm(dim=1)
+    return None
+
+
+def first_adapter_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    if ".lora_B." in name:  # so a new adapter changes nothing
+        return torch.zeros(shape)
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.prod(shape[1:]) ** 0.5
 
 
 @torch.no_grad()
