@@ -198,7 +198,7 @@ def measure(folder: Path, shared: list[str]) -> None:
         losses[name] = dist.read_json(out / name / "metrics.jsonl")["val_loss"]
     commands = {10**6 + n: MOVES[n % len(MOVES)] for n in range(30)}
     seen = [movement(make_videos(folder, scene, [move], out)[0]) for scene, move in commands.items()]
-    draw_paths(make_videos(folder, 2 * 10**6, MOVES, out), folder / "paths.png")
+    draw_paths(make_videos(folder, 2_000_003, MOVES, out), folder / "paths.png")
     print(f"\nheld-out loss: {losses['true']:.4f} with the true camera, {losses['swapped']:.4f} with another clip's")
     print(f"moved as commanded: {sum(map(str.__eq__, seen, commands.values()))} of {len(commands)} videos")
     print(f"one picture along every path: {folder / 'paths.png'}")
