@@ -1731,6 +1731,7 @@ def test_vlm_a_frozen_tower_runs_once_a_picture_and_changes_nothing(vlm, tmp_pat
     assert_same_run(tmp_path / "warm", tmp_path / "off")
 
 
+@slow
 def test_vlm_the_feature_cache_keeps_its_cap_and_notices_changes(vlm, chats, tmp_path):
     shutil.copytree(chats.parent, tmp_path / "data")
     flags = words("--data-folder", tmp_path / "data", "--cache-dir", tmp_path)
@@ -1972,6 +1973,7 @@ def test_cogvideox_transformer_and_sampling_match_diffusers(pipelines, clips, va
     [((2, 3, 25, 16, 24), "--enable-slicing"), ((1, 3, 1, 16, 16), ""), ((1, 3, 17, 64, 72), "--enable-tiling")],
 )
 @torch.no_grad()
+@slow
 def test_cogvideox_vae_matches_diffusers_in_chunks_and_tiles(pipelines, shape, flags):
     ours, theirs = open_cog(pipelines("1.5-i2v"), flags), their_pipeline(pipelines("1.5-i2v")).vae
     theirs.use_tiling = "tiling" in flags
@@ -2098,6 +2100,7 @@ def pose_text(move, separator=" "):
     return "\n".join(separator.join(map(str, row)) for row in rows)
 
 
+@slow
 def test_cogvideox_npz_jsonl_and_pose_files_train_alike(video, clips, tmp_path):
     (tmp_path / "0.txt").write_text("https://example.org/watch\n" + pose_text("orbit-left"))
     (tmp_path / "1.txt").write_text(pose_text("zoom-in", ", "), encoding="utf-16")
@@ -2271,6 +2274,7 @@ def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(
         ("--dtype bf16", 5e-2),
     ],
 )
+@slow
 def test_cogvideox_speed_flags_leave_the_result_alone(video, tmp_path, flags, tolerance):
     cog.main(video(tmp_path / "plain"))
     cog.main(video(tmp_path / "other", flags))
