@@ -1,14 +1,18 @@
 """What must agree across ranks. Nothing here names a model, and one process is simply a world of one rank.
 
     flags         the parser, and the flags that all trainers share
-    ranks         `setup` gives a Mesh: who am I, on what device, in which precision
+    ranks         `setup` gives a Mesh: who am I, on what device, and which ranks are my team
     files         text, pictures and videos as people save them; caches; safetensors written a tensor at a time
     models        open a Hugging Face folder; add adapters; recompute, compile, shard; load weights
+    long rows     a team shares the tokens of a row: Ulysses and ring attention
+    pipelines     a team shares the blocks of a model
     gradients     summed over ranks while backward still runs, then clipped
     optimizer     AdamW, SGD, LAMB and Muon, replicated or sharded
     data order    one shuffled stream, cut the same way for any number of ranks
-    the run       its folder, metrics and checkpoints
+    the run       its folder, metrics, checkpoints and profile
+    planning      a step rehearsed on tensors that have no values, to see which layouts would fit
 
+Each ruled section can be read alone; for one process, those on long rows, pipelines and planning can be skipped.
 One rule holds throughout: a step depends on the global batch alone. Each rank divides its summed loss by the weight
 of the whole step, and gradients are added, never averaged. To add an optimizer, add a method to `Optimizer`.
 """
@@ -24,10 +28,13 @@ import fcntl
 import functools
 import hashlib
 import importlib.util
+import io
 import itertools
 import json
 import math
 import os
+import pickle
+import pickletools
 import platform
 import re
 import shlex
@@ -35,16 +42,18 @@ import shutil
 import signal
 import sys
 import sysconfig
+import tempfile
 import threading
 import time
+import weakref
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -57,6 +66,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from tqdm import tqdm
 
@@ -96,8 +106,11 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
             message = str(error)
         except KeyboardInterrupt:
             raise SystemExit(130) from None
-        except torch.OutOfMemoryError:
-            message = "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, or --shard full"
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate" not in str(error):
+                raise
+            message = "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, --lora-rank 16, "
+            message += "--offload-optimizer or --shard full; --plan estimates what fits"
         if not is_first_rank():
             time.sleep(5)  # usually rank 0 has the same error, and torchrun ends us before we can repeat it
         print(f"error: {message}", file=sys.stderr)
@@ -162,6 +175,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(usage="%(prog)s [flags]", description=doc, allow_abbrev=False, formatter_class=formatter)
         self.aliases: dict[str, str] = {}
         self.sections: dict[str, Any] = {}
+        self.switches: dict[str, dict] = {}
+        self.refusals: dict[str, str] = {}
+        self.epilog = "The flags of the upstream trainers work too, under their own spellings: see docs/upstream.md."
 
     def section(self, title: str) -> Callable[..., None]:
         """Return `flag(name, *other_spellings, **argparse_options)`, which declares flags under this heading."""
@@ -174,11 +190,23 @@ class Parser(argparse.ArgumentParser):
                 options = {"nargs": "?", "const": True, "default": False, "metavar": "BOOL", **options}
             elif "choices" in options:
                 options = {"type": str.lower, "metavar": "|".join(map(str, options["choices"])), **options}
-            if options.get("default") not in (None, False, []):
+            if options.get("default") not in (None, False, []) and options["help"] != argparse.SUPPRESS:
                 options["help"] += " (default: %(default)s)"
             self.sections[title].add_argument(name, **{"metavar": "X", **options})
 
         return flag
+
+    def hidden(self, name: str, *spellings: str, **options: Any) -> None:
+        """A flag that exists for an upstream trainer's sake, and would only crowd --help."""
+        self.section("everyday")(name, *spellings, help=argparse.SUPPRESS, **options)
+
+    def switch(self, name: str, true: dict | str | None = None, false: dict | str | None = None) -> None:
+        """An upstream on/off flag. Each position stands for some of our settings, or is refused for a reason."""
+        self.hidden(name, type=boolean, default=None)
+        self.switches[name] = {True: true, False: false}
+
+    def refuse(self, name: str, reason: str) -> None:
+        self.refusals[name] = reason
 
     def parse(self, argv: list[str] | None) -> Args:
         words, given = [], []
@@ -186,14 +214,31 @@ class Parser(argparse.ArgumentParser):
             name, equals, value = str(word).partition("=")
             if re.fullmatch(r"--\w[\w-]*", name):
                 name = self.aliases.get(name.replace("_", "-"), name.replace("_", "-"))
+                if name in self.refusals:
+                    raise UserError(f"{word} is refused: {self.refusals[name]}; leave it out")
                 given.append(name[2:].replace("-", "_"))
             words.append(name + equals + value)
         args = self.parse_args(words, Args(given=given))
+        for name, meanings in self.switches.items():
+            position = getattr(args, name[2:].replace("-", "_"))
+            apply_switch(args, f"{name} {str(position).lower()}", meanings.get(position) or {})
         check_shared_flags(args)
         return args
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
+
+
+def apply_switch(args: Args, typed: str, meaning: dict | str) -> None:
+    if isinstance(meaning, str):
+        raise UserError(f"{typed} is refused: {meaning}; leave it out")
+    for name, value in meaning.items():
+        if isinstance(value, list):
+            value = [*getattr(args, name), *value]
+        elif getattr(args, name) != value:
+            unused(args, f"with {typed}", name)
+        setattr(args, name, value)
+        args.given.append(name)
 
 
 def unused(args: Args, reason: str, *names: str) -> None:
@@ -202,18 +247,29 @@ def unused(args: Args, reason: str, *names: str) -> None:
         warn(f"{', '.join(typed)}: no effect {reason}")
 
 
-def add_shared_flags(parser: Parser) -> None:
-    """Call this after the trainer's own flags. Where a default is None, the trainer or `setup` chooses one."""
+def warn_unused(args: Args, *rules: tuple[Any, str, str]) -> None:
+    """Each rule is (whether they apply, why they would not, the flags' names)."""
+    for applies, reason, names in rules:
+        if not applies:
+            unused(args, reason, *names.split())
+
+
+def add_shared_flags(parser: Parser, team: str | None = None) -> None:
+    """Call this after the trainer's own flags. Where a default is None, the trainer or `setup` chooses one.
+
+    `team` says how this trainer's ranks can work on the same samples: as a `pipeline`, or by sharing a `sequence`.
+    """
     flag = parser.section("everyday")
     flag("--out-dir", "--output-dir", "--checkpoint-output-dir", type=Path, help="default: a new folder under out/")
-    flag("--steps", "--training-steps", "--train-steps", type=positive, help="length in optimizer steps")
-    flag("--epochs", type=amount, help="length in passes over the data (default: 1); with --steps the shorter wins")
-    flag("--batch-size", type=positive, help="samples per rank per micro-step")
+    flag("--steps", "--training-steps", "--train-steps", "--max-steps", type=positive, help="length in optimizer steps")
+    flag("--epochs", "--num-train-epochs", type=amount, help="passes over the data (default: 1, or as --steps needs)")
+    flag("--batch-size", "--per-device-train-batch-size", type=positive, help="samples per rank per micro-step")
     flag("--grad-accum", "--gradient-accumulation", "--gradient-accumulation-steps", type=positive, default=1,
          help="micro-steps per optimizer step")  # fmt: skip
-    flag("--optimizer", choices=["adamw", "muon", "sgd", "lamb"], default="adamw", help="muon needs the fewest steps")
+    flag("--optimizer", "--optim", type=optimizer_name, choices=list(OPTIMIZERS), default="adamw",
+         metavar="adamw|muon|sgd|lamb", help="muon needs the fewest steps")  # fmt: skip
     flag("--lr", "--learning-rate", type=amount, help="peak learning rate; the default suits the model and optimizer")
-    flag("--resume", "--resume-training-from-checkpoint", type=boolean, help="go on from --out-dir's newest checkpoint")
+    flag("--resume", type=boolean, help="go on from --out-dir's newest checkpoint")
     flag("--eval-only", type=boolean, help="write one val_loss row for --model on --val-data, and stop")
     flag("--prompt", help="generate from --model, and stop")
     flag("--seed", type=number(int, 0, 2**63), default=1234, help="for first weights, data order and noise")
@@ -223,8 +279,11 @@ def add_shared_flags(parser: Parser) -> None:
     flag("--skip-limit", type=amount, default=0.1, help="stop if more than this share of the samples is unusable")
 
     flag = parser.section("optimizer")
-    flag("--lr-schedule", choices=["constant", "linear", "cosine", "wsd"], default="wsd", help="shape after warm-up")
+    flag("--lr-schedule", "--lr-scheduler-type", choices=["constant", "linear", "cosine", "wsd"], default="wsd",
+         help="shape after warm-up")  # fmt: skip
     flag("--warmup-steps", "--lr-warmup-steps", type=count, help="default: 5%% of the run")
+    flag("--warmup-ratio", "--lr-warmup", type=fraction, help="the same as a share of the run")
+    flag("--lr-decay-steps", type=positive, help="the step at which the schedule ends (default: the last)")
     flag("--decay-fraction", type=fraction, default=0.6, help="wsd: the last part of the run, where the rate falls")
     flag("--min-lr-ratio", type=fraction, default=0.0, help="where the schedule ends, as a share of --lr (default: 0)")
     flag("--weight-decay", type=amount, help="for matrices; vectors never decay")
@@ -250,27 +309,83 @@ def add_shared_flags(parser: Parser) -> None:
          help="of matmuls; auto is bf16 where the hardware has it")  # fmt: skip
     flag("--loss-scaling", type=number(float, 1), help="fp16: a fixed loss scale (default: it adapts)")
     flag("--compile", "--jit-compile", type=boolean, default=None, help="default: on for runs long enough to gain")
-    flag("--shard", choices=["none", "optimizer", "full"], default="none", help="what the ranks split between them")
-    flag("--replication-factor", type=positive, help="copies of the model; with --shard full, each is sharded")
+    flag("--compile-only", type=boolean, help="compile one step into the cache, and stop")
+    flag("--compile-cache-dir", "--executable-cache-dir", type=Path, help="default: torch's own")
+    flag("--kernels", "--custom-ops", type=boolean, default=True, help="false: plain torch in place of our Triton")
     flag("--recompute", "--gradient-checkpointing", "--recompute-checkpoint-every-layer", type=boolean,
          help="redo each block in backward instead of storing its activations")  # fmt: skip
     flag("--recompute-layers", "--recompute-checkpoint-layers", type=count, nargs="+", help="only these blocks, from 0")
     flag("--keep-attention", "--recompute-skip-core-attention", type=boolean, help="recompute all but attention")
+    flag("--keep-attention-layers", "--recompute-num-layers-skip-core-attention", type=count, metavar="N",
+         help="do so in just N blocks, after the fully recomputed ones")  # fmt: skip
+    flag("--offload-optimizer", "--optimizer-state-offchip", type=boolean, help="keep its state in host memory")
     flag("--deterministic", "--use-deter-comp", type=boolean, help="repeat bit for bit on a GPU too, a little slower")
     flag("--allow-tf32", type=boolean, help="let fp32 matmuls use a GPU's tensor cores")
     flag("--num-workers", type=count, default=2, help="threads that prepare batches ahead; 0 for none")
     flag("--pin-memory", type=boolean, default=True, help="copy batches to a GPU without making the host wait")
     flag("--cache-dir", "--cache-root", type=Path, help="for prepared data (default: ~/.cache/plaintrain)")
+    flag("--profile", "--profile-subgraph-seg", type=boolean, help="time the third step by block and by operator")
+
+    flag = parser.section("ranks")
+    flag("--shard", choices=["none", "optimizer", "full"], default="none", help="what the ranks split between them")
+    flag("--replication-factor", type=positive, help="copies of the model; with --shard full, each is sharded")
+    add_team_flags(parser, team)
     flag("--timeout", "--nccl-timeout", type=positive, default=1800, help="seconds to wait for another rank")
+    flag("--plan", type=boolean, help="estimate each layout's memory with no weights and no GPU, and stop")
+    flag("--simulated-nnodes", type=positive, default=1, help="machines to plan for")
+    flag("--simulated-nproc-per-node", type=positive, default=1, help="GPUs in each")
+    flag("--gpu-memory", type=number(float, 1e-6), default=80.0, metavar="GB", help="of each of those")
 
     flag = parser.section("logs and checkpoints")
-    flag("--log-every", "--log-steps", type=positive, default=10, help="steps between rows of metrics.jsonl")
+    flag(
+        "--log-every",
+        "--log-steps",
+        "--logging-steps",
+        type=positive,
+        default=10,
+        help="steps between rows of metrics.jsonl",
+    )
     flag("--eval-every", "--validation-steps", type=count, default=500, help="steps; 0: at the start and end only")
     flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, default=500, help="0: at the end")
+    flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
     flag("--keep-last", "--checkpointing-limit", type=count, default=3, help="checkpoints to keep; 0 keeps all")
+    flag("--sync-every", "--device-iterations", type=positive, default=1, help="rows wait for a multiple of this step")
     flag("--report-to", choices=["plot", "tensorboard", "wandb"], nargs="+", default=[], help="besides metrics.jsonl")
     flag("--tracker-name", default="plaintrain", help="wandb project")
     flag("--sub-tracker-name", help="wandb run name (default: the folder's name)")
+
+    parser.hidden("--enable-half-partials", type=boolean, default=None)
+    parser.hidden("--auto-loss-scaling", type=boolean, default=None)
+    parser.switch("--resume-training-from-checkpoint", true={"resume": True})
+    parser.switch("--replicated-tensor-sharding", true={"shard": "optimizer"})
+    parser.switch("--use-wandb", true={"report_to": ["wandb"]})
+    parser.switch("--bf16", true={"dtype": "bf16"})
+    parser.switch("--fp16", true={"dtype": "fp16"})
+
+
+def add_team_flags(parser: Parser, team: str | None) -> None:
+    flag = parser.section("ranks")
+    if team == "pipeline":
+        flag("--pipeline-stages", "--ipus-per-replica", type=positive, help="ranks that share one copy's blocks")
+        flag("--stage-layers", "--layers-per-ipu", type=count, nargs="+", help="blocks in each stage (default: even)")
+        flag("--virtual-stages", "--virtual-pipeline-model-parallel-size", type=positive, help="stages a rank holds")
+        flag("--profile-stage", type=count, help="whose time --profile records (default: 0)")
+        parser.refuse("--seq-parallel-size", "this model's rows are short enough for one rank; see --pipeline-stages")
+    elif team == "sequence":
+        flag("--seq-parallel-size", type=number(int, -1), help="ranks that share each row's tokens")
+        flag("--seq-parallel-ring-size", type=number(int, -1), help="how many of them form a ring; the rest swap heads")
+        flag("--seq-parallel-ring-type", choices=["zigzag_ring_varlen", "ring_varlen"], default="zigzag_ring_varlen",
+             metavar="X", help="ring_varlen gives later ranks more causal work")  # fmt: skip
+        parser.refuse("--pipeline-stages", "this model's memory goes to long rows, not depth; see --seq-parallel-size")
+
+
+OPTIMIZERS = {  # name: the method of `Optimizer` that does the work
+    "adamw": "adamw", "muon": "muon", "sgd": "sgd", "lamb": "lamb", "adam": "adam", "lambnobiascorrection": "lamb",
+}  # fmt: skip
+
+
+def optimizer_name(text: str) -> str:
+    return re.sub("_torch(_fused)?$", "", text.lower())  # transformers names the implementation too
 
 
 def dtype_name(text: str) -> str:
@@ -290,25 +405,37 @@ def check_shared_flags(args: Args) -> None:
     for report, package in {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}.items():
         if report in args.report_to and not importlib.util.find_spec(package):
             raise UserError(f"--report-to {report} needs a package that is missing: pip install {package}")
+    if args.compile_only and (args.compile is False or args.eval_only or args.prompt is not None):
+        raise UserError("--compile-only compiles a training step; leave out --compile false, --eval-only and --prompt")
+    args.compile = args.compile_only or args.compile
+    args.plan |= "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given
     args.training = not args.eval_only and args.prompt is None
+    if args.plan and not args.training:
+        raise UserError("--plan is for training; leave out --eval-only and --prompt")
     args.cache_dir = args.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plaintrain")
     training_only = "steps epochs grad_accum optimizer lr lr_schedule warmup_steps weight_decay grad_clip beta1 resume "
     training_only += "recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last "
-    training_only += "min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling"
-    for applies, reason, names in [
-        (args.training, "when nothing is trained", training_only),
+    training_only += "min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling "
+    training_only += "warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs"
+    warn_unused(
+        args,
+        (args.training, "when nothing is trained", f"{training_only} sync_every"),
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
         (not args.val_data, "with --val-data", "val_fraction"),
         (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
         (args.optimizer != "sgd", "with --optimizer sgd", "beta2 eps"),
         (args.lr_schedule == "wsd", "without --lr-schedule wsd", "decay_fraction"),
         (args.lr_schedule != "constant", "with --lr-schedule constant", "min_lr_ratio"),
+        (args.warmup_steps is None, "with --warmup-steps", "warmup_ratio"),
         (args.lr_scale_modules, "without --lr-scale-modules", "lr_mult"),
         ("lr_mult" in args.given, "without --lr-mult", "lr_scale_modules"),
         ("wandb" in args.report_to, "without --report-to wandb", "tracker_name sub_tracker_name"),
-    ]:
-        if not applies:
-            unused(args, reason, *names.split())
+        (args.plan, "without --plan", "gpu_memory"),
+        (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile"),
+        (not args.compile_only, "with --compile-only", "out_dir steps epochs resume"),
+        (args.compile is not False, "with --compile false", "compile_cache_dir"),
+        (args.profile, "without --profile", "profile_stage"),
+    )
 
 
 def fill_defaults(args: Args, **defaults: Any) -> None:
@@ -317,6 +444,63 @@ def fill_defaults(args: Args, **defaults: Any) -> None:
 
 
 # ---- Ranks -----------------------------------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass(eq=False)
+class Team:
+    """Some ranks that pass tensors to each other. Without `hosts` it only rehearses, as --plan does: nothing moves."""
+
+    ranks: Sequence[int] = (0,)
+    me: int = 0  # this rank's place among them
+    group: Any = None  # for tensors; to torch, None means all ranks
+    hosts: Any = None  # for Python values
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.hosts is not None:
+            comm.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def send(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
+        """Start sending sent[i] rows of x to member i. Call the result to wait for the received[i] rows from each."""
+        arrivals = x.new_empty(sum(received), *x.shape[1:])
+        if self.hosts is None:
+            return lambda: arrivals
+        transfer: Any = comm.all_to_all_single(arrivals, x.contiguous(), received, sent, self.group, async_op=True)
+        return lambda: (transfer.wait(), arrivals)[1]
+
+    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send and wait. Gradients go back the way that the rows came."""
+        return x if self.size == 1 else _Exchange.apply(x, self, sent, received)
+
+    def concat(self, x: Tensor) -> Tensor:
+        """Every member's rows, in order, on every member."""
+        if self.size == 1:
+            return x
+        return self.exchange(torch.cat([x] * self.size), [len(x)] * self.size, self.gather(len(x)))
+
+    def spread(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """function(x), where it treats each row on its own, with all members' rows evened out for the work."""
+        have = np.cumsum([0, *self.gather(len(x))])  # with all rows end to end, member i has have[i] to have[i + 1]
+        want = np.arange(self.size + 1) * have[-1] // self.size
+        moves = (np.minimum(have[1:, None], want[1:]) - np.maximum(have[:-1, None], want[:-1])).clip(0)  # (from, to)
+        out, back = moves[self.me].tolist(), moves[:, self.me].tolist()
+        return self.exchange(function(self.exchange(x, out, back)), back, out)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, team: Team, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        ctx.team, ctx.sizes = team, (received, sent)
+        return team.send(x, sent, received)()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        return ctx.team.send(grad, *ctx.sizes)(), None, None, None
 
 
 @dataclasses.dataclass
@@ -328,6 +512,34 @@ class Mesh:
     pin_memory: bool = True
     hosts: Any = None  # a gloo group: hosts agree through it without waiting for their GPUs
     shards: DeviceMesh | None = None  # (copies, shards) under --shard full
+    everyone: Team = dataclasses.field(default_factory=Team)
+    team: Team = dataclasses.field(default_factory=Team)  # the neighbouring ranks that work on the same samples
+    ring: Team = dataclasses.field(default_factory=Team)  # where they share a sequence, the team is a grid of
+    ulysses: Team = dataclasses.field(default_factory=Team)  # ring.size rows and ulysses.size columns
+    zigzag: bool = True
+    homes: dict[str, Team] = dataclasses.field(default_factory=dict)  # in a pipeline: who holds each parameter
+
+    @property
+    def teams(self) -> int:
+        return self.size // self.team.size
+
+    @property
+    def team_number(self) -> int:
+        return self.rank // self.team.size
+
+    def home(self, name: str) -> Team:
+        return self.homes.get(name) or Team(range(self.size), self.rank)
+
+    def holds(self, name: str) -> bool:
+        return self.rank in self.home(name).ranks
+
+    def whole(self, name: str, parameter: Tensor) -> Tensor:
+        """All of a parameter, from whichever shards or stage hold it. Every rank must ask."""
+        if name not in self.homes:
+            return whole(parameter)
+        value = parameter.detach() if self.holds(name) else torch.empty_like(parameter, device=self.device)
+        comm.broadcast(value, self.homes[name].ranks[0])
+        return value
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
@@ -337,6 +549,10 @@ class Mesh:
         if self.size > 1:
             comm.all_reduce(total, group=self.hosts)
         return total.item()
+
+    def sum_teams(self, value: float) -> float:
+        """Add up something that all members of a team know, such as the size of their batch."""
+        return self.sum(value * (self.team.me == 0))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -372,46 +588,132 @@ class Mesh:
 
 def setup(args: Args) -> Mesh:
     """Join the other ranks, if torchrun started any, and set this process up for speed."""
+    if args.plan:  # the machine that it is planned for is not this one
+        return Mesh(dtype=DTYPES.get(args.dtype, torch.bfloat16))
     mesh = Mesh(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), pin_memory=args.pin_memory)
-    if torch.cuda.is_available():
-        mesh.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (cards := torch.cuda.device_count()):
-            raise UserError(f"there are more ranks than GPUs; use --nproc-per-node {cards}")
-        torch.cuda.set_device(mesh.device)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.allow_tf32
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        unused(args, "without a GPU", "allow_tf32", "pin_memory")
-        keep_freed_memory()
-        has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    mesh.dtype = DTYPES.get(args.dtype, torch.bfloat16 if has_bf16 else torch.float32)
-    if mesh.dtype != torch.float16:
-        unused(args, "without --dtype fp16", "loss_scaling")
-    if args.deterministic:
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        _cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-        torch.use_deterministic_algorithms(True)
-
-    copies = args.replication_factor or (1 if args.shard == "full" else mesh.size)
-    if mesh.size % copies or (args.shard != "full" and copies != mesh.size):
-        raise UserError(f"--replication-factor must be the {mesh.size} ranks or, with --shard full, divide them")
+    choose_device(args, mesh)
+    set_switches(args, mesh)
+    team, ring, copies = check_layout(args, mesh.size)
     if mesh.size == 1:
         unused(args, "on one rank", "shard", "timeout")
         return mesh
     timeout = timedelta(seconds=args.timeout)
     if not comm.is_initialized():
-        store, *_ = next(comm.rendezvous("env://", timeout=timeout))
-        # After a restart torchrun's store still holds the addresses of the ranks that died.
-        store = comm.PrefixStore("attempt" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-        backend = "nccl" if mesh.device.type == "cuda" else "gloo"
-        comm.init_process_group(backend, store=store, rank=mesh.rank, world_size=mesh.size, timeout=timeout)
-        # Not after an error: the others may be inside a collective, and leaving it would hang or bury our message.
-        _cleanup.push(lambda kind, *_: comm.destroy_process_group() if kind in (None, SystemExit) else None)
-    mesh.hosts = comm.new_group(backend="gloo", timeout=timeout)
+        join(mesh, timeout)
+    mesh.hosts, ranks = comm.new_group(backend="gloo", timeout=timeout), np.arange(mesh.size)
+    mesh.everyone = Team(range(mesh.size), mesh.rank, comm.new_group(timeout=timeout), mesh.hosts)
+    mesh.team = my_team(ranks.reshape(-1, team), mesh, timeout)
+    if sequence_size(args) > 1:  # ranks that swap heads send most, so they are the closest neighbours
+        mesh.ulysses = my_team(ranks.reshape(-1, team // ring), mesh, timeout)
+        mesh.ring = my_team(rearrange(ranks, "(n ring u) -> (n u) ring", ring=ring, u=team // ring), mesh, timeout)
+        mesh.zigzag = args.seq_parallel_ring_type == "zigzag_ring_varlen"
     if args.shard == "full":
         grid = copies, mesh.size // copies
         mesh.shards = init_device_mesh(mesh.device.type, grid, mesh_dim_names=("copy", "shard"))
+        for name in "copy", "shard":  # they were made with torch's own timeout
+            comm.distributed_c10d._set_pg_timeout(timeout, mesh.shards.get_group(name))
     return mesh
+
+
+def choose_device(args: Args, mesh: Mesh) -> None:
+    if torch.cuda.is_available():
+        mesh.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (cards := torch.cuda.device_count()):
+            raise UserError(f"there are more ranks than GPUs; use --nproc-per-node {cards}")
+        torch.cuda.set_device(mesh.device)
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels disable_flash_attn2"
+        unused(args, "without a GPU", *gpu_only.split())
+        keep_freed_memory()
+        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    mesh.dtype = DTYPES.get(args.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+
+
+def set_switches(args: Args, mesh: Mesh) -> None:
+    """Settings of the whole process."""
+    matmul = torch.backends.cuda.matmul
+    if mesh.device.type == "cuda":
+        matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.allow_tf32
+    if args.enable_half_partials is not None:
+        matmul.allow_fp16_reduced_precision_reduction = args.enable_half_partials
+        matmul.allow_bf16_reduced_precision_reduction = args.enable_half_partials
+    if mesh.dtype != torch.float16:
+        unused(args, "without --dtype fp16", "loss_scaling", "auto_loss_scaling")
+    if args.deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        _cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        torch.use_deterministic_algorithms(True)
+    if args.compile_cache_dir:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(args.compile_cache_dir.resolve())
+    kernels.switched_off = {"attention"} if getattr(args, "disable_flash_attn2", None) else set()
+    kernels.switched_off |= set() if args.kernels else {"attention", "cross_entropy", "gram"}
+
+
+def sequence_size(args: Args) -> int:
+    """Ranks that share a row. Upstream writes -1 for none, and a ring on its own is the whole team."""
+    size, ring = (max(1, getattr(args, name, None) or 1) for name in ("seq_parallel_size", "seq_parallel_ring_size"))
+    return size if size > 1 else ring
+
+
+def check_layout(args: Args, ranks: int) -> tuple[int, int, int]:
+    """The size of a team, the size of its ring, and the number of copies of the model."""
+    stages, ring = getattr(args, "pipeline_stages", None) or 1, max(1, getattr(args, "seq_parallel_ring_size", 1) or 1)
+    team, flag = (stages, "--pipeline-stages") if stages > 1 else (sequence_size(args), "--seq-parallel-size")
+    if ranks % team:
+        raise UserError(f"{flag} {team} must divide the {ranks} ranks; start it with torchrun --nproc-per-node {team}")
+    if team % ring:
+        raise UserError(f"--seq-parallel-ring-size {ring} must divide --seq-parallel-size {team}")
+    if ring == 1:
+        unused(args, "without --seq-parallel-ring-size", "seq_parallel_ring_type")
+    if stages > 1 and args.shard == "full":
+        reason = "it would gather every block again for each of the many micro-batches that keep a pipeline full"
+        raise UserError(f"--shard full does not go with --pipeline-stages: {reason}; use --shard optimizer")
+    copies = args.replication_factor or (1 if args.shard == "full" else ranks // stages)
+    if ranks % copies or (args.shard != "full" and copies != ranks // stages):
+        raise UserError(f"--replication-factor must be {ranks // stages} here or, with --shard full, divide the ranks")
+    return team, ring, copies
+
+
+def join(mesh: Mesh, timeout: timedelta) -> None:
+    store, *_ = next(comm.rendezvous("env://", timeout=timeout))
+    # After a restart torchrun's store still holds the addresses of the ranks that died.
+    store = comm.PrefixStore(name_this_attempt(store, mesh, timeout), store)
+    backend = "nccl" if mesh.device.type == "cuda" else "gloo"
+    comm.init_process_group(backend, store=store, rank=mesh.rank, world_size=mesh.size, timeout=timeout)
+    # Not after an error: the others may be inside a collective, and leaving it would hang or bury our message.
+    _cleanup.push(lambda kind, *_: comm.destroy_process_group() if kind in (None, SystemExit) else None)
+
+
+def name_this_attempt(store: Any, mesh: Mesh, timeout: timedelta) -> str:
+    """A name that only the ranks now alive know. torchrun's count of restarts will not do: each machine has its own."""
+    mine, deadline = os.urandom(8).hex(), time.monotonic() + timeout.total_seconds()
+    if mesh.rank > 0:
+        store.set(f"asker/{mesh.rank}", mine)
+        name = store.get(f"answer/{mine}").decode()
+        store.add(f"told/{name}", 1)
+        return name
+    while store.add(f"told/{mine}", 0) < mesh.size - 1:  # at first, some of those who asked may be the dead
+        if time.monotonic() > deadline:
+            raise UserError(f"not all {mesh.size} ranks arrived within --timeout {timeout.total_seconds():.0f}")
+        for rank in range(1, mesh.size):
+            store.set(f"answer/{store.get(f'asker/{rank}').decode()}", mine)
+        time.sleep(0.01)
+    return mine
+
+
+def new_team(ranks: Sequence[int], mesh: Mesh, timeout: timedelta) -> Team:
+    """Every rank must call, members or not."""
+    groups = [comm.new_group(list(ranks), timeout, backend) for backend in (None, "gloo")]
+    return Team(ranks, ranks.index(mesh.rank) if mesh.rank in ranks else -1, *groups)
+
+
+def my_team(rows: np.ndarray, mesh: Mesh, timeout: timedelta) -> Team:
+    """Make a team of each row of ranks, and return the one that this rank is in."""
+    if rows.shape[1] == 1:
+        return Team([mesh.rank])
+    teams = [new_team(row, mesh, timeout) for row in rows.tolist()]
+    return next(team for team in teams if team.me >= 0)
 
 
 def keep_freed_memory() -> None:
@@ -528,6 +830,44 @@ def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
             yield where, value
 
 
+class ArraysOnly(pickle.Unpickler):
+    """A pickle may call whatever it can name. This one can name only what rebuilds numpy arrays and numbers."""
+
+    class Array(np.ndarray):
+        def __setstate__(self, state: Any) -> None:
+            if math.prod(state[1]) > len(state[4]):  # numpy would make room for the claim before looking
+                raise UserError(f"an array claims the shape {state[1]}, which is more than it holds")
+            super().__setstate__(state)
+
+    @staticmethod
+    def array_from_bytes(data: bytes, dtype: np.dtype, shape: tuple, order: Any) -> np.ndarray:
+        return np.frombuffer(data, dtype).reshape(shape, order=order)
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            "numpy.ndarray": "ndarray",  # only ever passed along; the real class can be made to read any address
+            "numpy.dtype": np.dtype,
+            "numpy.core.multiarray._reconstruct": lambda *_: self.Array(0),
+            "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
+            "numpy.core.numeric._frombuffer": self.array_from_bytes,
+        }
+        if (key := f"{module.replace('._core', '.core')}.{name}") not in allowed:
+            raise UserError(f"it names {module}.{name}, which could run code; only plain data and arrays are read")
+        return allowed[key]
+
+
+def unpickle(data: bytes, where: object) -> Any:
+    """Plain data and numpy arrays. A dry run comes first, since the real reader believes any size it is told."""
+    stream = io.BytesIO(data)
+    try:
+        for operation, argument, _ in pickletools.genops(stream):
+            if operation.name.endswith(("PUT", "FRAME")) and argument > len(data):  # type: ignore[operator]
+                raise ValueError(f"it claims a size of {argument}")
+        return ArraysOnly(stream := io.BytesIO(data)).load()
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise UserError(f"{where}, byte {stream.tell()}: cannot be read as a pickle ({error})") from error
+
+
 class Skips:
     """Bad samples among good ones are named and counted. Past `limit`, a share of all samples, the run stops."""
 
@@ -587,8 +927,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def cached(path: Path, key: str, build: Callable[[Path], dict]) -> Iterator[dict]:
-    """Yield the notes that `build(file)` returned when it made `path`, building again only if `key` has changed.
+def cached(
+    path: Path, key: str, build: Callable[[Path], dict], is_stale: Callable[[dict], bool] = lambda notes: False
+) -> Iterator[dict]:
+    """Yield the notes that `build(file)` returned when it made `path`, building again if `key` has changed.
 
     Ranks and runs that share the folder take turns, so one builds and the rest reuse. Open the file in the block.
     """
@@ -601,7 +943,7 @@ def cached(path: Path, key: str, build: Callable[[Path], dict]) -> Iterator[dict
         except ValueError:  # new, or cut short
             notes = {}
         found = notes.get("format_version"), notes.get("key"), notes.get("bytes")
-        if not path.exists() or found != (FORMAT_VERSION, key, path.stat().st_size):
+        if not path.exists() or found != (FORMAT_VERSION, key, path.stat().st_size) or is_stale(notes):
             file.truncate(0)
             with atomic(path) as partial:
                 notes = build(partial)
@@ -832,11 +1174,18 @@ def read_weights(folder: Path | None) -> Weights:
     return dict(zip(names, weights.values(), strict=True))
 
 
+def stored_flags(folder: Path) -> dict:
+    """The flags that a checkpoint was made with; none if it is not one of ours, or is damaged."""
+    try:
+        return dict(read_json(folder / "trainer_state.json")["flags"])
+    except (UserError, OSError, LookupError, TypeError, ValueError):
+        return {}
+
+
 def remember_flags(args: Args, folder: Path, *names: str) -> None:
     """A checkpoint is best used as it was trained: these flags default to the values it was made with."""
-    if (path := folder / "trainer_state.json").exists():
-        stored = read_json(path).get("flags", {})
-        vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
+    stored = stored_flags(folder)
+    vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
 
 
 def load_weights(
@@ -846,8 +1195,13 @@ def load_weights(
 
     A tensor that `weights` lacks comes from `fresh(name, shape, generator)`, so first weights do not depend on ranks.
     """
-    model.to_empty(device=mesh.device)
+    for layer in {name.rpartition(".")[0] for name in mesh.homes if mesh.holds(name)}:
+        model.get_submodule(layer).to_empty(device=mesh.device, recurse=False)  # other stages' layers stay on meta
+    if not mesh.homes:
+        model.to_empty(device=mesh.device)
     for name, parameter in model.named_parameters():
+        if not mesh.holds(name):
+            continue
         value = stored_value(model, name, weights)
         if value is None and (make := first_adapter_value if ".lora_" in name else fresh):
             value = make(name, parameter.shape, generator(seed, name))
@@ -882,13 +1236,18 @@ def first_adapter_value(name: str, shape: Sequence[int], generator: torch.Genera
     return (2 * torch.rand(shape, generator=generator) - 1) / math.prod(shape[1:]) ** 0.5
 
 
+def my_rows(value: Tensor, like: Tensor) -> Tensor:
+    """The part of a whole tensor that this rank would hold, were it sharded `like` that one."""
+    if not isinstance(like, DTensor):
+        return value
+    rows = -(-len(value) // like.device_mesh.size(1))
+    return value[rows * like.device_mesh.get_local_rank("shard") :][:rows]
+
+
 @torch.no_grad()
 def assign(target: Tensor, value: Tensor) -> None:
-    """Copy a whole tensor into one that may be sharded by rows."""
-    if isinstance(target, DTensor):
-        rows = -(-len(value) // target.device_mesh.size(1))
-        value = value[rows * target.device_mesh.get_local_rank("shard") :][:rows]
-    local(target).copy_(value)
+    """Copy a whole tensor into one that may be sharded."""
+    local(target).copy_(my_rows(value, target))
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -903,21 +1262,22 @@ def trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in parameters(model).items() if parameter.requires_grad}
 
 
-def save_model(folder: Path, model: nn.Module, config: dict, adapter: dict | None, frozen: Weights) -> None:
+def save_model(
+    folder: Path, model: nn.Module, config: dict, adapter: dict | None, frozen: Weights, mesh: Mesh | None = None
+) -> None:
     """Write the weights as transformers would or, with an `adapter` config, as peft would. Every rank must call.
 
     What did not train is copied from `frozen`, the files it came from, since the model may hold it rounded.
     """
-    if adapter:
-        kept = {name: x for name, x in parameters(model).items() if in_adapter(name, adapter)}
-        tensors = {"base_model.model." + peft_name(model, name): x for name, x in kept.items()}
-        write_tensors(folder / "adapter_model.safetensors", tensors)
-    else:
-        named = parameters(model)
-        shapes = {name: torch.empty(x.shape, device="meta") for name, x in named.items()}
-        write_tensors(
-            folder / "model.safetensors", shapes, lambda n: whole(named[n]) if named[n].requires_grad else frozen[n]()
-        )
+    named = {name: x for name, x in parameters(model).items() if not adapter or in_adapter(name, adapter)}
+    ours = {"base_model.model." + peft_name(model, name) if adapter else name: name for name in named}
+
+    def fetch(published: str) -> Tensor:
+        name, x = ours[published], named[ours[published]]
+        return frozen[name]() if name in frozen and not x.requires_grad else (mesh or Mesh()).whole(name, x)
+
+    shapes = {published: torch.empty(named[name].shape, device="meta") for published, name in ours.items()}
+    write_tensors(folder / ("adapter_model.safetensors" if adapter else "model.safetensors"), shapes, fetch)
     if is_first_rank():
         write_json(folder / ("adapter_config.json" if adapter else "config.json"), adapter or config)
 
@@ -1014,29 +1374,43 @@ def prepare(
     """Recompute, compile and shard each block, in that order. Parameter names stay as they are.
 
     `flops` is the work of the whole run, which tells whether compiling will pay for itself.
-    `apart` are frozen parameters that every rank keeps whole.
+    `apart` are parameters that every rank keeps whole.
     """
     for parameter in model.parameters():
         if not parameter.requires_grad and parameter.dtype == torch.float32 and parameter.ndim > 1:
             parameter.data = parameter.data.to(mesh.dtype)  # autocast would only round it again at every use
-    chosen = args.recompute_layers or (range(len(blocks)) if args.recompute or args.keep_attention else [])
-    if max(chosen, default=0) >= len(blocks):
-        raise UserError(f"--recompute-layers {max(chosen)}: the blocks are numbered 0 to {len(blocks) - 1}")
-    compiled = should_compile(args, mesh, flops)
+    chosen, compiled = blocks_to_recompute(args, len(blocks)), should_compile(args, mesh, flops)
     for index, block in enumerate(blocks):
         if index in chosen:
-            block.forward = recomputed(block.forward, args.keep_attention)
+            block.forward = recomputed(block.forward, keep_attention=chosen[index])
         if compiled:  # a block at a time: the blocks are alike, so one compilation serves them all
             block.forward = torch.compile(block.forward)
+        if args.profile:
+            block.forward = torch.profiler.record_function(f"block {index}")(block.forward)
     if mesh.shards:
         policy = MixedPrecisionPolicy(mesh.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         unsharded = set(apart)
         if torch.__version__ < "2.13":  # older FSDP cannot shard integers, such as quantised weights
             unsharded |= {parameter for parameter in model.parameters() if not parameter.is_floating_point()}
-        for module in [*blocks, model]:
+        for module in [*(block for block in blocks if set(block.parameters()) - unsharded), model]:
             sharded = fully_shard(module, mesh=mesh.shards, mp_policy=policy, ignored_params=unsharded)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+
+
+def blocks_to_recompute(args: Args, blocks: int) -> dict[int, bool]:
+    """For each block that is recomputed, whether it keeps its attention."""
+    if kept := args.keep_attention_layers:
+        full = args.recompute_layers or range(blocks - kept if args.recompute else 0)
+        start = max(full, default=-1) + 1
+        chosen = dict.fromkeys(full, False) | dict.fromkeys(range(start, start + kept), True)
+    else:
+        every = range(blocks) if args.recompute or args.keep_attention else []
+        chosen = dict.fromkeys(args.recompute_layers or every, args.keep_attention)
+    if (last := max(chosen, default=0)) >= blocks:
+        flag = "--keep-attention-layers" if kept else "--recompute-layers"
+        raise UserError(f"{flag} reaches block {last}, but the blocks are numbered 0 to {blocks - 1}")
+    return chosen
 
 
 def should_compile(args: Args, mesh: Mesh, flops: float) -> bool:
@@ -1076,27 +1450,259 @@ def inference(model: nn.Module, mesh: Mesh) -> Iterator[None]:
     model.train(was_training)
 
 
+# ---- Long rows -------------------------------------------------------------------------------------------------------
+# Each member of a team keeps some of a row's tokens. Only attention looks at other tokens, so only it must talk:
+#   Ulysses (arXiv 2309.14509)  swap "my tokens, all heads" for "all tokens, my heads", attend, and swap back
+#   ring (arXiv 2310.01889)     keep the queries, pass keys and values round, and merge the partial results
+# The two combine: Ulysses within each row of the team's grid, and a ring down each column.
+
+
+def split_row(offsets: Sequence[int], causal: bool, mesh: Mesh) -> Split:
+    """Share out a row whose samples start at these `offsets`; the last is the row's length."""
+    lengths, R = np.diff(offsets), mesh.ring.size
+    into_sample = (np.arange(offsets[-1]) + 0.5 - np.repeat(offsets[:-1], lengths)) / np.repeat(lengths, lengths)
+    piece = (into_sample * 2 * R).astype(int)
+    # Late tokens see more keys. Zigzag gives each rank an early and a late piece of every sample, to even the work.
+    holder = np.minimum(piece, 2 * R - 1 - piece) if mesh.zigzag and causal else piece // 2
+    places = [part for r in range(R) for part in np.array_split(np.flatnonzero(holder == r), mesh.ulysses.size)]
+    return Split(places, offsets, causal, mesh)
+
+
+class Split:
+    """Who has which tokens of a row. Shares may be uneven, so nothing is padded."""
+
+    def __init__(self, places: list[np.ndarray], offsets: Sequence[int], causal: bool, mesh: Mesh) -> None:
+        self.places, self.offsets, self.causal, self.mesh = places, offsets, causal, mesh
+        self.mine, U = places[mesh.team.me], mesh.ulysses.size
+        self.sizes = [len(part) for part in places[mesh.ring.me * U :][:U]]  # of the ranks that swap heads with me
+        self.cu_seqlens = self.put(offsets).int() if len(offsets) > 2 else None
+        self.held = [np.concatenate(places[r * U :][:U]) for r in range(mesh.ring.size)]  # once heads are swapped
+
+    @functools.cached_property
+    def ranges(self) -> list[list[Tensor]]:
+        """The mask, for each ring rank's keys. Places rise, so there too a query sees one unbroken range of keys."""
+        T, held = self.offsets[-1], [self.put(places).int() for places in self.held]
+        bounds = [
+            x[held[self.mesh.ring.me]] for x in kernels.key_ranges(T, T, self.causal, self.cu_seqlens, held[0].device)
+        ]
+        return [[torch.searchsorted(keys, bound, out_int32=True) for bound in bounds] for keys in held]
+
+    def put(self, places: Any) -> Tensor:
+        return torch.as_tensor(places).to(self.mesh.device, non_blocking=True)
+
+    def take(self, x: Tensor, start: int = 0) -> Tensor:
+        """My tokens of x (B, tokens, ...), which is the stretch of the row from `start` on."""
+        return x[:, self.put(self.mine[(self.mine >= start) & (self.mine < start + x.shape[1])] - start)]
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The whole row (B, tokens, ...) from everyone's share."""
+        order = self.put(np.concatenate(self.places).argsort())
+        return self.mesh.team.concat(x.transpose(0, 1))[order].transpose(0, 1)
+
+    def among(self, places: np.ndarray) -> Split:
+        """Who has which of just these tokens, which are numbered anew from 0."""
+        shares = [np.flatnonzero(np.isin(places, part)) for part in self.places]
+        return Split(shares, [0, len(places)], self.causal, self.mesh)
+
+    @torch.compiler.disable
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """A `kernels.Attend` for my tokens, over everyone's."""
+        team, U, (_, T, H, _) = self.mesh.ulysses, self.mesh.ulysses.size, q.shape
+        q, k, v = (x.to(kernels.compute_dtype(v)) for x in (q, k, v))
+        if k.shape[2] % U:  # such as 9 heads on 3 KV heads: give each its own KV head, and add empty ones
+            k, v = (x.repeat_interleave(H // x.shape[2], dim=2) for x in (k, v))
+            q, k, v = (nn.functional.pad(x, (0, 0, 0, -H % U)) for x in (q, k, v))
+        by_head = [rearrange(x, "b t (u h) d -> (u t) b h d", u=U) for x in (q, k, v)]
+        q, k, v = (team.exchange(x, [T] * U, self.sizes).transpose(0, 1) for x in by_head)  # (B, all tokens, H / U, D)
+        if self.mesh.ring.size > 1:
+            out = _RingAttention.apply(q, k, v, self)
+        else:
+            out = kernels.attention(q, k, v, causal=self.causal, cu_seqlens=self.cu_seqlens)
+        out = team.exchange(out.transpose(0, 1), self.sizes, [T] * U)
+        return rearrange(out, "(u t) b h d -> b t (u h) d", u=U)[:, :, :H]
+
+    def pass_on(self, x: Tensor, origin: int) -> Callable[[], Tensor]:
+        """Hand rank `origin`'s rows to the next rank of the ring, and get those of the rank before `origin`."""
+        ring = self.mesh.ring
+        sent, received = [0] * ring.size, [0] * ring.size
+        sent[(ring.me + 1) % ring.size], received[ring.me - 1] = len(x), len(self.held[origin - 1])
+        return ring.send(x, sent, received)
+
+    def circle(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yield each rank's (number, keys, values), mine first. The next ones travel while these are in use."""
+        ring, kv = self.mesh.ring, rearrange([k, v], "n b t h d -> t n b h d")
+        for turn in range(ring.size):
+            origin = (ring.me - turn) % ring.size
+            arrival = self.pass_on(kv, origin) if turn < ring.size - 1 else None
+            yield origin, kv[:, 0].transpose(0, 1), kv[:, 1].transpose(0, 1)
+            kv = arrival() if arrival else kv
+
+
+class _RingAttention(torch.autograd.Function):
+    """Autograd would keep every rank's keys for backward. Here they go round a second time instead."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, split: Split) -> Tensor:
+        ctx.split, ctx.backend = split, kernels.allowed("auto", "attention")
+        out = torch.zeros_like(q, dtype=torch.float32)
+        lse = torch.full_like(out[..., 0].mT, -1e30)  # (B, H, T)
+        for origin, keys, values in split.circle(k, v):
+            if q.numel() and keys.numel():
+                part, part_lse = kernels.ranged_attention(q, keys, values, *split.ranges[origin], ctx.backend)
+                share = (part_lse - lse).sigmoid()  # of the softmax's sum so far, the share that these keys have
+                out, lse = out.lerp(part.float(), share.mT[..., None]), lse.logaddexp(part_lse)
+        ctx.save_for_backward(q, k, v, out := out.to(q.dtype), lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple:
+        (q, k, v, out, lse), split = ctx.saved_tensors, ctx.split
+        per_query = dout, lse, (dout.float() * out).sum(-1).mT
+        dq, dkv = torch.zeros_like(q, dtype=torch.float32), lse.new_zeros(k.shape[1], 2, len(k), *k.shape[2:])
+        for origin, keys, values in split.circle(k, v):
+            if q.numel() and keys.numel():
+                grads = kernels.ranged_attention_grads(q, keys, values, *split.ranges[origin], *per_query, ctx.backend)
+                dq += grads[0]
+                dkv += rearrange(list(grads[1:]), "n b t h d -> t n b h d")
+            dkv = split.pass_on(dkv, origin)()  # it follows its keys, and after the last turn it is home
+        return dq, dkv[:, 0].transpose(0, 1), dkv[:, 1].transpose(0, 1), None
+
+
+# ---- Pipelines -------------------------------------------------------------------------------------------------------
+# The model is cut into stages, and stage j lives on member j mod size of each team. The model's part is to take
+# `stage` and `x`: it embeds if the stage is the first, starts from x if not, and returns x unless it is the last.
+
+
+class Stage(NamedTuple):
+    blocks: range
+    first: bool = True
+    last: bool = True
+
+
+def check_pipeline_flags(args: Args) -> None:
+    """Any two of --pipeline-stages, --virtual-stages and the length of --stage-layers give the third."""
+    listed = len(args.stage_layers or [])
+    fill_defaults(args, pipeline_stages=max(1, listed // (args.virtual_stages or 1)))
+    fill_defaults(args, virtual_stages=max(1, listed // args.pipeline_stages))
+    if listed > 1 and listed != args.pipeline_stages * args.virtual_stages:
+        wanted = f"{args.pipeline_stages} ranks x {args.virtual_stages} virtual stages"
+        raise UserError(f"--stage-layers (--layers-per-ipu) lists {listed} stages, but there are {wanted}")
+    if args.virtual_stages > 1 and args.pipeline_stages == 1:
+        raise UserError("--virtual-stages interleaves the stages of several ranks; add --pipeline-stages 2")
+    if (args.profile_stage or 0) >= args.pipeline_stages:
+        raise UserError(f"--profile-stage: the pipeline's ranks are numbered 0 to {args.pipeline_stages - 1}")
+
+
+def plan_stages(args: Args, blocks: int) -> list[Stage]:
+    """By default as even as can be, with the fewest blocks last, where the head is."""
+    count = args.pipeline_stages * args.virtual_stages
+    sizes = args.stage_layers or [len(part) for part in np.array_split(range(blocks), count)]
+    sizes = sizes * count if len(sizes) == 1 else sizes
+    if sum(sizes) != blocks:
+        raise UserError(f"--stage-layers (--layers-per-ipu) adds up to {sum(sizes)} blocks; the model has {blocks}")
+    starts = [0, *itertools.accumulate(sizes)]
+    return [Stage(range(starts[j], starts[j + 1]), j == 0, j == count - 1) for j in range(count)]
+
+
+def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
+    """Note who holds each parameter. A tied weight is among both of the model's `ends`, so two stages hold it."""
+    members: dict[Tensor, set[int]] = {}
+    for number, stage in enumerate(plan_stages(args, len(model.blocks))):
+        layers = [*model.ends[0] * stage.first, *(model.blocks[i] for i in stage.blocks), *model.ends[1] * stage.last]
+        for parameter in nn.ModuleList(layers).parameters():
+            members.setdefault(parameter, set()).add(number % mesh.team.size)
+
+    @functools.cache
+    def team_of(*places: int) -> Team:
+        ranks = [rank for rank in range(mesh.size) if rank % mesh.team.size in places]
+        return new_team(ranks, mesh, timedelta(seconds=args.timeout))
+
+    if mesh.team.size > 1:
+        mesh.homes = {name: team_of(*sorted(members[parameter])) for name, parameter in model.named_parameters()}
+
+
+def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[int], mesh: Mesh) -> Tensor | None:
+    """Forward only: `run(stage=, x=)` for each stage in turn, where x has this shape. The last rank gets the result."""
+    team = mesh.team
+    x: Any = None
+    for stage in stages[team.me :: team.size]:
+        if not stage.first:
+            comm.recv(x := torch.empty(shape, device=mesh.device), team.ranks[team.me - 1], team.group)
+        x = run(stage=stage, x=x)
+        if not stage.last:
+            comm.send(x.contiguous(), team.ranks[(team.me + 1) % team.size], team.group)
+    return x if team.me == team.size - 1 else None
+
+
+class Pipeline:
+    """Runs a step's micro-batches through the stages, forward and backward, on one of torch's schedules."""
+
+    def __init__(self, model: Any, shape: Sequence[int], args: Args, mesh: Mesh) -> None:
+        """`shape` is that of x between any two stages, for every micro-batch."""
+        from torch.distributed import pipelining
+
+        self.model, self.mesh, ranks, mine = model, mesh, mesh.team.size, []
+        stages = plan_stages(args, len(model.blocks))
+        x, scalar = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, [1]))
+        for number in range(mesh.team.me, len(stages), ranks):
+            module, stage = nn.Module(), stages[number]
+            module.forward = functools.partial(self._forward, stage)
+            examples = scalar.detach() if stage.first else x, scalar if stage.last else x
+            mine.append(
+                pipelining.PipelineStage(module, number, len(stages), mesh.device, *examples, group=mesh.team.group)
+            )
+        options: dict[str, Any] = {"loss_fn": lambda loss, scale: (loss * scale).sum(), "scale_grads": False}
+        if len(mine) == 1 and args.grad_accum >= ranks:  # one forward, one backward: few micro-batches are in flight
+            self.schedule: Any = pipelining.Schedule1F1B(mine[0], args.grad_accum, **options)
+        elif args.grad_accum % ranks == 0:
+            self.schedule = pipelining.ScheduleInterleaved1F1B(mine, args.grad_accum, **options)
+        else:
+            warn(f"the pipeline will often stand idle; make --grad-accum a multiple of {ranks}, such as {4 * ranks}")
+            self.schedule = pipelining.ScheduleLoopedBFS(mine, args.grad_accum, **options)
+
+    def _forward(self, stage: Stage, x: Tensor, number: Tensor) -> Tensor:
+        with self.mesh.autocast():  # every member has the batches, so only their numbers go through the schedule
+            y = self.model(self.mesh.put(self.batches[int(number)]), stage=stage, x=x)
+        if stage.last:
+            self.loss += y.detach()
+        y = y[None] if stage.last else y
+        return y if y.requires_grad else y.detach().requires_grad_()  # a stage may have nothing to train
+
+    def run(self, batches: Sequence[Any], total: float, loss_scale: Tensor) -> Tensor:
+        """Add the gradient of the batches' summed loss over `total`. Returns that loss on the last stage, else 0."""
+        self.batches, self.loss, n = batches, torch.zeros((), device=self.mesh.device), len(batches)
+        start = [torch.zeros(n, device=self.mesh.device)] * (self.mesh.team.me == 0)
+        self.schedule.step(*start, number=torch.arange(n), target=(loss_scale / total).repeat(n))
+        return self.loss / total
+
+
 # ---- Gradients -------------------------------------------------------------------------------------------------------
 
 
 class Gradients:
-    """Adds the ranks' gradients up, bucket by bucket, while backward is still at work on earlier layers.
+    """Adds each gradient up over the ranks that hold it, bucket by bucket, while backward is still at work.
 
-    Under --shard full FSDP does that itself, and only the norm is left to us.
+    For the parameters that it shards, FSDP does that itself, and only the norm is left to us.
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh, bucket_size: int = 2**23) -> None:
-        self.mesh, self.parameters = mesh, list(trained(model).values())
+        named = {name: parameter for name, parameter in trained(model).items() if mesh.holds(name)}
+        self.mesh, self.parameters = mesh, list(named.values())
         self.buckets: list[list[Tensor]] = []
+        self.groups: list[Any] = []  # each bucket's ranks
         self.ready: set[Tensor] = set()
         self.sent: list[Any] = []
         self.last_micro_step = False
-        if mesh.size > 1 and not mesh.shards:
-            for parameter in reversed(self.parameters):  # about the order in which backward reaches them
-                if not self.buckets or sum(p.numel() for p in self.buckets[-1]) >= bucket_size:
+        for name, parameter in reversed(named.items()):  # about the order in which backward reaches them
+            if (home := mesh.home(name)).size > 1 and not isinstance(parameter, DTensor):
+                joins = self.buckets and self.groups[-1] is home.group
+                if not joins or sum(p.numel() for p in self.buckets[-1]) >= bucket_size:
                     self.buckets.append([])
+                    self.groups.append(home.group)
                 self.buckets[-1].append(parameter)
                 parameter.register_post_accumulate_grad_hook(self._on_ready)
+        copies = [p.device_mesh.size(0) if isinstance(p, DTensor) else mesh.home(n).size for n, p in named.items()]
+        self.copies = torch.tensor(copies, device=mesh.device)  # how many ranks hold the very same values
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add this micro-step's gradient. After the `last` one, every rank has the gradient of the global batch."""
@@ -1104,14 +1710,19 @@ class Gradients:
         if loss.requires_grad:  # a micro-batch may touch nothing that trains
             loss.backward()
         if last:
-            for parameter in self.parameters:
-                if parameter.grad is None:  # unused here, but perhaps not on another rank
-                    parameter.grad = torch.zeros_like(parameter)
-                if parameter not in self.ready:
-                    self._on_ready(parameter)
-            for transfer in self.sent:
-                transfer.wait()
-            self.ready, self.sent = set(), []
+            self.finish()
+
+    def finish(self) -> None:
+        """Send what has not gone yet, and wait for all of it."""
+        self.last_micro_step = True
+        for parameter in self.parameters:
+            if parameter.grad is None:  # unused here, but perhaps not on another rank
+                parameter.grad = torch.zeros_like(parameter)
+            if parameter not in self.ready:
+                self._on_ready(parameter)
+        for transfer in self.sent:
+            transfer.wait()
+        self.ready, self.sent, self.last_micro_step = set(), [], False
 
     def _on_ready(self, parameter: Tensor) -> None:
         if self.last_micro_step:
@@ -1121,13 +1732,16 @@ class Gradients:
             flat = torch.cat([grad(p).flatten() for p in bucket])
             for p, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
                 p.grad = part.view_as(p)
-            self.sent.append(comm.all_reduce(flat, async_op=True))
+            self.sent.append(comm.all_reduce(flat, group=self.groups[len(self.sent)], async_op=True))
 
     @torch.no_grad()
     def clip(self, max_norm: float, loss_scale: Tensor) -> Tensor:
         """Undo the loss scale and clip, in one pass. Returns the norm before clipping, still on the device."""
-        grads = [grad(parameter) for parameter in self.parameters]
-        norm = self.mesh.sum_shards(torch.stack(torch._foreach_norm(grads)).square().sum()).sqrt() / loss_scale
+        grads = [grad(parameter) for parameter in self.parameters] or [torch.zeros_like(loss_scale)]
+        squares = torch.stack(torch._foreach_norm(grads)).square()
+        if self.mesh.shards or self.mesh.homes:  # no rank has all of the gradient
+            comm.all_reduce(squares := (squares / self.copies).sum())
+        norm = squares.sum().sqrt() / loss_scale
         shrink = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else 1
         torch._foreach_mul_(grads, shrink / loss_scale)
         return norm
@@ -1143,10 +1757,12 @@ def grad(parameter: Tensor) -> Tensor:
 
 def schedule(step: int, steps: int, args: Args) -> float:
     """The share of the peak learning rate for update `step`, counted from 1."""
-    warmup = steps // 20 if args.warmup_steps is None else args.warmup_steps
+    steps = args.lr_decay_steps or steps
+    warmup = steps // 20 if args.warmup_ratio is None else int(steps * args.warmup_ratio)
+    warmup = warmup if args.warmup_steps is None else args.warmup_steps
     if step <= warmup:
         return step / warmup
-    done = (step - 1 - warmup) / max(1, steps - warmup)
+    done = min(1, (step - 1 - warmup) / max(1, steps - warmup))
     shape = {
         "constant": 1.0,
         "linear": 1 - done,
@@ -1165,11 +1781,11 @@ class Slot:
     lr: float
     decay: float
     owner: int | None = None  # the one rank that keeps its state and updates it; None if each rank does its part
-    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # for this rank's part of the tensor
 
 
 class Optimizer:
-    """All four methods, under every --shard. State goes by parameter name, so a checkpoint fits any layout.
+    """Every method, under every layout. State goes by parameter name, so a checkpoint fits any layout.
 
     A step whose gradient is not finite must change nothing, yet asking would make the host wait for the GPU.
     So `ok`, a 0 or 1 that stays on the device, multiplies every change.
@@ -1182,24 +1798,38 @@ class Optimizer:
         lr = lr or (lambda name: args.lr)
         self.args, self.mesh, self.slots = args, mesh, self._plan(model, blocks, args, lr)
         self.lr = max(map(lr, self.slots))  # the one that is logged
-        if mesh.size > 1 and not mesh.shards:
-            owned = [slot for slot in self.slots.values() if args.shard == "optimizer" or slot.method == "muon"]
-            for slot, owner in zip(owned, balance([slot.parameter.numel() for slot in owned], mesh.size), strict=True):
-                slot.owner = owner
+        self._choose_owners()
         self.groups: dict[tuple, list[Slot]] = {}  # this rank's work; one call updates a whole group
-        for slot in self.slots.values():
-            if slot.owner in (None, mesh.rank):
-                slot.state = {name: torch.zeros_like(slot.parameter) for name in self._state_names(slot)}
-                shape = slot.parameter.shape if slot.method == "muon" else ()
-                self.groups.setdefault((slot.method, slot.lr, slot.decay, shape), []).append(slot)
+        for name, slot in self.slots.items():
+            if mesh.holds(name) and slot.owner in (None, mesh.rank):
+                slot.state = {key: self._zeros(local(slot.parameter)) for key in self._state_names(slot)}
+                shape, sharded = slot.parameter.shape if slot.method == "muon" else (), type(slot.parameter) is DTensor
+                self.groups.setdefault((slot.method, slot.lr, slot.decay, shape, sharded), []).append(slot)
         scale = (args.loss_scaling or 2.0**16) if mesh.dtype == torch.float16 else 1.0
-        self.adaptive = mesh.dtype == torch.float16 and not args.loss_scaling
+        adaptive = not args.loss_scaling if args.auto_loss_scaling is None else args.auto_loss_scaling
+        self.adaptive = mesh.dtype == torch.float16 and adaptive
         self.counters = torch.tensor([0.0, scale, 0.0, 0.0], device=mesh.device)
         self.updates, self.loss_scale, self.good_streak, self.bad_streak = self.counters
 
+    def _choose_owners(self) -> None:
+        """Muon's iteration and, under --shard optimizer, all the work is shared among a parameter's holders."""
+        shared: dict[tuple, list[Slot]] = {}
+        for name, slot in self.slots.items():
+            ranks, wanted = self.mesh.home(name).ranks, self.args.shard == "optimizer" or slot.method == "muon"
+            if wanted and len(ranks) > 1 and not isinstance(slot.parameter, DTensor):
+                shared.setdefault(tuple(ranks), []).append(slot)
+        for ranks, slots in shared.items():
+            for slot, choice in zip(slots, balance([s.parameter.numel() for s in slots], len(ranks)), strict=True):
+                slot.owner = ranks[choice]
+
+    def _zeros(self, like: Tensor) -> Tensor:
+        if self.args.offload_optimizer:
+            return torch.zeros(like.shape, pin_memory=like.is_cuda)
+        return torch.zeros_like(like)
+
     @staticmethod
     def _plan(model: nn.Module, blocks: Sequence[nn.Module], args: Args, lr: Callable) -> dict[str, Slot]:
-        named, slots = trained(model), {}
+        named, slots, wanted = trained(model), {}, OPTIMIZERS.get(args.optimizer, args.optimizer)
         hidden = {parameter for block in blocks for parameter in block.parameters()}
 
         def matching(flag: str) -> set[str]:
@@ -1212,34 +1842,48 @@ class Optimizer:
         for name, p in named.items():
             # Muon is made for full matrices between hidden layers: not tables, heads, vectors or low-rank factors.
             suits_muon = p in hidden and p.ndim == 2 and ".lora_" not in name
-            method = "adamw" if args.optimizer == "muon" and not suits_muon else args.optimizer
+            method = "adamw" if wanted == "muon" and not suits_muon else wanted
             decay = args.weight_decay if p.ndim > 1 and name not in undecayed else 0.0
             slots[name] = Slot(p, method, lr(name) * (args.lr_mult if name in scaled else 1), decay)
-        if not any(slot.method == args.optimizer for slot in slots.values()):
+        if not any(slot.method == wanted for slot in slots.values()):
             warn("--optimizer muon: no full matrix of a block is trained, so AdamW does all the work")
         return slots
 
     @staticmethod
     def _state_names(slot: Slot) -> list[str]:
-        return ["exp_avg", "exp_avg_sq"] if slot.method in ("adamw", "lamb") else ["momentum"]
+        return ["exp_avg", "exp_avg_sq"] if slot.method in ("adamw", "adam", "lamb") else ["momentum"]
 
     @torch.no_grad()
     def step(self, lr_share: float, grad_norm: Tensor) -> None:
         """Update the weights at this share of their peak rates, and drop the gradients."""
         ok = grad_norm.isfinite().float()
-        for (method, lr, decay, shape), slots in self.groups.items():
-            weights, grads = [local(slot.parameter) for slot in slots], [grad(slot.parameter) for slot in slots]
-            states = [[local(slot.state[name]) for slot in slots] for name in self._state_names(slots[0])]
-            for g in grads if method != "adamw" else []:
-                g.nan_to_num_(0, 0, 0)  # since 0 * NaN is NaN
-            getattr(self, method)(weights, grads, *states, lr * lr_share, decay, ok, *shape)
-        owned = [slot for slot in self.slots.values() if slot.owner is not None]
-        transfers: list[Any] = [comm.broadcast(slot.parameter.data, slot.owner, async_op=True) for slot in owned]
+        for (method, lr, decay, shape, sharded), slots in self.groups.items():
+            self.shards = self.mesh.shards if sharded else None  # for methods that need whole tensors
+            sizes = [slot.parameter.numel() for slot in slots]
+            # State that lives on the host visits the device a part at a time.
+            for part in kernels.pack(sizes, 2**26, 1 << 10) if self.args.offload_optimizer else [range(len(slots))]:
+                self._update([slots[i] for i in part], method, lr * lr_share, decay, ok, *shape)
+        transfers: list[Any] = [
+            comm.broadcast(slot.parameter.data, slot.owner, self.mesh.home(name).group, async_op=True)
+            for name, slot in self.slots.items()
+            if slot.owner is not None and self.mesh.holds(name)
+        ]
         for transfer in transfers:
             transfer.wait()
         for slot in self.slots.values():
             slot.parameter.grad = None
         self._count(ok)
+
+    def _update(self, slots: list[Slot], method: str, *settings: Any) -> None:
+        weights, grads = [local(slot.parameter) for slot in slots], [grad(slot.parameter) for slot in slots]
+        kept = [[slot.state[name] for slot in slots] for name in self._state_names(slots[0])]
+        away = self.args.offload_optimizer
+        states = [[x.to(self.mesh.device, non_blocking=True, copy=away) for x in kind] for kind in kept]
+        for g in grads if method != "adamw" else []:
+            g.nan_to_num_(0, 0, 0)  # since 0 * NaN is NaN
+        getattr(self, method)(weights, grads, *states, *settings)
+        for home, visitor in zip(itertools.chain(*kept), itertools.chain(*states), strict=True) if away else []:
+            home.copy_(visitor, non_blocking=True)
 
     def _count(self, ok: Tensor) -> None:
         self.updates += ok
@@ -1255,6 +1899,11 @@ class Optimizer:
             beta1=self.args.beta1, beta2=self.args.beta2, lr=lr, weight_decay=decay, eps=self.args.eps, maximize=False,
         )  # fmt: skip
 
+    def adam(self, ws: list, gs: list, means: list, squares: list, lr: float, decay: float, ok: Tensor) -> None:
+        """The original, in which decay is part of the gradient."""
+        torch._foreach_add_(gs, ws, alpha=decay)
+        self.adamw(ws, gs, means, squares, lr, 0.0, ok)
+
     def sgd(self, ws: list, gs: list, momenta: list, lr: float, decay: float, ok: Tensor) -> None:
         for w, g, momentum in zip(ws, gs, momenta, strict=True):
             momentum.lerp_(g.add_(w, alpha=decay).add_(momentum, alpha=self.args.beta1), ok)
@@ -1262,12 +1911,14 @@ class Optimizer:
 
     def lamb(self, ws: list, gs: list, means: list, squares: list, lr: float, decay: float, ok: Tensor) -> None:
         """Adam's direction, with each tensor's step sized to that tensor's own norm (arXiv 1904.00962)."""
-        beta1, beta2, t = self.args.beta1, self.args.beta2, self.updates + 1
+        beta1, beta2 = self.args.beta1, self.args.beta2
+        t = math.inf if self.args.optimizer == "lambnobiascorrection" else self.updates + 1
         for w, g, mean, square in zip(ws, gs, means, squares, strict=True):
             mean.lerp_(g, (1 - beta1) * ok)
             square.lerp_((g * ok).square_(), (1 - beta2) * ok)
             g.copy_(mean / (1 - beta1**t) / ((square / (1 - beta2**t)).sqrt_() + self.args.eps)).add_(w, alpha=decay)
-        w_norms, g_norms = self.mesh.sum_shards(torch.stack(torch._foreach_norm(ws + gs)).square()).sqrt().chunk(2)
+        norms = torch.stack(torch._foreach_norm(ws + gs))
+        w_norms, g_norms = (self.mesh.sum_shards(norms.square()).sqrt() if self.shards else norms).chunk(2)
         for w, g, trust in zip(ws, gs, torch.where(w_norms * g_norms > 0, w_norms / g_norms, 1.0), strict=True):
             w.addcmul_(g, trust * ok, value=-lr)
 
@@ -1279,7 +1930,7 @@ class Optimizer:
         for g, momentum in zip(gs, momenta, strict=True):
             momentum.mul_(1 - (1 - mu) * ok).addcmul_(g, ok)
             g.add_(momentum, alpha=mu).mul_(ok)
-        at_once = max(1, 2**25 // (rows * cols)) * (self.mesh.shards.size(1) if self.mesh.shards else 1)
+        at_once = max(1, 2**25 // (rows * cols)) * (self.shards.size(1) if self.shards else 1)
         for start in range(0, len(ws), at_once):
             updates = self._orthogonalize(torch.stack(gs[start : start + at_once]), rows)
             for w, update in zip(ws[start : start + at_once], updates, strict=True):
@@ -1288,18 +1939,18 @@ class Optimizer:
     def _orthogonalize(self, G: Tensor, rows: int) -> Tensor:
         """G is (matrices, my rows, cols). Sharded ranks swap their rows of all matrices for all rows of a few."""
         run = functools.partial(kernels.orthogonalize, steps=self.args.ns_steps, dtype=self.mesh.dtype)
-        if not self.mesh.shards:
+        if not self.shards:
             return run(G)
-        group, ranks, (matrices, my_rows, _) = self.mesh.shards.get_group("shard"), self.mesh.shards.size(1), G.shape
+        group, ranks, (matrices, held, _) = self.shards.get_group("shard"), self.shards.size(1), G.shape
 
         def swap(x: Tensor) -> Tensor:
             comm.all_to_all_single(received := x.new_empty(x.shape), x.contiguous(), group=group)
             return received
 
         # Zeros even the pieces out. They stay zero and do not affect the rest.
-        G = nn.functional.pad(G, (0, 0, 0, -(-rows // ranks) - my_rows, 0, -matrices % ranks))
+        G = nn.functional.pad(G, (0, 0, 0, -(-rows // ranks) - held, 0, -matrices % ranks))
         mine = run(rearrange(swap(G), "(rank m) r c -> m (rank r) c", rank=ranks))
-        return swap(rearrange(mine, "m (rank r) c -> (rank m) r c", rank=ranks))[:matrices, :my_rows]
+        return swap(rearrange(mine, "m (rank r) c -> (rank m) r c", rank=ranks))[:matrices, :held]
 
     def save(self, path: Path) -> None:
         slots = {f"{name}.{key}": slot for name, slot in self.slots.items() for key in self._state_names(slot)}
@@ -1307,10 +1958,13 @@ class Optimizer:
         def fetch(name: str) -> Tensor:
             if name == "counters":
                 return self.counters
-            slot = slots[name]
-            value = whole(slot.state[name.rpartition(".")[2]]) if slot.state else torch.empty_like(slot.parameter)
-            if slot.owner is not None:
-                comm.broadcast(value, slot.owner)
+            slot, (parameter, _, key) = slots[name], name.rpartition(".")
+            value = torch.empty_like(slot.parameter, device=self.mesh.device, requires_grad=False)
+            if slot.state:
+                local(value).copy_(slot.state[key].to(self.mesh.device))  # in the device's turn, after its last write
+            if slot.owner is None:
+                return self.mesh.whole(parameter, value)
+            comm.broadcast(value, slot.owner)
             return value
 
         write_tensors(path, {name: slot.parameter for name, slot in slots.items()} | {"counters": self.counters}, fetch)
@@ -1326,7 +1980,7 @@ class Optimizer:
             self.loss_scale.copy_(scale)
         for name, slot in self.slots.items():
             for key, state in slot.state.items():
-                assign(state, stored[f"{name}.{key}"]())
+                state.copy_(my_rows(stored[f"{name}.{key}"](), slot.parameter))
 
 
 # ---- Data order ------------------------------------------------------------------------------------------------------
@@ -1358,7 +2012,7 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-def hold_out(samples: list[T], args: Args, cap: int) -> tuple[list[T], list[T]]:
+def hold_out(samples: Sequence[T], args: Args, cap: int) -> tuple[list[T], list[T]]:
     """Split off a small part for validation. It does not depend on --seed, so runs stay comparable."""
     size = min(len(samples) // 20, cap) if args.val_fraction is None else round(len(samples) * args.val_fraction)
     held = set(shuffled(np.arange(size), len(samples), seed=0).tolist())
@@ -1368,9 +2022,21 @@ def hold_out(samples: list[T], args: Args, cap: int) -> tuple[list[T], list[T]]:
     return train, val
 
 
-def deal(samples: Sequence[int], micro_steps: int, mesh: Mesh) -> list[list[int]]:
-    """This rank's share of a global batch, for each micro-step. A short batch leaves some shares empty."""
-    return [list(samples[i * mesh.size + mesh.rank :: micro_steps * mesh.size]) for i in range(micro_steps)]
+def deal(samples: Sequence[int], micro_steps: int, mesh: Mesh, costs: np.ndarray | None = None) -> list[list[int]]:
+    """This team's share of a global batch, for each micro-step. A short batch leaves some shares empty.
+
+    Given the cost of every sample there is, shares are even in cost and not in number. No rank needs to ask another.
+    """
+    if costs is None:
+        return [
+            list(samples[i * mesh.teams + mesh.team_number :: micro_steps * mesh.teams]) for i in range(micro_steps)
+        ]
+
+    def split(items: Sequence[int], bins: int) -> list[list[int]]:
+        choices = balance([float(costs[item]) for item in items], bins)
+        return [[item for item, choice in zip(items, choices, strict=True) if choice == i] for i in range(bins)]
+
+    return split(split(samples, mesh.teams)[mesh.team_number], micro_steps)
 
 
 def prefetch(work: Callable[[Any], T], jobs: Iterable, workers: int) -> Iterator[T]:
@@ -1397,7 +2063,7 @@ def my_share(jobs: Sequence[T], what: str, mesh: Mesh) -> Iterator[T]:
 
 def held_out_batches(make: Callable[[list[int]], T], size: int, args: Args, mesh: Mesh) -> Iterable[T]:
     """Each sample once, in order. All ranks get the same number of batches, as sharded models need."""
-    at_once = args.batch_size * mesh.size
+    at_once = args.batch_size * mesh.teams
     shares = [deal(range(start, min(start + at_once, size)), 1, mesh)[0] for start in range(0, size, at_once)]
     return progress(prefetch(make, shares, args.num_workers), "validating", total=len(shares))
 
@@ -1452,7 +2118,7 @@ def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
         shutil.rmtree(old.rename(partial))  # renamed first, so that a half-deleted one is never taken for whole
 
 
-# ---- Metrics ---------------------------------------------------------------------------------------------------------
+# ---- Metrics and profiles --------------------------------------------------------------------------------------------
 
 PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}
 
@@ -1513,6 +2179,35 @@ class Metrics:
         figure.savefig(self.path.with_name("curves.png"))
 
 
+def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
+    """Milliseconds by block and by operator. torch gives a backward node the number of its forward operator."""
+    whole, own = (
+        ("device_time_total", "self_device_time_total") if on_gpu else ("cpu_time_total", "self_cpu_time_total")
+    )
+    times: dict[str, Counter] = {"forward": Counter(), "backward": Counter(), "operator": Counter()}
+    events, block_of = [event for event in events if event.device_type.name == "CPU"], {}
+
+    def claim(event: Any, block: str) -> None:
+        block_of[event.sequence_nr] = block
+        for child in event.cpu_children:
+            claim(child, block)
+
+    for event in events:
+        if event.name.startswith("block "):
+            times["forward"][event.name] += getattr(event, whole) / 1e3
+            claim(event, event.name)
+        else:
+            times["operator"][event.name] += getattr(event, own) / 1e3
+    for event in events:
+        if event.name.startswith("autograd::engine") and event.sequence_nr >= 0 and event.sequence_nr in block_of:
+            times["backward"][block_of[event.sequence_nr]] += getattr(event, whole) / 1e3
+    lines, total = [f"{'block':<12}{'forward ms':>12}{'backward ms':>13}"], times["operator"].total()
+    lines += [f"{name:<12}{ms:>12.2f}{times['backward'][name]:>13.2f}" for name, ms in times["forward"].items()]
+    lines += ["", f"{'operator':<60}{'own ms':>12}{'share':>8}"]
+    lines += [f"{name[:59]:<60}{ms:>12.2f}{ms / total:>8.1%}" for name, ms in times["operator"].most_common(12)]
+    return "\n".join(lines)
+
+
 # ---- The run ---------------------------------------------------------------------------------------------------------
 
 
@@ -1524,20 +2219,24 @@ class Run:
         self.args, self.mesh, self.samples, self.script = args, mesh, samples, Path(script)
         self.identity = json.loads(json.dumps(identity | {"--seed": args.seed, "--optimizer": args.optimizer}))
         self.folder: Path = args.out_dir or Path("out", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
+        if args.compile_only:  # a run of one step that leaves nothing behind
+            self.folder, args.steps = Path(_cleanup.enter_context(tempfile.TemporaryDirectory())), 1
         self.folder, self.checkpoint, state = mesh.first(self._inspect)
         self.step, self.position, self.tokens = (state.get(name, 0) for name in ("step", "position", "tokens"))
         self.tokens *= mesh.rank == 0  # each rank counts its own, and they are added up when needed
-        self.global_batch = args.batch_size * args.grad_accum * mesh.size
+        self.global_batch = args.batch_size * args.grad_accum * mesh.teams
         epochs = args.epochs or (math.inf if args.steps else 1)
         by_steps = self.position + (args.steps - self.step) * self.global_batch if args.steps else math.inf
         self.end = max(self.position, math.ceil(min(epochs * samples, by_steps)))  # a position in the sample stream
         self.steps = self.step + math.ceil((self.end - self.position) / self.global_batch)
-        self.signal, self.stopping = 0, False
+        self.signal, self.stopping, self.mid_round, self.round_start = 0, False, False, (self.step, self.position)
+        self.unread: list[tuple[int, dict, dict]] = []  # rows that wait for --sync-every
+        self.profiler: Any = None
 
     def _inspect(self) -> tuple[Path, Path | None, dict]:
         if not (self.folder / "metrics.jsonl").exists() and not checkpoints(self.folder):
             self.locked = False
-            return self.folder, None, {}
+            return self.folder, *self._resume_from_elsewhere()
         if not (self.args.resume and self.args.training):
             raise UserError(f"--out-dir {self.folder} already holds a run; add --resume to go on, or name another")
         self._lock()
@@ -1547,6 +2246,17 @@ class Run:
                 advice = f"Use the same flags, or start a new run with --model {path} and another --out-dir"
                 raise UserError(f"--resume: {name} was {before} and is now {now}. {advice}")
         return self.folder, path, state
+
+    def _resume_from_elsewhere(self) -> tuple[Path | None, dict]:
+        """Graphcore's trainer resumes from its input folder, which need not be its output folder."""
+        if not self.args.resume_training_from_checkpoint or not Path(self.args.model).is_dir():
+            return None, {}
+        path = find_folder(self.args.model, "--model")
+        state = read_json(path / "trainer_state.json") if (path / "trainer_state.json").exists() else {}
+        if state.get("identity") == self.identity:
+            return path, state
+        warn(f"{path} is no checkpoint of this model, data, seed and optimizer, so only its weights are taken")
+        return None, {}
 
     def _lock(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -1591,66 +2301,122 @@ class Run:
             raise KeyboardInterrupt
         self.signal = kind
 
-    def batches(self, make: Callable[[list[int]], T]) -> Iterator[list[T]]:
-        """For each step that is left, this rank's micro-batches, built by `make(sample numbers)`."""
+    def batches(
+        self, make: Callable[[list[int]], T], costs: np.ndarray | None = None, renew: Callable | None = None,
+        every: int = 1,
+    ) -> Iterator[list[T]]:  # fmt: skip
+        """For each step that is left, this rank's micro-batches, built by `make(sample numbers)`.
+
+        With each sample's `costs`, they are balanced. `renew(micro-batches, step)` is for data that the model itself
+        makes: it runs on `every` steps' batches at once, and no checkpoint falls within such a round.
+        """
 
         def build(start: int) -> list[T]:
             samples = shuffled(np.arange(start, min(start + self.global_batch, self.end)), self.samples, self.args.seed)
-            return [make(share) for share in deal(samples.tolist(), self.args.grad_accum, self.mesh)]
+            return [make(share) for share in deal(samples.tolist(), self.args.grad_accum, self.mesh, costs)]
 
         self.bar = _cleanup.enter_context(progress(None, "training", initial=self.step, total=self.steps, unit="step"))
-        self.clock, self.recent_tokens, self.recent_flops = time.perf_counter(), 0, 0.0
-        for batches in prefetch(build, range(self.position, self.end, self.global_batch), self.args.num_workers):
-            self.step, self.position = self.step + 1, min(self.position + self.global_batch, self.end)
-            # Dropout restarts from the step's own seed, so a checkpoint need not hold any random state.
-            seed = generator(self.args.seed, self.step, self.mesh.rank).initial_seed()
-            (torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-            yield batches
+        self._restart_clock()
+        self.profiled_step = min(self.step + 3, self.steps) if self.args.profile else None
+        stream = prefetch(build, range(self.position, self.end, self.global_batch), self.args.num_workers)
+        while ahead := deque(itertools.islice(stream, every)):
+            if renew:
+                ahead = deque(renew(batches, step) for step, batches in enumerate(ahead, self.step + 1))
+            while ahead:
+                self._begin_step(mid_round=len(ahead) > 1)
+                yield ahead.popleft()
         self.bar.close()
+
+    def _begin_step(self, mid_round: bool) -> None:
+        if not self.mid_round:
+            self.round_start = self.step, self.position
+        self.step, self.position = self.step + 1, min(self.position + self.global_batch, self.end)
+        self.mid_round = mid_round
+        # Dropout restarts from the step's own seed, so a checkpoint need not hold any random state.
+        seed = generator(self.args.seed, self.step, self.mesh.rank).initial_seed()
+        (torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        if self.step == self.profiled_step and self.mesh.rank == (getattr(self.args, "profile_stage", 0) or 0):
+            self.profiler = torch.profiler.profile(acc_events=True)
+            self.profiler.start()
+
+    def _restart_clock(self) -> None:
+        self.clock, self.clock_step, self.recent_tokens, self.recent_flops = time.perf_counter(), self.step, 0, 0.0
 
     def due(self, every: int) -> bool:
         return self.step == self.steps or (every > 0 and self.step % every == 0)
 
     @property
     def save_due(self) -> bool:
-        return self.due(self.args.save_every) or self.stopping
+        if self.mid_round or self.args.compile_only:
+            return False
+        (step, position), every, epochs = self.round_start, self.args.save_every, self.args.save_per_epochs
+        by_steps = every and self.step // every > step // every
+        by_epochs = epochs and self.position // (epochs * self.samples) > position // (epochs * self.samples)
+        return bool(by_steps or by_epochs or self.step == self.steps or self.stopping)
 
     @property
     def eval_due(self) -> bool:
         """Also before the first step, so that a fault in validation shows at once and not hours later."""
-        return (self.step == 0 or self.due(self.args.eval_every)) and self.step not in self.validated
+        wanted = self.step == 0 or self.due(self.args.eval_every)
+        return wanted and self.step not in self.validated and not self.args.compile_only
 
-    def log_step(self, loss: Tensor, grad_norm: Tensor, lr: float, tokens: int, flops: float = 0) -> None:
-        """Count this rank's part of a step. Only a step that logs or saves reads anything from the device."""
-        self.tokens, self.recent_tokens = self.tokens + tokens, self.recent_tokens + tokens
-        self.recent_flops += flops
+    def log_step(
+        self, loss: Tensor, grad_norm: Tensor, lr: float, tokens: int, flops: float = 0, **others: Tensor | float
+    ) -> None:
+        """Count a step. `loss` and `others` are this rank's parts of a sum; `tokens` and `flops` are its team's.
+
+        Only a step that logs or saves reads anything from the device.
+        """
+        if self.profiler:
+            self._write_profile()
+        if self.mesh.team.me == 0:
+            self.tokens, self.recent_tokens = self.tokens + tokens, self.recent_tokens + tokens
+            self.recent_flops += flops
         self.stopping = self.mesh.sum(self.signal) > 0  # all ranks must stop after the same step
         self.bar.update()
-        if not (self.step == 1 or self.due(self.args.log_every) or self.save_due):
-            return
-        if (bad := int(self.optimizer.bad_streak)) >= 5:
+        if self.step == 1 or self.due(self.args.log_every):
+            parts = {"loss": loss, "tokens": self.tokens, **others}
+            self.unread.append((self.step, {"lr": lr, "grad_norm": grad_norm}, parts))
+        if self.save_due or (self.unread and (self.due(self.args.sync_every) or self.eval_due)):
+            self._check_finite()
+            self._write_rows()
+
+    def _check_finite(self) -> None:
+        if (bad := int(self.optimizer.bad_streak)) >= (1 if getattr(self.args, "debug_e2e", False) else 5):
             advice = "The weights never took them, and earlier checkpoints stand. Try a lower --lr, or --dtype bf16"
             raise UserError(f"the {bad} steps up to step {self.step} had gradients that were not finite. {advice}")
-        if self.step == 1 or self.due(self.args.log_every):
-            own = [loss.item(), self.tokens, self.recent_tokens, self.recent_flops]
-            total_loss, total, recent, recent_flops = map(sum, zip(*self.mesh.gather(own), strict=True))
-            seconds, peak = time.perf_counter() - self.clock, peak_flops(self.mesh)
-            row = {"loss": total_loss, "lr": lr, "grad_norm": grad_norm.item(), "tokens": total}
-            row |= {"tokens_per_s": recent / seconds} | ({"mfu": recent_flops / seconds / peak} if peak else {})
-            self.clock, self.recent_tokens, self.recent_flops = time.perf_counter(), 0, 0.0
-            self._write(row)
-            summary = f"loss {total_loss:.4f}, {row['tokens_per_s']:,.0f} tokens/s"
-            self.bar.set_postfix_str(summary)
-            if self.bar.disable:
-                left = (self.steps - self.step) * seconds / (1 if self.step == 1 else self.args.log_every)
-                say(f"step {self.step}/{self.steps}: {summary}, {tqdm.format_interval(left)} left")
 
-    def _write(self, values: dict[str, float]) -> None:
-        if self.mesh.rank == 0:
-            self.metrics.write(self.step, values)
+    def _write_rows(self) -> None:
+        if not self.unread:
+            return
+        own = [[float(part) for part in parts.values()] for *_, parts in self.unread]
+        sums, seconds = np.sum(self.mesh.gather(own), axis=0).tolist(), time.perf_counter() - self.clock
+        speed = {"tokens_per_s": self.mesh.sum(self.recent_tokens) / seconds}
+        if peak := peak_flops(self.mesh):
+            speed["mfu"] = self.mesh.sum(self.recent_flops) / seconds / peak
+        for (step, known, parts), values in zip(self.unread, sums, strict=True):
+            row = dict(zip(parts, values, strict=True)) | {name: float(x) for name, x in known.items()} | speed
+            if self.mesh.rank == 0:
+                self.metrics.write(step, row | {"tokens": int(row["tokens"])})
+        shown = "".join(f"{name} {row[name]:.4f}, " for name in parts if name != "tokens")
+        self.bar.set_postfix_str(summary := f"{shown}{speed['tokens_per_s']:,.0f} tokens/s")
+        if self.bar.disable:
+            left = (self.steps - self.step) * seconds / max(1, self.step - self.clock_step)
+            say(f"step {step}/{self.steps}: {summary}, {tqdm.format_interval(left)} left")
+        self.unread = []
+        self._restart_clock()
+
+    def _write_profile(self) -> None:
+        self.profiler.stop()
+        (folder := self.folder / "profile").mkdir(exist_ok=True)
+        self.profiler.export_chrome_trace(str(folder / "trace.json"))
+        table, self.profiler = profile_table(self.profiler.events(), self.mesh.device.type == "cuda"), None
+        (folder / "table.txt").write_text(table + "\n", encoding="utf-8")
+        tqdm.write(f"step {self.step} on rank {self.mesh.rank}; the trace is {folder / 'trace.json'}\n{table}\n")
 
     def log_validation(self, val_loss: float, **others: float) -> None:
-        self._write({"val_loss": val_loss, **others})
+        if self.mesh.rank == 0:
+            self.metrics.write(self.step, {"val_loss": val_loss, **others})
         say(f"step {self.step}: val_loss {val_loss:.4f}" + "".join(f", {k} {v:.4f}" for k, v in others.items()))
 
     def sample_path(self, suffix: str) -> Path:
@@ -1680,4 +2446,181 @@ class Run:
     def finish(self, *flags: str) -> None:
         """Say where the result is, and the command that tries it."""
         command = ["python", "-m", f"{__package__}.{self.script.stem}"] if __package__ else ["python", self.script.name]
+        if self.args.compile_only:
+            say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
+            return
         say(f"done: {self.checkpoint}\ntry:  {shlex.join([*command, *flags])}")
+
+
+# ---- Planning --------------------------------------------------------------------------------------------------------
+# A micro-step is rehearsed on tensors that have shapes but no values, which shows what is alive at each moment.
+# What sharding does to weights, gradients and optimizer state is then arithmetic.
+
+
+class Layout(NamedTuple):
+    shard: str = "none"
+    copies: int = 1  # under --shard full
+    recompute: str = ""  # the flag
+    sequence: int = 1
+    stages: int = 1
+
+
+class Tally(TorchDispatchMode):
+    """Follows a rehearsal: its FLOPs and, after each operator, the bytes of activations, casts and gradients."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.kinds = {id(x.untyped_storage()): "weights" for x in weights}
+        self.alive: Counter = Counter()
+        self.moments: list[tuple[int, int, int]] = []
+        self.flops = 0.0
+
+    def count(self, x: Tensor, kind: str) -> None:
+        storage = x.untyped_storage()
+        if id(storage) in self.kinds:
+            self.forget(id(storage), storage.nbytes())
+        else:
+            weakref.finalize(storage, self.forget, id(storage), storage.nbytes())
+        self.kinds[id(storage)] = kind
+        self.alive[kind] += storage.nbytes()
+
+    def forget(self, key: int, size: int) -> None:
+        self.alive[self.kinds.pop(key)] -= size
+
+    def __torch_dispatch__(self, operator: Any, types: Any, inputs: Any = (), options: Any = None) -> Any:
+        result, name = operator(*inputs, **options or {}), str(operator)
+        is_cast = "_to_copy" in name and self.kinds.get(id(inputs[0].untyped_storage())) == "weights"
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(x, Tensor) and id(x.untyped_storage()) not in self.kinds:
+                self.count(x, "casts" if is_cast else "activations")
+        flops, scratch = operator_cost(operator, inputs, options or {}, result)
+        self.flops += flops
+        self.moments.append((self.alive["activations"] + scratch, self.alive["casts"], self.alive["gradients"]))
+        return result
+
+
+def operator_cost(operator: Any, inputs: Any, options: dict, result: Any) -> tuple[float, int]:
+    """Its FLOPs, and the bytes that it needs only while it runs."""
+    from torch.utils.flop_counter import flop_registry
+
+    if "head_loss" in str(operator):
+        (N, C), V, (chunk, dtype, *wanted) = inputs[0].shape, len(inputs[1]), inputs[5:9]
+        logits, copies = min(N, chunk or kernels.default_chunk(V, on_gpu=True)), 2 * C * (dtype != torch.float32)
+        return 2 * N * C * V * (1 + sum(wanted)), (logits + copies) * V * dtype.itemsize
+    if "flash_attention" in str(operator):  # q and k are (B, H, tokens, D); backward has five matmuls to forward's two
+        q, k, matmuls = (*inputs[1:3], 5) if "backward" in str(operator) else (*inputs[:2], 2)
+        return 2 * matmuls * q.numel() * k.shape[2] / (2 if any(x is True for x in inputs) else 1), 0  # if causal
+    formula = flop_registry.get(getattr(operator, "overloadpacket", None))
+    return formula(*inputs, **options, out_val=result) if formula else 0, 0
+
+
+class Rehearsal:
+    """One micro-step of `build()`'s model, and the sizes of its parts in bytes."""
+
+    def __init__(self, build: Callable, step: Callable, layout: Layout, args: Args, mesh: Mesh) -> None:
+        from torch._subclasses import FakeTensorMode
+
+        settings = {"recompute": layout.recompute != "", "keep_attention": layout.recompute == "--keep-attention"}
+        args = Args(**vars(args) | settings | {"compile": False, "recompute_layers": None, "keep_attention_layers": 0})
+        team = Team(range(layout.sequence))
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model, apart = build(args)
+            prepare(model, model.blocks, args, mesh)
+            model.to_empty(device="cpu")
+            self.measure(model, nn.ModuleList(apart).to_empty(device="cpu"), args, mesh)
+            self.tally = tally = Tally(nn.ModuleList([model, *apart]).parameters())
+            for parameter in trained(model).values():
+                parameter.register_post_accumulate_grad_hook(lambda p: tally.count(grad(p), "gradients"))
+            with tally:
+                with mesh.autocast():
+                    loss = step(model, apart, dataclasses.replace(mesh, size=team.size, team=team, ulysses=team))
+                loss.backward()
+
+    def measure(self, model: Any, apart: nn.Module, args: Args, mesh: Mesh) -> None:
+        def size(tensors: Iterable[Tensor], in_use: bool = False) -> int:  # FSDP gathers in the matmuls' precision
+            return sum(x.numel() * (min(x.itemsize, mesh.dtype.itemsize) if in_use else x.itemsize) for x in tensors)
+
+        everything, in_blocks = set(model.parameters()), set(nn.ModuleList(model.blocks).parameters())
+        shardable, slots = everything - set(apart.parameters()), Optimizer._plan(model, model.blocks, args, len)
+        self.parameters, self.trained = sum(x.numel() for x in everything), size(trained(model).values())
+        self.shardable, self.apart, self.in_blocks = size(shardable), size(apart.parameters()), size(in_blocks)
+        self.state = sum(size([slot.parameter]) * len(Optimizer._state_names(slot)) for slot in slots.values())
+        self.momenta = size(slot.parameter for slot in slots.values() if slot.method == "muon")
+        # FSDP holds whole what is outside the blocks, two blocks, and the gradient of one of those on its way out.
+        rest, block = shardable - in_blocks, max((set(block.parameters()) for block in model.blocks), key=size)
+        leaving = max(size(x for x in part if x.requires_grad) for part in (rest, block))
+        self.gathered = size(rest, in_use=True) + 2 * size(block, in_use=True) + 2 * leaving
+
+    def memory(self, layout: Layout, ranks: int, args: Args) -> tuple[float, float, float]:
+        """Bytes on the fullest rank at its fullest moment: weights, optimizer state, and all the rest."""
+        shards, holders = ranks // layout.copies if layout.shard == "full" else 1, ranks // layout.stages
+        share = (1 - self.in_blocks / (self.shardable + self.apart) * (1 - 1 / layout.stages)) / shards
+        state = self.state - self.momenta * (1 - 1 / holders) * (shards == 1)
+        state = share * (self.state / holders if layout.shard == "optimizer" else state)
+        activations, casts, gradients = np.array(self.tally.moments, float).T
+        if args.grad_accum * layout.sequence * layout.stages > 1:  # the earlier micro-steps' are there throughout
+            gradients = np.full_like(gradients, self.trained)
+        # A pipeline's first rank has 1/n of the blocks but n micro-batches in flight, so its activations stay the same.
+        rest = (activations + share * gradients + (casts if shards == 1 else self.gathered)).max()
+        return share * self.shardable + self.apart, min(state, 2**29) if args.offload_optimizer else state, rest
+
+
+def candidate_layouts(args: Args, team: str) -> list[Layout]:
+    nodes, ranks = args.simulated_nnodes, args.simulated_nnodes * args.simulated_nproc_per_node
+    sharding = [Layout(), *[Layout("optimizer"), Layout("full")] * (ranks > 1)]
+    sharding += [Layout("full", nodes)] * (1 < nodes < ranks)  # shards within a machine, copies across machines
+    layouts = [x._replace(recompute=flag) for flag in ("", "--keep-attention", "--recompute") for x in sharding]
+    for size in (size for size in (2, 4, 8) if args.simulated_nproc_per_node % size == 0):
+        if team == "pipeline":
+            layouts += [Layout("optimizer", recompute=flag, stages=size) for flag in ("", "--recompute")]
+        else:
+            layouts += [x._replace(recompute="--recompute", sequence=size) for x in sharding if x.shard == "full"]
+    return layouts
+
+
+def layout_flags(layout: Layout, args: Args) -> str:
+    """A team takes the place of several ranks, so more micro-steps keep the global batch the same."""
+    team, flags = layout.sequence * layout.stages, [f"--shard {layout.shard}"]
+    flags += [f"--replication-factor {layout.copies}"] * (layout.copies > 1) + [layout.recompute] * bool(
+        layout.recompute
+    )
+    if team > 1:
+        flags += [f"--{'pipeline-stages' if layout.stages > 1 else 'seq-parallel-size'} {team}"]
+        flags += [f"--grad-accum {args.grad_accum * team}"]
+    return " ".join(flags)
+
+
+def waiting(layout: Layout, args: Args) -> float:
+    """How much longer a step takes for talking and idling. These are guesses, good only for ranking."""
+    across = args.simulated_nnodes > layout.copies
+    sharding = {"none": 1.0, "optimizer": 1.01, "full": 1.15 if across else 1.05}[layout.shard]
+    return sharding * 1.05 ** math.log2(layout.sequence) * (1 + (1 - 1 / layout.stages) / args.grad_accum)
+
+
+def plan(build: Callable, step: Callable, team: str, args: Args, mesh: Mesh) -> None:
+    """Print what each layout would need, and the flags of the fastest that fits.
+
+    `build(args)` gives the model on the meta device, and the modules that every rank keeps whole, in it or beside it.
+    `step(model, those modules, mesh)` gives the loss of one full micro-batch.
+    """
+    layout_names = "shard replication_factor recompute keep_attention recompute_layers keep_attention_layers "
+    layout_names += "seq_parallel_size seq_parallel_ring_size stage_layers virtual_stages pipeline_stages"
+    unused(args, "with --plan, which tries every layout", *layout_names.split())
+    ranks, room, rows = args.simulated_nnodes * args.simulated_nproc_per_node, 0.9 * args.gpu_memory * 1e9, []
+    rehearse = functools.cache(lambda layout: Rehearsal(build, step, layout, args, mesh))
+    for layout in progress(candidate_layouts(args, team), "rehearsing"):
+        seen = rehearse(Layout(recompute=layout.recompute, sequence=layout.sequence))
+        flops = seen.tally.flops * args.grad_accum * layout.sequence
+        rows.append(
+            (flops * waiting(layout, args), flops, seen.memory(layout, ranks, args), layout_flags(layout, args))
+        )
+    dtype = str(mesh.dtype).removeprefix("torch.")
+    say(f"Estimates for {ranks} GPUs of {args.gpu_memory:g} GB in {dtype}, from shapes alone. Nothing was measured.")
+    say(f"{seen.parameters:,} parameters, {seen.trained // 4:,} trained. For each GPU and step, fastest first:\n")
+    say(f"{'TFLOP':>9}{'weights':>10}{'optimizer':>10}{'the rest':>10}{'peak GB':>10}  fits  flags")
+    for _, flops, parts, flags in sorted(rows):
+        sizes = "".join(f"{size / 1e9:>10.3g}" for size in (*parts, sum(parts)))
+        say(f"{flops / 1e12:>9.4g}{sizes}  {'yes' if sum(parts) <= room else 'no':<6}{flags}")
+    best = next((flags for _, _, parts, flags in sorted(rows) if sum(parts) <= room), None)
+    advice = "none fits; try a smaller --batch-size, --lora-rank, --offload-optimizer, or more GPUs"
+    say(f"\nTo fit, a layout must leave a tenth of the card for the allocator, NCCL and CUDA.\nbest: {best or advice}")

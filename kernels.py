@@ -1,7 +1,7 @@
 """Tensor maths for one device. Nothing here knows about ranks, files or flags.
 
     attention       dense or packed rows, causal or full, grouped KV heads
-    head_loss       output head and cross-entropy, a chunk of tokens at a time
+    head_loss       output head and cross-entropy, a chunk of tokens at a time; `token_logprobs` for other losses
     orthogonalize   Newton-Schulz iteration, the heart of Muon
     small layers    norms, rotary positions, the KV cache, sampling, packing
     LoRA            low-rank adapters, put around a finished model's layers
@@ -15,6 +15,7 @@ Shapes: B batch, T query tokens, S key tokens, H heads, D head size, N tokens of
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -22,7 +23,7 @@ import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,11 @@ if __name__ == "kernels":
 # ---- Kernel or twin --------------------------------------------------------------------------------------------------
 
 _verdicts: dict[tuple, bool] = {}
+switched_off: set[str] = set()  # of attention, cross_entropy and gram: for these, `auto` means plain torch
+
+
+def allowed(backend: str, name: str) -> str:
+    return "torch" if backend == "auto" and name in switched_off else backend
 
 
 def pick(kernel: Callable, twin: Callable, backend: str, like: Tensor, trial: Callable, *variant: Any) -> Callable:
@@ -132,6 +138,7 @@ def attention(
     if dropout and (return_lse or backend == "triton"):
         raise ValueError("only PyTorch's attention has dropout: use backend='auto' without return_lse")
     q, k, v = (x.to(compute_dtype(v)) for x in (q, k, v))
+    backend = allowed(backend, "attention")
 
     # Dense rows stay with PyTorch until a measurement favours our kernel. Packed rows can go there a segment at a
     # time, but that reads the offsets on the host, which would stall a GPU and break a compiled graph.
@@ -141,7 +148,7 @@ def attention(
             return _sdpa(q, k, v, causal, dropout)
         segments = zip(*(x.split(cu_seqlens.diff().tolist(), dim=1) for x in (q, k, v)), strict=True)
         return torch.cat([_sdpa(q, k, v, causal, dropout) for q, k, v in segments], dim=1)
-    out, lse = _attention(q, k, v, *key_ranges(T, S, causal, cu_seqlens, q.device), backend)
+    out, lse = ranged_attention(q, k, v, *key_ranges(T, S, causal, cu_seqlens, q.device), backend)
     return (out, lse) if return_lse else out
 
 
@@ -169,7 +176,11 @@ def key_ranges(T: int, S: int, causal: bool, cu_seqlens: Tensor | None, device: 
 
 
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::attention", mutates_args=())
-def _attention(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def ranged_attention(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. A query that sees no key gets zeros and a huge negative number."""
+
     def trial(forward: Callable) -> tuple[Tensor, ...]:
         return forward(*_trial_inputs(q, k))
 
@@ -179,7 +190,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, bac
 
 
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::attention_grads", mutates_args=())
-def _attention_grads(
+def ranged_attention_grads(
     q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     def trial(backward: Callable) -> tuple[Tensor, ...]:
@@ -212,12 +223,12 @@ def _attention_backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple:
     *inputs, out, lse = ctx.saved_tensors
     # d scores = p * (dp - delta), where delta is one number a query. The gradient of lse only shifts it.
     delta = (widen(dout) * widen(out)).sum(-1).transpose(1, 2) - dlse  # (B, H, T)
-    return *_attention_grads(*inputs, dout, lse, delta, ctx.backend), None, None, None
+    return *ranged_attention_grads(*inputs, dout, lse, delta, ctx.backend), None, None, None
 
 
-_attention.register_fake(_attention_outputs)
-_attention.register_autograd(_attention_backward, setup_context=_attention_save)
-_attention_grads.register_fake(lambda q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+ranged_attention.register_fake(_attention_outputs)
+ranged_attention.register_autograd(_attention_backward, setup_context=_attention_save)
+ranged_attention_grads.register_fake(lambda q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
 
 
 def _score_tiles(q: Tensor, k: Tensor, first: Tensor, stop: Tensor, rows: int = 128) -> Any:
@@ -239,8 +250,8 @@ def attention_forward_twin(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop:
     out, lse = _attention_outputs(q)
     q, k, v = _heads_first(q.shape[2], q, k, v)
     for t, s, scores in _score_tiles(q, k, first, stop):
-        lse[:, :, t] = scores.logsumexp(-1)
-        out[:, t] = (scores.softmax(-1) @ v[:, :, s]).transpose(1, 2)
+        lse[:, :, t] = scores.logsumexp(-1).clamp(min=-1e30)
+        out[:, t] = ((scores - lse[:, :, t, None]).exp_() @ v[:, :, s]).transpose(1, 2)
     return out, lse
 
 
@@ -330,6 +341,7 @@ def _forward_kernel(
             v = _load(V, sv, head // GROUP, s, S, D, D_PAD)
             out = tl.dot(p.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
             top, total = new_top, total * shrink + tl.sum(p, 1)
+    total = tl.maximum(total, 1e-30)  # 0 if the query saw no key
     _store(Out, so, head, t, T, out / total[:, None], D)
     row = (tl.program_id(2) * tl.num_programs(1) + head).to(tl.int64) * T
     tl.store(Lse + row + t, (top + tl.log2(total)) * 0.6931471805599453, t < T)
@@ -443,26 +455,55 @@ def head_loss(
     softcap: float = 0.0,
     chunk: int | None = None,
     backend: str = "auto",
+    padded_size: int | None = None,
 ) -> Tensor:
     """sum(weights * cross_entropy(x @ head.T, targets)), for x (N, C), head (V, C), targets and weights (N,).
 
     Keep the weights near 1 and divide the result: the gradient is made here, before an fp16 loss scale is known.
     `softcap` squashes logits to softcap * tanh(logits / softcap). `chunk` is the tokens whose logits exist at once.
+    `padded_size` is the width of the head's matmuls; what lies past V is masked.
     """
-    chunk = chunk or max(1, 2 ** (28 if x.is_cuda else 25) // head.shape[0])
     wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, head)]
-    return _head_loss(x, head, targets, weights, softcap, chunk, compute_dtype(x), *wanted, backend)[0]
+    options = softcap, chunk or 0, compute_dtype(x), *wanted, allowed(backend, "cross_entropy"), padded_size or 0
+    return _head_loss(x, head, targets, weights, *options)[0]
+
+
+def token_logprobs(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """log p(target) for each token, (N,), to build any loss from. It costs one more pass through the head."""
+    return _TokenLogprobs.apply(x, head, targets, compute_dtype(x), allowed("auto", "cross_entropy"))
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    """Each token's weight in the loss is known only in backward, so the logits are made again there."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+        ctx.save_for_backward(x, head, targets)
+        ctx.dtype, ctx.backend = dtype, backend
+        return -_head_loss(x, head, targets, x.new_ones(len(x)), 0.0, 0, dtype, False, False, backend, 0)[3]
+
+    @staticmethod
+    def backward(ctx: Any, dlogp: Tensor) -> tuple:
+        wanted = ctx.needs_input_grad[:2]
+        grads = _head_loss(*ctx.saved_tensors, -dlogp, 0.0, 0, ctx.dtype, *wanted, ctx.backend, 0)[1:3]
+        return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), None, None, None
+
+
+def default_chunk(V: int, on_gpu: bool) -> int:
+    return max(1, 2 ** (28 if on_gpu else 25) // V)
 
 
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::head_loss", mutates_args=())
 def _head_loss(
     x: Tensor, head: Tensor, targets: Tensor, weights: Tensor, softcap: float, chunk: int, dtype: torch.dtype,
-    want_dx: bool, want_dhead: bool, backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    loss, dx, dhead = _head_loss_outputs(x, head, targets, weights, softcap, chunk, dtype, want_dx, want_dhead)
-    V, head = len(head), head.to(dtype)
-    if x.is_cuda and V % 64:  # tensor cores want round sizes; padding this copy keeps it out of the checkpoint
-        head = F.pad(head, (0, 0, 0, -V % 64))
+    want_dx: bool, want_dhead: bool, backend: str, padded_size: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The weighted sum, its gradients, and each token's own loss."""
+    loss, dx, dhead, losses = _head_loss_outputs(x, head, targets, weights, softcap, chunk, dtype, want_dx, want_dhead)
+    V, head, chunk = len(head), head.to(dtype), chunk or default_chunk(len(head), x.is_cuda)
+    # Tensor cores want round sizes. Padding this copy keeps the padding out of the checkpoint.
+    if padding := padded_size - V if padded_size else -V % 64 * x.is_cuda:
+        head = F.pad(head, (0, 0, 0, padding))
 
     def trial(function: Callable) -> tuple[Tensor, ...]:
         logits = 3 * noise_like(head, 8, len(head))
@@ -473,7 +514,8 @@ def _head_loss(
         for start in range(0, len(x), chunk):
             rows = slice(start, start + chunk)
             logits = x[rows].to(dtype) @ head.T  # (chunk, V)
-            loss += (cross_entropy_(logits, targets[rows], V, softcap) * weights[rows]).sum()
+            losses[rows] = cross_entropy_(logits, targets[rows], V, softcap)
+            loss += (losses[rows] * weights[rows]).sum()
             # `logits` now holds its own gradient. The weights go on the narrow side, which saves a pass over it.
             if want_dx:
                 dx[rows] = (logits @ head) * weights[rows, None]
@@ -483,24 +525,25 @@ def _head_loss(
                     dhead.addmm_(logits[:, :V].T, weighted)
                 else:
                     dhead += (logits.T @ weighted)[:V]
-    return loss, dx, dhead
+            del logits  # or it would still be there while the next chunk's are made
+    return loss, dx, dhead, losses
 
 
 def _head_loss_outputs(x: Tensor, head: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     wide, (want_dx, want_dhead) = torch.promote_types(x.dtype, torch.float32), rest[5:7]
-    shapes = (), x.shape if want_dx else (0,), head.shape if want_dhead else (0,)
+    shapes = (), x.shape if want_dx else (0,), head.shape if want_dhead else (0,), x.shape[:1]
     return tuple(x.new_zeros(shape, dtype=wide) for shape in shapes)
 
 
 def _head_loss_save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*output[1:])
+    ctx.save_for_backward(*output[1:3])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _head_loss_backward(ctx: Any, dloss: Tensor, *_: Any) -> tuple:
     grads = [grad * dloss if ctx.needs_input_grad[i] else None for i, grad in enumerate(ctx.saved_tensors)]
-    return *grads, *[None] * 8
+    return *grads, *[None] * 9
 
 
 _head_loss.register_fake(_head_loss_outputs)
@@ -579,9 +622,18 @@ def orthogonalize(G: Tensor, steps: int = 5, *, dtype: torch.dtype | None = None
     tall = G.shape[1] > G.shape[2]
     X = G.mT if tall else G  # so that X X^T is the smaller square
     X = (X / (widen(X).norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype or G.dtype).contiguous()
-    for _ in range(steps):
+    backend, is_wide = allowed(backend, "gram"), X.shape[2] >= 2 * X.shape[1]
+    while steps:
         A = _gram(X, None, 1.0, 0.0, backend)
-        X = torch.baddbmm(X, _gram(A, A, c, b, backend), X, beta=a)  # aX + (bA + cA^2) X
+        P, gain, steps = _gram(A, A, c, b, backend), a, steps - 1  # a step is X <- (a + P) X, with P = bA + cA^2
+        if is_wide and steps:
+            # The next step can be worked out on the small squares, and both applied to X at once (Gram Newton-Schulz,
+            # Zhang, Amsel, Chen and Dao). More than two at a time would let rounding errors in A grow.
+            A = torch.baddbmm(A, P, A, beta=a)
+            A = torch.baddbmm(A, A, P, beta=a)  # X X^T as it is after the first step
+            Q = _gram(A, A, c, b, backend)
+            P, gain, steps = torch.baddbmm(P + Q, Q, P, beta=a), a * a, steps - 1  # (a + Q)(a + P) = a^2 + this
+        X = torch.baddbmm(X, P, X, beta=gain)
     return X.mT if tall else X
 
 
@@ -686,13 +738,22 @@ class KVCache:
         self.k[:, start : self.length], self.v[:, start : self.length] = k, v
         return attention(q, self.k[:, : self.length], self.v[:, : self.length], causal=True)
 
+    def branch(self, rows: int) -> None:
+        """Let this many rows go on from the one that has been read so far."""
+        self.k, self.v = (x.expand(rows, -1, -1, -1).contiguous() for x in (self.k, self.v))
+
+
+def sample_tokens(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> list[int]:
+    """Draw from each row of logits (B, V). Temperature 0 takes the likeliest token; top_k 0 keeps them all."""
+    if temperature == 0:
+        return logits.argmax(1).tolist()
+    best, ids = logits.float().topk(min(top_k or logits.shape[1], logits.shape[1]))
+    drawn = torch.multinomial((best / temperature).softmax(1).cpu(), 1, generator=generator)
+    return ids.gather(1, drawn.to(ids.device))[:, 0].tolist()
+
 
 def sample_token(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
-    """Draw from logits (V,). Temperature 0 takes the likeliest token; top_k 0 keeps them all."""
-    if temperature == 0:
-        return int(logits.argmax())
-    best, ids = logits.float().cpu().topk(min(top_k or len(logits), len(logits)))
-    return int(ids[torch.multinomial((best / temperature).softmax(-1), 1, generator=generator)])
+    return sample_tokens(logits[None], temperature, top_k, generator)[0]
 
 
 def pack(lengths: list[int], capacity: int, window: int) -> list[list[int]]:
@@ -736,7 +797,7 @@ class LoRA(nn.Module):
 
     def __init__(self, base_layer: Any, rank: int, scale: float, dropout: float = 0.0, dora: bool = False) -> None:
         super().__init__()
-        self.base_layer, self.scale, self.dropout = base_layer, scale, nn.Dropout(dropout)
+        self.base_layer, self.scale, self.dropout, self.enabled = base_layer, scale, nn.Dropout(dropout), True
         n_out, n_in, *window = self.rows_first(base_layer.weight).shape
         if window:
             self.lora_A: nn.Conv2d | nn.Linear = nn.Conv2d(n_in, rank, (window[0], window[1]), bias=False)
@@ -761,9 +822,13 @@ class LoRA(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The weight of one plain layer that does the same."""
+        if not self.enabled:
+            return self.base_layer.weight
         return self.rows_first(self.adapted() * (1 if self.lora_magnitude_vector is None else self.gain()[:, None]))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.enabled:
+            return self.base_layer(x)
         if not isinstance(self.base_layer, nn.Linear | TransposedLinear | Quantized):
             return torch.func.functional_call(self.base_layer, {"weight": self.weight}, (x,))
         x = x.to(compute_dtype(x))  # once, or autocast would make and keep a copy for each of the two paths
@@ -775,6 +840,19 @@ class LoRA(nn.Module):
         plain = plain if self.base_layer.bias is None else plain - self.base_layer.bias
         gain = self.gain()
         return (y + (gain - 1) * plain + gain * update).to(y.dtype)
+
+
+@contextlib.contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Within this block the model is its base again."""
+    adapters = [layer for layer in model.modules() if isinstance(layer, LoRA)]
+    try:
+        for adapter in adapters:
+            adapter.enabled = False
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.enabled = True
 
 
 # ---- Quantised linears -----------------------------------------------------------------------------------------------

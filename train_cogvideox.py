@@ -20,7 +20,6 @@ import functools
 import itertools
 import json
 import math
-import pickle
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -116,28 +115,29 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--enable-slicing", type=dist.boolean, help="the VAE and camera encoder take one clip at a time")
     flag("--enable-tiling", type=dist.boolean, help="and one patch of it at a time; this changes results a little")
 
-    dist.add_shared_flags(parser)
+    dist.add_shared_flags(parser, team="sequence")
     args = parser.parse(argv)
-    if args.prompt is None and not (args.data or args.eval_only):
+    if args.prompt is None and not (args.data or args.eval_only or args.plan):
         parser.error("give --data a list of clips; examples/camera_toy.py renders some to try")
     if args.precompute and not args.training:
         parser.error("--precompute, --eval-only and --prompt each do one thing and stop; give one")
     dist.fill_defaults(args, do_validation=bool(args.validation_prompts), batch_size=1, weight_decay=1e-4)
+    args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer  # as upstream means it
     if args.allow_switch_hw:  # clips of two shapes cannot be stacked; the global batch, and so the result, is the same
         args.batch_size, args.grad_accum = 1, args.batch_size * args.grad_accum
     cameras = "camera camera_scale focal_length"
     sampling = "negative_prompt guidance_scale sampling_steps gen_fps"
     lists = "validation_dir validation_prompts validation_images"
-    for applies, reason, names in [
+    dist.warn_unused(
+        args,
         (args.prompt is not None, "without --prompt", "image"),
         (args.prompt is not None or args.do_validation, "without --prompt or --do-validation", sampling),
         (args.do_validation, "with --do-validation false", "validation_prompts" * (args.prompt is None)),
         (args.prompt is None, "with --prompt", f"data_root enable_align_factor do_validation {lists}"),
         (args.prompt is not None or args.validation_prompts, "without --validation-prompts", f"{cameras} {lists}"),
         (not args.precompute, "with --precompute", "out_dir steps epochs lr batch_size grad_accum report_to resume"),
-    ]:
-        if not applies:
-            dist.unused(args, reason, *names.split())
+        (not args.plan, "with --plan, which needs no data", "data val_data precompute"),
+    )
     return args
 
 
@@ -249,14 +249,14 @@ class Attention(nn.Module):
         self.to_out, self.head_dim = nn.Sequential(nn.Linear(C, C)), head_dim
         self.norm_q, self.norm_k = (kernels.LayerNorm(head_dim, 1e-6) for _ in range(2))
 
-    def forward(self, x: Tensor, rope: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor | None, attend: kernels.Attend = kernels.attention) -> Tensor:
         q, k, v = (
             rearrange(to(x), "b n (h d) -> b n h d", d=self.head_dim) for to in (self.to_q, self.to_k, self.to_v)
         )
         q, k = self.norm_q(q), self.norm_k(k)
         if rope is not None:  # CogVideoX pairs neighbouring channels. Reordering q and k alike keeps their product.
             q, k = (kernels.rotate(rearrange(z, "b n h (d pair) -> b n h (pair d)", pair=2), rope) for z in (q, k))
-        return self.to_out(rearrange(kernels.attention(q, k, v), "b n h d -> b n (h d)"))
+        return self.to_out(rearrange(attend(q, k, v), "b n h d -> b n (h d)"))
 
 
 class FeedForward(nn.Module):
@@ -279,8 +279,10 @@ class Block(nn.Module):
         )
         self.attn1, self.ff = Attention(C, config.attention_head_dim), FeedForward(C)
 
-    def forward(self, text: Tensor, video: Tensor, time: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor]:
-        for ada, layer in (self.norm1, lambda x: self.attn1(x, rope)), (self.norm2, self.ff):
+    def forward(
+        self, text: Tensor, video: Tensor, time: Tensor, rope: Tensor | None, attend: kernels.Attend = kernels.attention
+    ) -> tuple[Tensor, Tensor]:
+        for ada, layer in (self.norm1, lambda x: self.attn1(x, rope, attend)), (self.norm2, self.ff):
             shift, scale, gate, text_shift, text_scale, text_gate = ada.linear(F.silu(time)).chunk(6, dim=-1)
             x = [modulate(ada.norm(text), text_shift, text_scale), modulate(ada.norm(video), shift, scale)]
             y = layer(torch.cat(x, dim=1))  # (B, L + N, C)
@@ -369,9 +371,10 @@ class Transformer(nn.Module):
         widths = config.width // 4, config.width // 8 * 3, config.width // 8 * 3
         return torch.cat([sinusoid(axis, n).roll(n // 2, -1) for axis, n in zip(axes, widths, strict=True)], -1)
 
-    def unembed(self, video: Tensor, time: Tensor, shape: Sequence[int]) -> Tensor:
+    def unembed(self, video: Tensor, time: Tensor, shape: Sequence[int], split: dist.Split | None = None) -> Tensor:
         p, shift_and_scale = self.config.patch_size, self.norm_out.linear(F.silu(time)).chunk(2, dim=-1)
         patches = self.proj_out(modulate(self.norm_out.norm(self.norm_final(video)), *shift_and_scale))
+        patches = split.gather(patches) if split else patches
         sizes = {"y": shape[3] // p, "x": shape[4] // p, "dt": self.config.patch_size_t or 1, "dy": p, "dx": p}
         return rearrange(patches, "b (t y x) (c dt dy dx) -> b (t dt) c (y dy) (x dx)", **sizes)
 
@@ -803,8 +806,8 @@ class SideBlock(nn.Module):
         self.norm1, self.norm2 = (group(linear=nn.Linear(C, 3 * C), norm=kernels.LayerNorm(C)) for _ in range(2))
         self.attn1, self.ff = Attention(C, 16), FeedForward(C)
 
-    def forward(self, side: Tensor, time: Tensor, rope: Tensor) -> Tensor:
-        for ada, layer in (self.norm1, lambda x: self.attn1(x, rope)), (self.norm2, self.ff):
+    def forward(self, side: Tensor, time: Tensor, rope: Tensor, attend: kernels.Attend = kernels.attention) -> Tensor:
+        for ada, layer in (self.norm1, lambda x: self.attn1(x, rope, attend)), (self.norm2, self.ff):
             shift, scale, gate = ada.linear(F.silu(time)).chunk(3, dim=-1)
             side = side.addcmul(gate, layer(modulate(ada.norm(side), shift, scale)))
         return side
@@ -868,17 +871,28 @@ class Denoiser(nn.Module):
         side = self.control.transformer.transformer_blocks if self.control else []
         return [*self.transformer.transformer_blocks, *side]
 
-    def forward(self, latent: Tensor, text: Tensor, t: Tensor, camera: Camera | None = None) -> Tensor:
+    def forward(
+        self, latent: Tensor, text: Tensor, t: Tensor, camera: Camera | None = None, mesh: dist.Mesh | None = None
+    ) -> Tensor:
+        """Given a `mesh`, its team shares the tokens between the first layer and the last."""
         text, video, time, rope = self.transformer.embed(latent, text, t)
+        L, N, row, frames = text.shape[1], video.shape[1], None, None
         if control := (self.control if camera else None):
             side, side_time, side_rope = control.embed(camera, time, latent.shape)  # type: ignore[arg-type]
+        if mesh and mesh.team.size > 1:  # the base attends over text and video, and the branch over the video alone
+            row = dist.split_row([0, L + N], False, mesh)
+            frames = row.among(np.arange(L, L + N))
+            text, video, rope = row.take(text), frames.take(video), rope if rope is None else row.take(rope)
+            if control:
+                side, side_rope = frames.take(side), frames.take(side_rope)
+        attend, side_attend = (split.attend if split else kernels.attention for split in (row, frames))
         for i, block in enumerate(self.transformer.transformer_blocks):
             if control and i < len(control.up_projectors):
                 side = side + control.down_projectors[i](video, side_time)
-                side = control.transformer.transformer_blocks[i](side, side_time, side_rope)
+                side = control.transformer.transformer_blocks[i](side, side_time, side_rope, side_attend)
                 video = video + control.up_projectors[i](side, side_time)
-            text, video = block(text, video, time, rope)
-        return self.transformer.unembed(video, time, latent.shape).float()
+            text, video = block(text, video, time, rope, attend)
+        return self.transformer.unembed(video, time, latent.shape, frames).float()
 
 
 # ---- Pipelines and checkpoints, as diffusers has them ----------------------------------------------------------------
@@ -906,19 +920,20 @@ def prefixed(prefix: str, weights: dist.Weights) -> dist.Weights:
     return {prefix + name: read for name, read in weights.items()}
 
 
-def open_pipeline(name: str) -> Pipeline:
+def open_pipeline(name: str, weights: bool = True) -> Pipeline:
     """A diffusers pipeline, or one of our checkpoints on top of the model that it names."""
-    folder = dist.find_folder(name, "--model", ["*.json", "*.safetensors", "*.model"])
+    folder = dist.find_folder(name, "--model", ["*.json", *["*.safetensors", "*.model"] * weights])
     if (folder / "plaintrain.json").exists():
-        return add_checkpoint(open_pipeline(str(dist.read_json(folder / "plaintrain.json").get("base"))), folder)
-    for part in "transformer", "vae", "text_encoder":
-        if not (folder / part / "config.json").exists() or not any((folder / part).glob("*.safetensors")):
+        return add_checkpoint(
+            open_pipeline(str(dist.read_json(folder / "plaintrain.json").get("base")), weights), folder
+        )
+    for part in "transformer", "vae", *["text_encoder"] * weights:
+        if not (folder / part / "config.json").exists() or (weights and not any((folder / part).glob("*.safetensors"))):
             raise dist.UserError(
                 f"--model {name} is not a diffusers pipeline: {part}/ needs config.json and .safetensors"
             )
-    weights = prefixed("transformer.", dist.read_weights(folder / "transformer"))
-    name = dist.lasting_name(name, folder)
-    return Pipeline(name, name, folder, dist.read_json(folder / "transformer/config.json"), weights)
+    name, found = dist.lasting_name(name, folder), prefixed("transformer.", dist.read_weights(folder / "transformer"))
+    return Pipeline(name, name, folder, dist.read_json(folder / "transformer/config.json"), found)
 
 
 def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
@@ -976,13 +991,10 @@ def plan_adapter(pipe: Pipeline, args: dist.Args) -> dict | None:
     return adapter and adapter | {"task_type": None}
 
 
-def build_model(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0) -> Denoiser:
-    """Build on the meta device, which costs nothing, and fill in the values only once the model is sharded."""
-    options = {
-        "slicing": args.enable_slicing,
-        "tiling": args.enable_tiling,
-        "recompute": args.recompute or args.keep_attention,
-    }
+def assemble(pipe: Pipeline, adapter: dict | None, args: dist.Args) -> Denoiser:
+    """The model on the meta device, where it costs nothing."""
+    recompute = bool(args.recompute or args.keep_attention or args.keep_attention_layers)
+    options = {"slicing": args.enable_slicing, "tiling": args.enable_tiling, "recompute": recompute}
     with torch.device("meta"):
         control = ControlNet(pipe.config, args.control_layers, args.control_width, **options) if args.control else None
         model = Denoiser(Transformer(pipe.config), control)
@@ -990,6 +1002,12 @@ def build_model(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dis
         dist.add_adapters(model.transformer, adapter)
     if control or not args.training:
         (model.transformer if args.training else model).requires_grad_(False)
+    return model
+
+
+def build_model(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0) -> Denoiser:
+    """The values are filled in last, so that each rank makes room for only its shard."""
+    model = assemble(pipe, adapter, args)
 
     def fresh(name: str, *rest: Any) -> Tensor:
         if not name.startswith("control.") or pipe.addon:
@@ -1057,24 +1075,8 @@ def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
 # ---- Clips -----------------------------------------------------------------------------------------------------------
 
 
-class ArraysOnly(pickle.Unpickler):
-    """A pickle may call whatever it can name. This one can name only what rebuilds numpy arrays and numbers."""
-
-    @staticmethod
-    def array_from_bytes(data: bytes, dtype: np.dtype, shape: tuple, order: Any) -> np.ndarray:
-        return np.frombuffer(data, dtype).reshape(shape, order=order)
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            "numpy.ndarray": "ndarray",  # only ever passed along; the real class can be made to read any address
-            "numpy.dtype": np.dtype,
-            "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
-            "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
-            "numpy.core.numeric._frombuffer": self.array_from_bytes,
-        }
-        if (key := f"{module.replace('._core', '.core')}.{name}") not in allowed:
-            raise dist.UserError(f"it names {module}.{name}, which could run code; only numpy arrays are read")
-        return allowed[key]
+ArraysOnly = dist.ArraysOnly  # all that a list's pickle may name
+LARGEST_LIST = 1 << 32  # bytes once unzipped; RealCam-Vid's 100,000 clips need a fraction of this
 
 
 def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
@@ -1083,7 +1085,9 @@ def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
         with zipfile.ZipFile(path) as archive, archive.open(archive.namelist()[0]) as file:
             old = np.lib.format.read_magic(file) == (1, 0)
             (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-            rows = ArraysOnly(file).load().tolist()
+            if archive.infolist()[0].file_size > LARGEST_LIST:
+                raise dist.UserError(f"it unzips to more than {LARGEST_LIST:,} bytes; save the list as JSON lines")
+            rows = dist.unpickle(file.read(), "its array").tolist()
     except Exception as error:  # a damaged pickle can raise almost anything
         raise dist.UserError(f"{path} cannot be read as a list of clips: {error}") from error
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
@@ -1306,8 +1310,10 @@ class Diffusion:
         blur = (-3 + 0.5 * noise((len(t), 1, 1, 1), generators, device)).exp()
         pixels = batch.images / 127.5 - 1 + blur * noise(batch.images.shape, generators, device)
         x = torch.cat([signal * clean + rest * eps, self.condition(pixels, clean.shape, generators)], dim=2)
-        v = model(x, batch.texts, t.to(device, non_blocking=True), Camera(batch.poses, batch.intrinsics, generators))
-        return (v - (signal * eps - rest * clean)).square().flatten(1).mean(1) * bool(batch.numbers)
+        camera = Camera(batch.poses, batch.intrinsics, generators)
+        v = model(x, batch.texts, t.to(device, non_blocking=True), camera, mesh=self.mesh)
+        share = bool(batch.numbers) / self.mesh.team.size  # every member of a team has the whole of v
+        return (v - (signal * eps - rest * clean)).square().flatten(1).mean(1) * share
 
     def sample(self, model: Denoiser, scene: Scene, texts: Tensor, generator: torch.Generator) -> Tensor:
         """Denoise with DPM-Solver++ (2M, SDE; arXiv 2211.01095). `texts` is (negative prompt, prompt)."""
@@ -1323,7 +1329,8 @@ class Diffusion:
         for t in dist.progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
             latents = torch.cat([x, image], dim=2).expand(len(texts), -1, -1, -1, -1)
             times = torch.full((len(texts),), t, device=device)
-            v = model(latents, texts, times, camera if t >= args.camera_condition_start_timestep else None)
+            steered = t >= args.camera_condition_start_timestep
+            v = model(latents, texts, times, camera if steered else None, mesh=self.mesh)
             v = v[:1] + args.guidance_scale * (v[-1:] - v[:1])
 
             a, a_next = self.a[t], self.a[t - 1000 // steps] if t >= 1000 // steps else self.a.new_ones(())
@@ -1395,18 +1402,18 @@ def write_video(path: Path, frames: np.ndarray, fps: int) -> None:
 
 
 def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: Callable, names: list[Path]) -> None:
-    """Make each scene's video and a contact sheet of it, at its name. The ranks make different scenes."""
+    """Make each scene's video and a contact sheet of it, at its name. The teams make different scenes."""
     args, mesh = diffusion.args, diffusion.mesh
-    for start in range(0, len(scenes), mesh.size):
+    for start in range(0, len(scenes), mesh.teams):
         # A rank with nothing left still runs the model, since it may hold shards that the others need.
-        scene = scenes[min(start + mesh.rank, len(scenes) - 1)]
+        scene = scenes[min(number := start + mesh.team_number, len(scenes) - 1)]
         with dist.inference(model, mesh):
             texts = torch.stack([embed(args.negative_prompt), embed(scene.prompt)])
             latent = diffusion.sample(model, scene, texts, torch.Generator().manual_seed(args.seed))
-        if start + mesh.rank < len(scenes):
+        if number < len(scenes) and mesh.team.me == 0:
             pixels = load_vae("decoder", diffusion.pipe, args, mesh)(latent)[0].float()  # loaded for just this long
             frames = rearrange((127.5 * (pixels + 1)).round().clamp(0, 255).byte(), "c f y x -> f y x c").cpu().numpy()
-            name, shown = names[start + mesh.rank], frames[np.linspace(0, len(frames) - 1, 9).round().astype(int)]
+            name, shown = names[number], frames[np.linspace(0, len(frames) - 1, 9).round().astype(int)]
             write_video(name.with_suffix(".mp4"), frames, args.gen_fps)
             Image.fromarray(rearrange(shown, "(r n) y x c -> (r y) (n x) c", r=3)).save(name.with_suffix(".png"))
 
@@ -1448,7 +1455,7 @@ def load_data(cache: Cache, args: dist.Args, mesh: dist.Mesh) -> tuple[list[Clip
     prompts = [args.negative_prompt, *(scene.prompt for scene in scenes)] if args.do_validation else []
     cache.fill_texts([clip.caption for clip in train + val] + prompts)
     if args.do_validation and not scenes:
-        scenes = [scene_of(clip, cache) for clip in (val or train)[: mesh.size]]
+        scenes = [scene_of(clip, cache) for clip in (val or train)[: mesh.teams]]
     size = "x".join(map(str, args.train_resolution))
     dist.say(f"data:   {len(train):,} clips of {size}, {len(val):,} held out, cached in {args.cache_dir}")
     return train, val, scenes
@@ -1467,21 +1474,43 @@ def identity(pipe: Pipeline, adapter: dict | None, clips: list[Clip], args: dist
     }
 
 
+def plan(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh) -> None:
+    config, B, (frames, H, W) = pipe.config, args.batch_size, args.train_resolution
+
+    def build(args: dist.Args) -> tuple[Denoiser, list[nn.Module]]:
+        with torch.device("meta"):
+            vae = Codec(pipe.vae, "encoder", args.enable_slicing, args.enable_tiling).to(mesh.dtype)
+        return assemble(pipe, adapter, args), [vae.requires_grad_(False)] * config.takes_image
+
+    def step(model: Denoiser, vaes: list[nn.Module], mesh: dist.Mesh) -> Tensor:
+        for vae in vaes:
+            vae(torch.zeros(B, 3, 1, H, W))
+        latent = torch.zeros(B, (frames + 3) // 4, config.in_channels, H // pipe.vae.shrink, W // pipe.vae.shrink)
+        text = torch.zeros(B, config.max_text_seq_length, config.text_embed_dim, dtype=mesh.dtype)
+        camera = Camera(torch.zeros(B, frames, 4, 4), torch.ones(B, 4), [torch.Generator()] * B)
+        return model(pad_front(latent, config), text, torch.zeros(B), camera, mesh).square().mean()
+
+    dist.say(f"micro-batch: {B} x {count_tokens(pipe, args)[0]:,} video tokens")
+    dist.plan(build, step, "sequence", args, mesh)
+
+
 @dist.entrypoint
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     mesh = dist.setup(args)
-    pipe = add_checkpoint(open_pipeline(args.model), args.adapter) if args.adapter else open_pipeline(args.model)
+    pipe = open_pipeline(args.model, weights=not args.plan)
+    pipe = add_checkpoint(pipe, args.adapter) if args.adapter else pipe
     choose_defaults(args, pipe)
     adapter = plan_adapter(pipe, args)
+    if args.plan:
+        return plan(pipe, adapter, args, mesh)
     if args.prompt is not None:
-        answer_prompt(pipe, adapter, args, mesh)
-        return
+        return answer_prompt(pipe, adapter, args, mesh)
 
     cache = Cache(pipe, args, mesh)
     train, val, scenes = load_data(cache, args, mesh)
     if args.precompute:
-        return
+        return None
 
     dist.say(f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers")
     run = dist.Run(args, mesh, len(train), identity(pipe, adapter, train, args), __file__)
@@ -1491,8 +1520,7 @@ def main(argv: list[str] | None = None) -> None:
     diffusion = Diffusion(pipe, args, mesh)
     if args.eval_only:
         run.start(model)
-        validate(model, diffusion, val, scenes, cache, run)
-        return
+        return validate(model, diffusion, val, scenes, cache, run)
 
     optimizer, gradients = dist.Optimizer(model, model.blocks, args, mesh), dist.Gradients(model, mesh)
     run.start(model, optimizer)
@@ -1502,7 +1530,7 @@ def main(argv: list[str] | None = None) -> None:
     for batches in run.batches(functools.partial(cache.batch, train)):
         # The last batch of the data is short, so a mean of the ranks' means would favour some clips over others.
         clips = sum(len(batch.numbers) for batch in batches)
-        total = mesh.sum(clips)
+        total = mesh.sum_teams(clips)
         step_loss = torch.zeros((), device=mesh.device)
         for batch in batches:
             with mesh.autocast():

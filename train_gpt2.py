@@ -4,11 +4,14 @@
     python train_gpt2.py --data book.txt --model tiny --arch modern --optimizer muon --tokenizer char --seq-len 64
     python train_gpt2.py --data book.txt --model openai-community/gpt2
     torchrun --nproc-per-node 8 train_gpt2.py --data "fineweb/*train*.bin" --val-data "fineweb/*val*.bin"
+    torchrun --nproc-per-node 8 train_gpt2.py --data corpus.idx --model gpt2-xl --pipeline-stages 4 --grad-accum 16
     python train_gpt2.py --model out/RUN --prompt "Once upon a time"
 
-Data is text files, folders of them, JSONL with a "text" field, or .bin files of tokens (raw uint16, llm.c shards).
+Data is text files, folders of them, JSONL with a "text" field, or tokens: .bin files (raw uint16, llm.c shards,
+nanoGPT folders, Megatron's with their .idx), TFRecords and pickles.
 
-To change it: new data goes in `documents`, a new block in `Block`, a new loss in `LanguageModel.forward`.
+To change it: new text goes in `documents` and new token files in `read_tokens`, a new block in `Block`, and a new
+loss in `LanguageModel.forward`.
 Shapes: B rows, T tokens a row, C width, H heads, D head size, V vocabulary.
 """
 
@@ -18,10 +21,12 @@ import dataclasses
 import functools
 import glob
 import itertools
+import math
 import re
+import struct
 import sysconfig
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,10 +62,17 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag = parser.section("everyday")
     flag("--data", "--input-files", nargs="+", help="files, folders or globs; without it the script is a demo")
     flag("--val-data", nargs="+", help="held-out data (default: the end of --data)")
-    flag("--model", "--checkpoint-input-dir", help=f"a folder or hub id to load, or from scratch: {' '.join(PRESETS)}")
+    flag("--model", help=f"a folder or hub id to load, or from scratch: {' '.join(PRESETS)}")
     flag("--arch", choices=["gpt2", "modern"], default="gpt2", help="modern learns faster from scratch")
     flag("--tokenizer", help="gpt2, byte, char, a tokenizer.json or a hub id (default: the model's own, else gpt2)")
     flag("--seq-len", "--max-len", type=dist.positive, help="tokens per row (default: the model's context)")
+
+    flag = parser.section("data")
+    flag("--dataset", choices=["generated", "text", "bin", "mmap", "tfrecord", "pickle"], metavar="FORMAT",
+         help="text, bin, mmap, tfrecord or pickle (default: detected), or generated for random tokens")  # fmt: skip
+    flag("--stride", type=dist.positive, help="tokens between the starts of windows (default: --seq-len)")
+    flag("--val-num", type=dist.count, help="hold out this many windows")
+    flag("--eval-task", choices=["wikitext", "lambada"], help="score --model on --val-data as that benchmark does")
 
     flag = parser.section("model")
     flag("--n-layer", type=dist.positive, help="blocks, in place of the preset's")
@@ -69,31 +81,81 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--dropout", type=dist.fraction, default=0.0, help="on embeddings, attention and residuals (default: 0)")
     flag("--doc-attention", type=dist.boolean, help="attend only within a document, never across an end-of-text")
     flag("--loss-chunk", "--serialized-seq-len", type=dist.positive, help="tokens whose logits exist at once")
+    flag("--padded-vocab-size", type=dist.positive, help="width of the head's matmuls (GPU default: a multiple of 64)")
 
     flag = parser.section("sampling")
     flag("--max-new-tokens", type=dist.count, default=200, help="length of a sample; 0 for none during training")
     flag("--temperature", type=dist.amount, default=0.8, help="0 always takes the likeliest token")
     flag("--top-k", type=dist.count, default=50, help="draw from this many likeliest tokens; 0 for all")
 
-    dist.add_shared_flags(parser)
+    dist.add_shared_flags(parser, team="pipeline")
+    add_graphcore_flags(parser)
     args = parser.parse(argv)
-    args.demo = args.training and not args.data
+    check_flags(args)
+    return args
+
+
+def add_graphcore_flags(parser: dist.Parser) -> None:
+    parser.hidden("--checkpoint-input-dir")
+    parser.hidden("--enable-sequence-serialized", type=dist.boolean, default=None)
+    parser.hidden("--embedding-serialization-factor", type=dist.positive)
+    parser.switch("--async-dataloader", false={"num_workers": 0})
+    parser.switch("--remap-logit", true="it places logits on an IPU's tiles, and other devices have none")
+    parser.refuse("--matmul-proportion", "it shares out an IPU's on-chip memory, and other devices have none")
+
+
+def check_flags(args: dist.Args) -> None:
+    dist.check_pipeline_flags(args)
+    if args.compile_only and not args.data:
+        args.dataset = "generated"
+    args.demo = args.training and not (args.data or args.plan or args.dataset == "generated")
+    if args.demo and args.dataset:
+        raise dist.UserError(f"--dataset {args.dataset} needs --data")
+    if args.eval_task and not (args.eval_only and args.val_data):
+        raise dist.UserError("--eval-task needs --eval-only, and the benchmark's file as --val-data")
+    args.model = args.checkpoint_input_dir or args.model  # upstream is given both, and the folder wins
+    args.num_workers = max(args.num_workers, int(bool(args.async_dataloader)))
     dist.fill_defaults(args, model="tiny" if args.demo else "gpt2", batch_size=12, weight_decay=0.1)
     if not args.training and args.model in PRESETS:
-        parser.error(f"--model {args.model} has random weights; give a checkpoint or a hub id (openai-community/gpt2)")
-    if args.model not in PRESETS:
-        dist.unused(args, "as a loaded model keeps its own shape", "arch", "n_layer", "n_head", "n_embd")
-    if args.prompt is not None:
-        dist.unused(args, "with --prompt", "out_dir", "doc_attention", "loss_chunk", "dropout")
-    if args.eval_only:
-        dist.unused(args, "with --eval-only", "max_new_tokens", "temperature", "top_k", "dropout")
-    return args
+        advice = "give a checkpoint or a hub id (openai-community/gpt2)"
+        raise dist.UserError(f"--model {args.model} has random weights; {advice}")
+    data_flags = "dataset stride val_num"
+    dist.warn_unused(
+        args,
+        (args.model in PRESETS, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
+        (args.prompt is None, "with --prompt", f"out_dir doc_attention loss_chunk dropout {data_flags}"),
+        (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
+        (args.eval_task != "lambada", "on LAMBADA's passages", f"batch_size doc_attention {data_flags}"),
+        (args.dataset != "generated", "with --dataset generated", "data"),
+        (not args.val_data, "with --val-data", "val_num"),
+        (args.val_num is None, "with --val-num", "val_fraction"),
+        (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
+        (not args.plan, "with --plan, which needs no data", f"data val_data doc_attention {data_flags}"),
+    )
+
+
+def choose_defaults(args: dist.Args, config: Config) -> None:
+    """What depends on the model, checked against it."""
+    dist.fill_defaults(args, seq_len=config.n_positions, lr=default_lr(args, config))
+    if args.seq_len > config.n_positions:
+        raise dist.UserError(f"--seq-len {args.seq_len} is more than the model's context of {config.n_positions}")
+    if (args.stride or 0) > args.seq_len:
+        raise dist.UserError(f"--stride {args.stride} is more than --seq-len {args.seq_len}, so it would skip tokens")
+    if (args.padded_vocab_size or config.vocab_size) < config.vocab_size:
+        raise dist.UserError(f"--padded-vocab-size must be at least the vocabulary's {config.vocab_size}")
+    tokens = args.batch_size * args.seq_len  # Graphcore's two ways to hold fewer logits both come down to a chunk
+    if args.enable_sequence_serialized is not None:
+        args.loss_chunk = args.loss_chunk or 128 if args.enable_sequence_serialized else tokens
+    if factor := args.embedding_serialization_factor:
+        args.loss_chunk = max(
+            1, min(args.loss_chunk or kernels.default_chunk(config.vocab_size, True), tokens // factor)
+        )
 
 
 def default_lr(args: dist.Args, config: Config) -> float:
     """From scratch, wider models want smaller steps; trained ones want much smaller steps still."""
-    narrowness = 768 / config.n_embd
-    rate = {"adamw": 6e-4 * narrowness, "muon": 4e-3 * narrowness**0.5, "lamb": 1e-2, "sgd": 0.1}[args.optimizer]
+    narrowness, method = 768 / config.n_embd, dist.OPTIMIZERS["adamw" if args.optimizer == "adam" else args.optimizer]
+    rate = {"adamw": 6e-4 * narrowness, "muon": 4e-3 * narrowness**0.5, "lamb": 1e-2, "sgd": 0.1}[method]
     return rate if args.model in PRESETS else rate / (2 if args.lora_rank else 10)
 
 
@@ -124,26 +186,51 @@ class Batch(NamedTuple):
 
 
 class LanguageModel(nn.Module):
-    """What the two architectures share. Each has `blocks`, a `head` matrix, and `hidden`, which leads up to it."""
+    """What the two architectures share: `embed`, then `blocks`, then `final_norm`, then the `head` matrix."""
 
     config: Config
+    embed: Any
     blocks: Any
+    final_norm: Any
     head: Any
-    hidden: Any
+    ends: Any  # the layers before the blocks and those after them, for a pipeline to place
     loss_chunk: int | None = None
+    padded_vocab_size: int | None = None
 
-    def forward(self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None) -> Tensor:
+    def forward(
+        self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None, stage: dist.Stage | None = None,
+        x: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         """The weighted sum of the batch's losses. With `caches`, the last token's logits (B, V) instead."""
         tokens, positions = batch.tokens, batch.positions
-        if caches:
-            return self.logits(self.hidden(tokens, positions, caches)[:, -1])
         if batch.cu_seqlens is not None:  # documents are segments of one long row
             tokens, positions = tokens.view(1, -1), positions.view(1, -1)
         dropout = self.config.dropout * self.training
         attend = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens, dropout=dropout)
-        x = self.hidden(tokens, positions, [attend] * len(self.blocks)).flatten(0, 1)  # (B * T, C)
+        x = self.hidden(tokens, positions, caches or [attend] * len(self.blocks), stage, x)
+        if stage and not stage.last:
+            return x.view(*batch.tokens.shape, -1)
+        if caches:
+            return self.logits(x[:, -1])
+        options: dict[str, Any] = {"chunk": self.loss_chunk, "padded_size": self.padded_vocab_size}
         targets, weights = batch.targets.flatten(), batch.weights.flatten()
-        return kernels.head_loss(x, self.head, targets, weights, softcap=self.config.softcap, chunk=self.loss_chunk)
+        return kernels.head_loss(x.flatten(0, 1), self.head, targets, weights, softcap=self.config.softcap, **options)
+
+    def hidden(
+        self, tokens: Tensor, positions: Tensor, attends: Sequence[kernels.Attend], stage: dist.Stage | None = None,
+        x: Any = None,
+    ) -> Tensor:  # fmt: skip
+        """(B, T) -> (B, T, C). In a pipeline, just one `stage` of the way, from the `x` of the stage before."""
+        stage = stage or dist.Stage(range(len(self.blocks)))
+        x = self.embed(tokens, positions) if stage.first else x.view(*tokens.shape, -1)
+        inputs = self.block_inputs(positions)
+        for index in stage.blocks:
+            x = self.blocks[index](x, *inputs, attends[index])
+        return self.final_norm(x) if stage.last else x
+
+    def block_inputs(self, positions: Tensor) -> tuple:
+        """What every block takes besides x and `attend`."""
+        return ()
 
     def logits(self, x: Tensor) -> Tensor:
         return kernels.soft_cap(F.linear(x, self.head).float(), self.config.softcap)
@@ -178,12 +265,11 @@ class GPT2(LanguageModel):
 
     blocks = property(lambda self: self.transformer.h)
     head = property(lambda self: self.transformer.wte.weight)  # tied: one table reads tokens and predicts them
+    final_norm = property(lambda self: self.transformer.ln_f)
+    ends = property(lambda self: [[self.transformer.wte, other] for other in (self.transformer.wpe, self.final_norm)])
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attends: Sequence[kernels.Attend]) -> Tensor:
-        x = self.drop(kernels.widen(self.transformer.wte(tokens)) + self.transformer.wpe(positions))  # (B, T, C)
-        for block, attend in zip(self.blocks, attends, strict=True):
-            x = block(x, attend)
-        return self.transformer.ln_f(x)
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.drop(kernels.widen(self.transformer.wte(tokens)) + self.transformer.wpe(positions))
 
     def first_value(self, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -227,14 +313,17 @@ class Modern(LanguageModel):
 
     blocks = property(lambda self: self.model.layers)
     head = property(lambda self: self.lm_head.weight)
+    ends = property(lambda self: [[self.model.embed_tokens], [self.lm_head]])
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attends: Sequence[kernels.Attend]) -> Tensor:
-        config = self.config
-        rope = kernels.rope_table(-positions, config.n_embd // config.n_head, config.rope_theta)  # NanoChat's direction
-        x = self.drop(norm(kernels.widen(self.model.embed_tokens(tokens)), config.eps))  # (B, T, C)
-        for block, attend in zip(self.blocks, attends, strict=True):
-            x = block(x, rope, attend)
-        return norm(x, config.eps)
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.drop(norm(kernels.widen(self.model.embed_tokens(tokens)), self.config.eps))
+
+    def block_inputs(self, positions: Tensor) -> tuple:
+        head_dim = self.config.n_embd // self.config.n_head
+        return (kernels.rope_table(-positions, head_dim, self.config.rope_theta),)  # NanoChat turns backwards
+
+    def final_norm(self, x: Tensor) -> Tensor:
+        return norm(x, self.config.eps)
 
     def first_value(self, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         if name.split(".")[-2] in ("o_proj", "fc2", "lm_head"):  # each block starts as the identity
@@ -295,24 +384,33 @@ def config_to_hf(config: Config, end_of_text: int | None) -> dict:
     return stored | {"architectures": ["NanoChatForCausalLM"], "rope_parameters": rope}
 
 
+def assemble(config: Config, adapter: dict | None, args: dist.Args) -> LanguageModel:
+    """The model on the meta device, where it costs nothing."""
+    with torch.device("meta"):
+        model = Modern(config) if config.arch == "modern" else GPT2(config)
+    model.loss_chunk, model.padded_vocab_size = args.loss_chunk, args.padded_vocab_size
+    if adapter:
+        dist.add_adapters(model, adapter)
+    return model
+
+
 def build_model(
     config: Config, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0
 ) -> LanguageModel:
-    """Build on the meta device, which costs nothing, and fill in the values only once the model is sharded."""
-    with torch.device("meta"):
-        model = Modern(config) if config.arch == "modern" else GPT2(config)
-    model.loss_chunk = args.loss_chunk
-    if adapter:
-        dist.add_adapters(model, adapter)
+    """The values are filled in last, so that each rank makes room for only its shard or its stages."""
+    model = assemble(config, adapter, args)
     dist.prepare(model, model.blocks, args, mesh, flops)
+    dist.place_stages(model, args, mesh)
     named = {f"transformer.{name}": read for name, read in weights.items()} | weights  # OpenAI's files omit the prefix
     dist.load_weights(model, named, mesh, args.seed, fresh=None if weights else model.first_value)
     return model
 
 
-def export(folder: Path, model: LanguageModel, vocabulary: Vocabulary, adapter: dict | None) -> None:
+def export(
+    folder: Path, model: LanguageModel, vocabulary: Vocabulary, adapter: dict | None, mesh: dist.Mesh | None = None
+) -> None:
     end = vocabulary.end_of_text if vocabulary.end_of_text < model.config.vocab_size else None
-    dist.save_model(folder, model, config_to_hf(model.config, end), adapter, frozen={})
+    dist.save_model(folder, model, config_to_hf(model.config, end), adapter, frozen={}, mesh=mesh)
     if dist.is_first_rank():
         vocabulary.save(folder)
 
@@ -327,35 +425,79 @@ def flops_per_token(config: Config, seq_len: int) -> int:
     return 6 * sum(count_parameters(config)) + 12 * config.n_layer * config.n_embd * seq_len
 
 
-# ---- Text ------------------------------------------------------------------------------------------------------------
+# ---- Files and text --------------------------------------------------------------------------------------------------
 
 
-def find_files(patterns: Sequence[str] | None, flag: str) -> list[Path]:
+TOKEN_FORMATS = {  # by a file's ending
+    ".bin": "bin", ".idx": "mmap", ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
+    ".pkl": "pickle", ".pickle": "pickle",
+}  # fmt: skip
+
+
+def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = None) -> list[Path]:
     files = []
     for pattern in patterns or []:
         path = Path(pattern).expanduser()
-        matches = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-        found = [file for match in matches for file in (files_in(match) if match.is_dir() else [match])]
+        named = [path, Path(f"{path}.idx"), Path(str(path).replace("\\", "/"))]  # Megatron names just the prefix
+        matches = [x for x in named if x.exists()][:1] or map(Path, sorted(glob.glob(str(path), recursive=True)))
+        found = [file for match in matches for file in (files_in(match, dataset) if match.is_dir() else [match])]
         if not found:
             raise dist.UserError(f"{flag} {pattern}: no such file, or a folder with nothing to read")
         files += found
-    if len({is_tokens(file) for file in files}) > 1:
-        raise dist.UserError(f"{flag} mixes text with .bin token files; name one kind, as in 'folder/*.bin'")
-    return files
+    if len({is_tokens(file, dataset) for file in files}) > 1:
+        raise dist.UserError(f"{flag} mixes text with token files; name one kind, as in 'folder/*.bin'")
+    pairs = {file.with_suffix(".idx") for file in files if file.suffix == ".bin"}
+    return [file for file in files if file not in pairs]  # a Megatron pair counts once
 
 
-def files_in(folder: Path) -> list[Path]:
-    """What is not hidden, less the pictures and archives that folders collect."""
+def files_in(folder: Path, dataset: str | None = None) -> list[Path]:
+    """What is not hidden, less the pictures, archives and indexes that folders collect."""
     visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder)}"]
-    files = [path for path in visible if path.is_file()]
-    others = {path for path in files if not is_tokens(path) and is_binary(path)}
+    files = [path for path in visible if path.is_file() and path.name != "meta.pkl"]
+    kinds = {path: format_of(path) for path in files}
+    if dataset not in (None, "text") or {"mmap", "tfrecord"} & set(kinds.values()):
+        return [path for path in files if kinds[path] != "text"]
+    others = {path for path in files if kinds[path] == "text" and is_binary(path)}
+    if {"text", "bin"} & {kinds[path] for path in set(files) - others}:  # beside other data, a pickle is a stray
+        others |= {path for path in files if kinds[path] == "pickle"}
     if others:
         dist.warn(f"skipping {len(others)} files in {folder} that are not text, such as {min(others).name}")
     return [path for path in files if path not in others]
 
 
-def is_tokens(path: Path) -> bool:
-    return path.suffix.lower() == ".bin"
+def format_of(path: Path, dataset: str | None = None) -> str:
+    """As --dataset says; else by the file's ending; else by its first bytes."""
+    kind = dataset if dataset not in (None, "generated") else TOKEN_FORMATS.get(path.suffix.lower())
+    if kind == "bin" and path.suffix == ".bin" and path.with_suffix(".idx").exists():
+        return "mmap"
+    if kind:
+        return kind
+    with open(path, "rb") as file:
+        start = file.read(12)
+    if start[8:] == masked_crc(start[:8]):
+        return "tfrecord"
+    return "pickle" if re.match(rb"\x80[\x02-\x05]", start) else "text"
+
+
+def is_tokens(path: Path, dataset: str | None = None) -> bool:
+    return format_of(path, dataset) != "text"
+
+
+def choose_files(args: dist.Args) -> tuple[list[Path], list[Path], Path | None]:
+    """The training files, the held-out files, and nanoGPT's meta.pkl if they have one."""
+    if args.plan or args.dataset == "generated":
+        return [], find_files(args.val_data, "--val-data"), None
+    # A run begun by a version that did not know nanoGPT's folders goes on reading them as bare .bin files.
+    earlier = (
+        dist.stored_flags(dist.checkpoints(args.out_dir)[0]) if args.resume and dist.checkpoints(args.out_dir) else {}
+    )
+    args.nanogpt, data, val_data = earlier.get("nanogpt", not earlier), args.data, args.val_data
+    if args.nanogpt and len(data or []) == 1 and all(Path(data[0], f"{x}.bin").is_file() for x in ("train", "val")):
+        data, val_data = [str(Path(data[0], "train.bin"))], val_data or [str(Path(data[0], "val.bin"))]
+    files = demo_files() if args.demo else find_files(data, "--data", args.dataset)
+    val_files = find_files(val_data, "--val-data", args.dataset)
+    metas = [file.with_name("meta.pkl") for file in files + val_files if args.nanogpt and file.suffix == ".bin"]
+    return files, val_files, next((meta for meta in metas if meta.exists()), None)
 
 
 def is_binary(path: Path) -> bool:
@@ -434,7 +576,9 @@ class Vocabulary:
         dist.write_json(folder / "tokenizer_config.json", settings | {"clean_up_tokenization_spaces": False})
 
 
-def load_vocabulary(args: dist.Args, source: dist.Source | None, files: Sequence[Path]) -> Vocabulary:
+def load_vocabulary(
+    args: dist.Args, source: dist.Source | None, files: Sequence[Path], meta: Path | None = None
+) -> Vocabulary:
     own = source.file("tokenizer.json") if source else None
     if own and args.tokenizer in (None, "char"):  # a model's characters are its own, not those of today's data
         vocabulary = stored_vocabulary(str(own))
@@ -445,6 +589,10 @@ def load_vocabulary(args: dist.Args, source: dist.Source | None, files: Sequence
         if (words := source.file("vocab.json")) and (merges := source.file("merges.txt")):  # the older layout
             return byte_level(models.BPE.from_file(str(words), str(merges)), split_words=True)
         dist.warn("--model has no tokenizer files, so GPT-2's is used; give --tokenizer if that is wrong")
+    if meta and args.tokenizer in (None, "char"):
+        return nanogpt_vocabulary(meta)
+    if not (args.tokenizer or files) and args.training:  # random tokens need GPT-2's size, but no download
+        return Vocabulary(Tokenizer(models.WordLevel({str(n): n for n in range(50256)}, "0")))
     name = args.tokenizer or ("byte" if args.demo and not source else "gpt2")
     if name == "byte":
         return byte_vocabulary()
@@ -480,6 +628,21 @@ def byte_level(model: models.BPE, split_words: bool) -> Vocabulary:
     return Vocabulary(tokenizer)
 
 
+def char_tokenizer(characters: Sequence[str]) -> Tokenizer:
+    # Naming an unknown-token that does not exist makes a new character an error, and not a silent gap.
+    tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(characters)}, [], unk_token="<unknown>"))
+    tokenizer.decoder = decoders.Fuse()
+    return tokenizer
+
+
+def nanogpt_vocabulary(path: Path) -> Vocabulary:
+    meta = dist.unpickle(path.read_bytes(), path)
+    try:
+        return Vocabulary(char_tokenizer([meta["itos"][n] for n in range(len(meta["itos"]))]))
+    except (LookupError, TypeError, ValueError) as error:
+        raise dist.UserError(f'{path} should hold "itos", each id\'s character; or give a --tokenizer') from error
+
+
 def char_vocabulary(files: Sequence[Path], args: dist.Args) -> Vocabulary:
     if not files or any(map(is_tokens, files)):
         raise dist.UserError("--tokenizer char takes its characters from text; give text as --data")
@@ -489,10 +652,7 @@ def char_vocabulary(files: Sequence[Path], args: dist.Args) -> Vocabulary:
         for _, pieces in documents(files, args.skip_limit):
             for piece in pieces:
                 seen.update(piece)
-        # Naming an unknown-token that does not exist makes a new character an error, and not a silent gap.
-        tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(sorted(seen))}, [], unk_token="<unknown>"))
-        tokenizer.decoder = decoders.Fuse()
-        path.write_text(tokenizer.to_str(), encoding="utf-8")
+        path.write_text(char_tokenizer(sorted(seen)).to_str(), encoding="utf-8")
         return {}
 
     path = args.cache_dir / "tokens" / f"{dist.digest([file.resolve() for file in files])}.chars"
@@ -500,12 +660,24 @@ def char_vocabulary(files: Sequence[Path], args: dist.Args) -> Vocabulary:
         return Vocabulary(Tokenizer.from_file(str(path)))
 
 
-# ---- Tokens ----------------------------------------------------------------------------------------------------------
+# ---- Token files -----------------------------------------------------------------------------------------------------
+
+
+def cached_tokens(name: str, files: Sequence[Path], dtype: str, pieces: Iterator, args: dist.Args) -> np.ndarray:
+    """The tokens that `pieces` makes of these files, written once and then mapped from the cache."""
+
+    def build(path: Path) -> dict:
+        with open(path, "wb") as out:
+            out.writelines(np.asarray(piece, dtype).tobytes() for piece in pieces)
+        return {"dtype": dtype}
+
+    path = args.cache_dir / "tokens" / f"{name}.bin"
+    with dist.cached(path, dist.digest([dist.stamp(file) for file in files]), build) as notes:
+        return np.memmap(path, notes["dtype"], "r") if notes["bytes"] else np.empty(0, dtype)
 
 
 def tokenize(files: Sequence[Path], vocabulary: Vocabulary, args: dist.Args) -> np.ndarray:
-    """The documents' tokens with an end-of-text between each two, made once and then mapped from the cache."""
-    dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
+    """The documents' tokens, with an end-of-text between each two."""
 
     def texts() -> Iterator[tuple[str, str]]:
         for number, (where, pieces) in enumerate(documents(files, args.skip_limit)):
@@ -513,25 +685,28 @@ def tokenize(files: Sequence[Path], vocabulary: Vocabulary, args: dist.Args) -> 
                 yield where, vocabulary.end
             yield from ((where, text) for text in whole_words(pieces))
 
-    def build(path: Path) -> dict:
+    def pieces() -> Iterator[list[int]]:
         stream, size = texts(), sum(file.stat().st_size for file in files)
-        with open(path, "wb") as out, dist.progress(None, "tokenizing", total=size, unit="B", unit_scale=True) as bar:
+        with dist.progress(None, "tokenizing", total=size, unit="B", unit_scale=True) as bar:
             while some := list(itertools.islice(stream, 64)):  # enough to keep the tokenizer's threads busy
-                out.writelines(np.array(ids, dtype).tobytes() for ids in vocabulary.encode(some))
+                yield from vocabulary.encode(some)
                 bar.update(sum(len(text) for _, text in some))
-        return {"dtype": dtype}
 
     name = dist.digest([file.resolve() for file in files], vocabulary.tokenizer.to_str(), vocabulary.end)
-    path = args.cache_dir / "tokens" / f"{name}.bin"
-    with dist.cached(path, dist.digest([dist.stamp(file) for file in files]), build) as notes:
-        return np.memmap(path, notes["dtype"], "r") if notes["bytes"] else np.empty(0, dtype)
+    return cached_tokens(name, files, "<u2" if vocabulary.size <= 2**16 else "<u4", pieces(), args)
+
+
+def read_tokens(path: Path, args: dist.Args) -> np.ndarray:
+    """A token file's records end to end. Formats that cannot be mapped as they are get converted into the cache."""
+    if (kind := format_of(path, args.dataset)) in ("bin", "mmap"):
+        return map_tokens(path) if kind == "bin" else map_megatron(path)
+    records = read_tfrecord(path) if kind == "tfrecord" else read_pickle(path)
+    return cached_tokens(dist.digest(path.resolve(), kind), [path], "<u4", records, args)
 
 
 def map_tokens(path: Path) -> np.ndarray:
     """An llm.c shard if the file opens with its magic number; otherwise bare uint16, as nanoGPT writes them."""
     size, header = path.stat().st_size, np.fromfile(path, "<i4", count=3).tolist()
-    if path.with_suffix(".idx").exists():
-        raise dist.UserError(f"{path} has a Megatron .idx beside it; that format is not supported")
     if len(header) == 3 and header[0] in (20240520, 20240801):
         width = {(20240520, 1): 2, (20240801, 7): 4}.get((header[0], header[1]))
         if not width:
@@ -544,21 +719,134 @@ def map_tokens(path: Path) -> np.ndarray:
     return np.memmap(path, "<u2", "r")
 
 
+def map_megatron(path: Path) -> np.ndarray:
+    """The .bin holds bare tokens. The .idx gives their type, and each sequence's length and place."""
+    index, data = path.with_suffix(".idx"), path.with_suffix(".bin")
+    if not (index.is_file() and data.is_file()):
+        raise dist.UserError(f"{path}: Megatron's format needs both {index.name} and {data.name}")
+    header, size = np.fromfile(index, np.uint8, count=34).tobytes(), index.stat().st_size
+    if len(header) < 34 or header[:17] != b"MMIDIDX\0\0" + struct.pack("<Q", 1):
+        raise dist.UserError(f"{index}, byte 0: this is not the header of a Megatron mmap index of version 1")
+    code, sequences, documents = struct.unpack("<BQQ", header[17:])
+    if not (dtype := {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.get(code)):
+        raise dist.UserError(f"{index}, byte 17: type code {code} is not one for whole numbers")
+    if size - (needed := 34 + 12 * sequences + 8 * documents) not in (0, sequences) or not sequences:  # maybe modes
+        raise dist.UserError(f"{index} ends at byte {size}, but its {sequences} sequences need {needed}")
+    lengths, end = np.memmap(index, "<i4", "r", 34, (sequences,)), 0
+    places = np.memmap(index, "<i8", "r", 34 + 4 * sequences, (sequences,))
+    for start in range(0, sequences, 1 << 20):  # a million at a time, as there may be billions
+        sizes = lengths[start : start + (1 << 20)].astype(np.int64) * np.dtype(dtype).itemsize
+        wrong = (places[start : start + len(sizes)] != end + sizes.cumsum() - sizes) | (sizes < 0)
+        if wrong.any():
+            at = 34 + 4 * sequences + 8 * (start + wrong.argmax())
+            raise dist.UserError(f"{index}, byte {at}: a sequence does not start where the one before it ends")
+        end += int(sizes.sum())
+    if end != data.stat().st_size or not end:
+        raise dist.UserError(f"{data} ends at byte {data.stat().st_size}, but {index.name} promises {end}")
+    return np.memmap(data, dtype, "r")
+
+
+def checked_ids(ids: Any, where: str) -> np.ndarray:
+    is_flat = isinstance(ids, np.ndarray) or (isinstance(ids, list | tuple) and all(map(np.isscalar, ids)))
+    found = np.asarray(ids if is_flat else None)
+    if found.ndim != 1 or (found.size and (found.dtype.kind not in "iu" or found.min() < 0 or found.max() >> 31)):
+        raise dist.UserError(f"{where} is not a list of token ids")
+    return found
+
+
+def read_pickle(path: Path) -> Iterator[np.ndarray]:
+    """A list of articles, each a list of ids that already ends in an end-of-text."""
+    articles = dist.unpickle(path.read_bytes(), path)
+    if not (isinstance(articles, list | tuple) or np.ndim(articles)):
+        raise dist.UserError(f"{path} should hold a list of articles, each a list of token ids")
+    for number, article in enumerate(articles, 1):
+        yield checked_ids(article, f"{path}, article {number}")
+
+
+CRC32C = [functools.reduce(lambda x, _: x >> 1 ^ 0x82F63B78 * (x & 1), range(8), byte) for byte in range(256)]
+
+
+def masked_crc(data: bytes) -> bytes:
+    """TFRecord's checksum: CRC-32C (not zlib's), turned by 15 bits, plus a constant."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = CRC32C[(crc ^ byte) & 255] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def read_tfrecord(path: Path) -> Iterator[np.ndarray]:
+    """Each record is a length, its checksum, a tf.train.Example, and that one's checksum."""
+    size = path.stat().st_size
+    with open(path, "rb") as file, dist.progress(None, path.name, total=size, unit="B", unit_scale=True) as bar:
+        while header := file.read(12):
+            where, length = f"{path}, byte {file.tell() - len(header)}", int.from_bytes(header[:8], "little")
+            if header[8:] != masked_crc(header[:8]) or length + 4 > size - file.tell():
+                raise dist.UserError(f"{where}: the record's length is damaged, or the file was cut short")
+            if masked_crc(example := file.read(length)) != file.read(4):
+                raise dist.UserError(f"{where}: the record does not match its checksum")
+            try:
+                ids = example_ids(example)
+            except (ValueError, LookupError, TypeError) as error:
+                raise dist.UserError(f'{where}: the record has no readable "input_ids" list of integers') from error
+            yield checked_ids(ids, where)
+            bar.update(length + 16)
+
+
+def example_ids(example: bytes) -> list[int]:
+    """Example.features (1) maps (1) names (1) to features (2); an int64_list (3) has values (1), packed or not."""
+    features = {entry[1][0]: entry[2][0] for entry in map(proto_fields, proto_fields(proto_fields(example)[1][0])[1])}
+    ids = []
+    for value in proto_fields(proto_fields(features[b"input_ids"])[3][0]).get(1, []):
+        stream = iter(b"" if isinstance(value, int) else value)
+        ids += [value] if isinstance(value, int) else [varint(first, stream) for first in stream]
+    return ids
+
+
+def proto_fields(message: bytes) -> dict[int, list]:
+    """A protobuf message's values by field number: integers, or bytes for all else."""
+    fields, stream = dict[int, list](), iter(message)
+    for first in stream:
+        number, kind = divmod(varint(first, stream), 8)
+        value: Any = varint(next(stream, 128), stream) if kind in (0, 2) else {1: 8, 5: 4}[kind]  # or the size of it
+        if kind != 0 and len(value := bytes(itertools.islice(stream, size := value))) < size:
+            raise ValueError("the message ends within a field")
+        fields.setdefault(number, []).append(value)
+    return fields
+
+
+def varint(byte: int, rest: Iterator[int]) -> int:
+    """Seven bits a byte, lowest first. The top bit says that more follow."""
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value
+        byte = next(rest, 128)
+    raise ValueError("a number does not end")
+
+
+# ---- Windows ---------------------------------------------------------------------------------------------------------
+
+
 @dataclasses.dataclass
 class Windows:
-    """A stream of tokens, kept in mapped files, as rows of `seq_len`. Each token but the first is a target once."""
+    """A stream of tokens, kept in mapped files, as rows of `seq_len`. Every token but the first is a target."""
 
     parts: list[tuple[str, np.ndarray]]  # (where it came from, tokens)
     seq_len: int
     vocab_size: int
     separator: int | None = None  # if given, attention does not cross this token
+    stride: int | None = None  # below seq_len, windows overlap
+    only_new: bool = False  # and then, whether a target that the window before had is only context
 
     def __post_init__(self) -> None:
         self.offsets = np.cumsum([0] + [len(tokens) for _, tokens in self.parts])
         self.size = int(self.offsets[-1])
 
     def __len__(self) -> int:
-        return max(0, -(-(self.size - 1) // self.seq_len))
+        past_first = max(0, self.size - 1 - self.seq_len)
+        return 1 + math.ceil(past_first / (self.stride or self.seq_len)) if self.size > 1 else 0
 
     def cut(self, start: int, stop: int) -> list[tuple[str, np.ndarray]]:
         first, last = np.searchsorted(self.offsets, [start + 1, min(stop, self.size)]).tolist()
@@ -568,8 +856,8 @@ class Windows:
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = self.cut(start, stop)
         for where, tokens in parts:
-            if (largest := tokens.max(initial=0)) >= self.vocab_size:
-                problem = f"{where} holds token id {largest}, but the model's vocabulary size is {self.vocab_size}"
+            if not 0 <= (worst := int(tokens.min(initial=0)) or int(tokens.max(initial=0))) < self.vocab_size:
+                problem = f"{where} holds token id {worst}, but the model's vocabulary size is {self.vocab_size}"
                 raise dist.UserError(f"{problem}; use the --tokenizer and --model that belong to this data")
         return np.concatenate([tokens for _, tokens in parts])
 
@@ -578,13 +866,13 @@ class Windows:
         stretches = [self.read(start, start + 2**16) for start in range(0, self.size, max(2**16, self.size // 64))]
         return f"{self.size} tokens (checksum {zlib.crc32(np.concatenate(stretches).astype('<u4').tobytes()):08x})"
 
-    def batch(self, numbers: list[int]) -> Batch:
-        """These windows as rows. With none, one row of padding, so that this rank still joins in the step."""
-        B, T = max(1, len(numbers)), self.seq_len
+    def batch(self, numbers: list[int], at_least: int = 1) -> Batch:
+        """These windows as rows, and padding up to `at_least`: with none, this rank must still join in the step."""
+        B, T, stride = max(at_least, len(numbers)), self.seq_len, self.stride or self.seq_len
         rows, weights = np.zeros((B, T + 1), np.int64), np.zeros((B, T), np.float32)
         for row, number in enumerate(numbers):
-            window = self.read(number * T, number * T + T + 1)
-            rows[row, : len(window)], weights[row, : len(window) - 1] = window, 1
+            window, seen = self.read(number * stride, number * stride + T + 1), (T - stride) * self.only_new
+            rows[row, : len(window)], weights[row, seen * (number > 0) : len(window) - 1] = window, 1
         tokens, targets = torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())
         batch = Batch(tokens, targets, torch.from_numpy(weights), torch.arange(T).repeat(B, 1))
         if self.separator is None:
@@ -596,14 +884,28 @@ class Windows:
         return batch._replace(positions=batch.positions - opened_at, cu_seqlens=cu_seqlens)
 
 
+def held_out_size(data: Windows, args: dist.Args) -> int:
+    if args.val_num is not None:
+        return args.val_num * args.seq_len + (args.val_num > 0)
+    if args.val_fraction is not None:
+        return data.size - int(data.size * (1 - args.val_fraction))
+    if args.dataset == "generated":  # there is nothing to learn, so a token amount will do
+        return args.seq_len + 1
+    return min(data.size // 20, 2**20) if len(data) >= 20 else 0
+
+
 def load_data(
     files: Sequence[Path], val_files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: dist.Args
 ) -> tuple[Windows, Windows]:
     """Training and held-out windows."""
 
     def windows(files: Sequence[Path], flag: str) -> Windows:
-        parts = [(str(path), map_tokens(path)) for path in files if is_tokens(path)]
-        if files and not parts:
+        parts = []
+        if args.dataset == "generated" and flag == "--data":
+            parts = [(flag, torch.randint(1, config.vocab_size, [2**20], generator=dist.generator(args.seed)).numpy())]
+        elif files and is_tokens(files[0], args.dataset):
+            parts = [(str(path), read_tokens(path, args)) for path in files]
+        elif files:
             parts = [(f"{flag} {files[0]}", tokenize(files, vocabulary, args))]
         found = Windows(parts, args.seq_len, config.vocab_size, vocabulary.end_of_text if args.doc_attention else None)
         if files and not len(found):
@@ -614,12 +916,14 @@ def load_data(
 
     train, val = windows(files, "--data"), windows(val_files, "--val-data")
     if not val_files:
-        by_default = min(train.size // 20, 2**20) if len(train) >= 20 else 0
-        split = train.size - by_default if args.val_fraction is None else int(train.size * (1 - args.val_fraction))
+        split = max(0, train.size - held_out_size(train, args))
         held_out = train.cut(split, train.size) if split < train.size else []
         train, val = dataclasses.replace(train, parts=train.cut(0, split)), dataclasses.replace(train, parts=held_out)
+    train.stride, val.stride, val.only_new = args.stride, args.stride if args.eval_only else None, True
     if not len(train if args.training else val):
-        raise dist.UserError(f"too few tokens to {'train' if args.training else 'validate'} on; see --val-fraction")
+        raise dist.UserError(
+            f"too few tokens to {'train' if args.training else 'validate'} on; see --val-fraction and --val-num"
+        )
     dist.say(f"data:   {train.size:,} tokens to train on, {val.size:,} held out, in rows of {args.seq_len}")
     return train, val
 
@@ -627,12 +931,30 @@ def load_data(
 # ---- Evaluation and sampling -----------------------------------------------------------------------------------------
 
 
+def infer(model: LanguageModel, batch: Batch, args: dist.Args, mesh: dist.Mesh, caches: Any = None) -> Tensor | None:
+    """model(batch, caches), through a pipeline's stages if need be. Then only the last rank of a team has it."""
+    run, shape = functools.partial(model, mesh.put(batch), caches), (*batch.tokens.shape, model.config.n_embd)
+    return dist.relay(run, dist.plan_stages(args, len(model.blocks)), shape, mesh)
+
+
 def evaluate(model: LanguageModel, data: Windows, args: dist.Args, mesh: dist.Mesh) -> float:
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data.batch, len(data), args, mesh):
-            total += model(mesh.put(batch))
+            if (loss := infer(model, batch, args, mesh)) is not None:
+                total += loss
     return mesh.sum(total.item()) / (data.size - 1)
+
+
+def next_logits(
+    model: LanguageModel, unseen: list[int], caches: Sequence[kernels.KVCache], args: dist.Args, mesh: dist.Mesh
+) -> Tensor:
+    """Read tokens that follow those in the caches. Every rank gets the logits (V,) of the one after them."""
+    x, start = torch.tensor([unseen]), caches[0].length
+    logits = infer(model, Batch(x, x, x, start + torch.arange(len(unseen))[None]), args, mesh, caches)
+    for cache in caches:  # those of other ranks' blocks only keep count
+        cache.length = start + len(unseen)
+    return mesh.team.gather(logits if logits is None else logits[0].cpu())[-1]  # type: ignore[return-value]
 
 
 def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: dist.Args, mesh: dist.Mesh) -> str:
@@ -648,9 +970,7 @@ def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: di
             if caches[0].length == config.n_positions:  # the context is full: start again from its second half
                 unseen = tokens[-max(1, config.n_positions // 2) :]
                 caches = [kernels.KVCache(config.n_positions) for _ in model.blocks]
-            x = torch.tensor([unseen], device=mesh.device)
-            positions = caches[0].length + torch.arange(len(unseen), device=mesh.device)[None]
-            logits = model(Batch(x, x, x, positions), caches)[0, : vocabulary.size]  # a padded table's rest is no text
+            logits = next_logits(model, unseen, caches, args, mesh)[: vocabulary.size]  # the rest is a table's padding
             unseen = [kernels.sample_token(logits.nan_to_num(), args.temperature, args.top_k, generator)]
             if unseen == [vocabulary.end_of_text]:
                 break
@@ -673,61 +993,142 @@ def validate(
             dist.say(f"sample:\n{text}\n")
 
 
+# ---- Published benchmarks --------------------------------------------------------------------------------------------
+
+WIKITEXT_SPACING = [  # WikiText has spaces around punctuation, which a model of ordinary text does not expect
+    (r" @([-,.])@ ", r"\1"), (r" ([:;.!?,])(?= )", r"\1"), (r" 's", "'s"), (r" ° ", "°"), (r" N(?= )", " 1"),
+    (r"([(\[{]) +", r"\1"), (r" +([)\]}])", r"\1"), (r'" ([^"\n]*) "', r'"\1"'), (r" ' ([^'\n]*) ' ", r" '\1' "),
+    (r"= (?==)", "="), (r" ?\n ?", "\n"),
+]  # fmt: skip
+
+
+def wikitext(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: dist.Args) -> Callable:
+    """Read the text, and return what scores a model on it. Perplexity by word does not depend on the tokenizer."""
+    text = "".join(piece for file in files for piece in dist.read_text(file))
+    words = len(text.strip().split(" "))
+    for pattern, replacement in WIKITEXT_SPACING:
+        text = re.sub(pattern, replacement, text)
+    tokens = np.array(vocabulary.encode([(str(files[0]), text)])[0])
+    if min(words, len(tokens)) < 2:
+        raise dist.UserError(f"--val-data {files[0]} must hold at least two words")
+    data = Windows([(str(files[0]), tokens)], args.seq_len, config.vocab_size, stride=args.stride, only_new=True)
+    dist.say(f"data:   {words:,} words, {data.size:,} tokens, in {len(data):,} windows of {args.seq_len}")
+
+    def score(model: LanguageModel, mesh: dist.Mesh) -> dict[str, float]:
+        loss = evaluate(model, data, args, mesh)
+        by_token, by_word = torch.tensor([loss, loss * (data.size - 1) / (words - 1)]).double().exp().tolist()
+        return {"val_loss": loss, "perplexity": by_token, "word_perplexity": by_word}
+
+    return score
+
+
+def lambada(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: dist.Args) -> Callable:
+    """Read the passages, and return what scores a model on their last words, given the true tokens before each."""
+    passages = []
+    for where, pieces in documents(files, args.skip_limit):
+        lines = "".join(pieces).strip()
+        for text in [lines] if ", row " in where else filter(str.strip, lines.splitlines()):
+            start, _, word = text.strip().rpartition(" ")
+            context, answer = vocabulary.encode([(where, start), (where, " " + word)])
+            if not context or len(answer) > args.seq_len or max(context + answer) >= config.vocab_size:
+                raise dist.UserError(f"{where}: a passage needs two words or more, in tokens that --model can read")
+            passages.append((context[len(answer) - args.seq_len - 1 :], answer))
+    if not passages:
+        raise dist.UserError(f"--val-data {files[0]} holds no passages")
+
+    def score(model: LanguageModel, mesh: dist.Mesh) -> dict[str, float]:
+        loss, last_right, all_right = 0.0, 0, 0
+        with dist.inference(model, mesh):
+            for context, answer in dist.progress(passages, "LAMBADA"):
+                caches = [kernels.KVCache(len(context) + len(answer)) for _ in model.blocks]
+                readings = [context, *([token] for token in answer[:-1])]
+                logits = torch.stack([next_logits(model, unseen, caches, args, mesh) for unseen in readings])
+                loss += F.cross_entropy(logits, torch.tensor(answer), reduction="sum").item()
+                guesses = logits.argmax(1).tolist()
+                last_right, all_right = last_right + (guesses[-1] == answer[-1]), all_right + (guesses == answer)
+        scores = {"val_loss": loss / sum(len(answer) for _, answer in passages)}
+        scores["word_perplexity"] = torch.tensor(loss / len(passages)).double().exp().item()
+        return scores | {"last_token_accuracy": last_right / len(passages), "word_accuracy": all_right / len(passages)}
+
+    return score
+
+
 # ---- Training --------------------------------------------------------------------------------------------------------
+
+
+def identity(config: Config, adapter: dict | None, train: Windows, args: dist.Args) -> dict:
+    """What must be the same when a run is resumed."""
+    data = {"--data": len(train) and train.fingerprint(), "--seq-len": args.seq_len}
+    return {"the model": vars(config), "the adapter": adapter, **data, "--stride": args.stride or args.seq_len}
+
+
+def plan(config: Config, adapter: dict | None, args: dist.Args, mesh: dist.Mesh) -> None:
+    def step(model: LanguageModel, *_: Any) -> Tensor:
+        tokens = torch.zeros(args.batch_size, args.seq_len, dtype=torch.long)
+        return model(Batch(tokens, tokens, tokens.float(), tokens))
+
+    dist.plan(lambda args: (assemble(config, adapter, args), []), step, "pipeline", args, mesh)
 
 
 @dist.entrypoint
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     mesh = dist.setup(args)
-    files = demo_files() if args.demo else find_files(args.data, "--data")
-    val_files = find_files(args.val_data, "--val-data")
-    source = None if args.model in PRESETS else dist.open_model(args.model)
-    vocabulary = load_vocabulary(args, source, files + val_files)
+    files, val_files, meta = choose_files(args)
+    source = None if args.model in PRESETS else dist.open_model(args.model, weights=not args.plan)
+    vocabulary = load_vocabulary(args, source, files + val_files, meta)
     config = config_from_hf(source.config, args.model) if source else preset_config(args, vocabulary.size)
-    dist.fill_defaults(args, seq_len=config.n_positions, lr=default_lr(args, config))
-    if args.seq_len > config.n_positions:
-        raise dist.UserError(f"--seq-len {args.seq_len} is more than the model's context of {config.n_positions}")
+    choose_defaults(args, config)
     adapter = dist.adapter_config(args, source, ["c_attn"] if config.arch == "gpt2" else ["q_proj", "v_proj"])
     weights = source.weights if source else {}
+    if args.plan:
+        return plan(config, adapter, args, mesh)
     if args.prompt is not None:
-        dist.say(generate(build_model(config, weights, adapter, args, mesh), vocabulary, args.prompt, args, mesh))
-        return
-
+        model = build_model(config, weights, adapter, args, mesh)
+        return dist.say(generate(model, vocabulary, args.prompt, args, mesh))
     dist.say(f"model:  {args.model} ({config.arch}), {config.n_layer} layers of width {config.n_embd}")
+    if args.eval_task:
+        score = {"wikitext": wikitext, "lambada": lambada}[args.eval_task](val_files, vocabulary, config, args)
+        run, model = dist.Run(args, mesh, 0, {}, __file__), build_model(config, weights, adapter, args, mesh)
+        run.start(model)
+        return run.log_validation(**score(model, mesh))
+
     train, val = load_data(files, val_files, vocabulary, config, args)
-    identity = {"the model": vars(config), "the adapter": adapter, "--seq-len": args.seq_len}
-    run = dist.Run(args, mesh, len(train), identity | {"--data": len(train) and train.fingerprint()}, __file__)
+    run = dist.Run(args, mesh, len(train), identity(config, adapter, train, args), __file__)
     flops = flops_per_token(config, args.seq_len)
     config, weights = dataclasses.replace(config, dropout=args.dropout), weights | dist.read_weights(run.checkpoint)
     model = build_model(config, weights, adapter, args, mesh, flops * args.seq_len * (run.end - run.position))
     if args.eval_only:
         run.start(model)
-        validate(model, val, vocabulary, run, args, mesh)
-        return
+        return validate(model, val, vocabulary, run, args, mesh)
 
     optimizer, gradients = dist.Optimizer(model, model.blocks, args, mesh), dist.Gradients(model, mesh)
+    pipeline = mesh.homes and dist.Pipeline(model, (args.batch_size, args.seq_len, config.n_embd), args, mesh)
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, val, vocabulary, run, args, mesh)
 
-    for batches in run.batches(train.batch):
+    for batches in run.batches(functools.partial(train.batch, at_least=args.batch_size) if pipeline else train.batch):
         # The last batch of the data is short, so a mean of the ranks' means would favour some tokens over others.
         tokens = int(sum(batch.weights.sum() for batch in batches))
-        total = mesh.sum(tokens)
+        total = mesh.sum_teams(tokens)
         step_loss = torch.zeros((), device=mesh.device)
-        for batch in batches:
-            with mesh.autocast():
-                loss = model(mesh.put(batch)) / total
-            gradients.backward(loss * optimizer.loss_scale, last=batch is batches[-1])
-            step_loss += loss.detach()
+        if pipeline:  # the same as below, with the micro-batches in flight together
+            step_loss += pipeline.run(batches, total, optimizer.loss_scale)
+            gradients.finish()
+        else:
+            for batch in batches:
+                with mesh.autocast():
+                    loss = model(mesh.put(batch)) / total
+                gradients.backward(loss * optimizer.loss_scale, last=batch is batches[-1])
+                step_loss += loss.detach()
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)
 
         run.log_step(step_loss, grad_norm, optimizer.lr * lr_share, tokens, flops * tokens)
         if run.save_due:  # before validating, so that a fault there costs nothing
-            run.save(lambda folder: export(folder, model, vocabulary, adapter))
+            run.save(lambda folder: export(folder, model, vocabulary, adapter, mesh))
         if run.eval_due:
             validate(model, val, vocabulary, run, args, mesh)
     run.finish("--model", str(run.checkpoint), "--prompt", "def " if args.demo else "The")

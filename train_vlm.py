@@ -3,6 +3,8 @@
     python train_vlm.py --data chats.json --preview 3             see samples as the model will, loading no weights
     python train_vlm.py --data chats.json --lora-rank 16
     torchrun --nproc-per-node 8 train_vlm.py --data mixture.yaml --data-folder media --shard full
+    python train_vlm.py --data pairs.json --stage dpo --lora-rank 16
+    python train_vlm.py --data questions.json --stage grpo --lora-rank 16 --reward exact my_rewards.py:is_polite
     python train_vlm.py --model out/RUN --image cat.jpg --prompt "What is this?"
 
 Data is a JSON list, JSON lines, or a mixture YAML of such files. A row has either form:
@@ -10,7 +12,9 @@ Data is a JSON list, JSON lines, or a mixture YAML of such files. A row has eith
     {"image": "cat.jpg", "conversations": [{"from": "human", "value": "<image>Who?"}, {"from": "gpt", "value": "Tom"}]}
     {"videos": ["a.mp4"], "messages": [{"role": "user", "content": "<video>Who?"}, {"role": "assistant", ...}]}
 
-To change it: new data goes in `parse_turns`, a new block in `DecoderBlock`, a new loss in `SmolVLM.forward`.
+For DPO the turns are a prompt, and the row adds "chosen" and "rejected". For GRPO it adds the right "answer".
+
+To change it: new data goes in `parse_turns`, a new block in `DecoderBlock`, a new loss beside `sft_loss`.
 Shapes: B rows, T tokens a row, N tiles, P patches a tile, S tokens a tile, C width, H heads, D head size.
 """
 
@@ -20,14 +24,17 @@ import base64
 import functools
 import hashlib
 import itertools
+import json
 import math
 import os
 import random
 import re
+import runpy
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
@@ -68,7 +75,8 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--preview", type=dist.positive, metavar="N", help="print N samples as the model sees them, and stop")
     flag("--image-target-size", type=dist.positive, help="longest side before tiling; 512 is one tile, and fastest")
     flag("--seq-len", "--model-max-length", type=dist.positive, help="longest sample; past the model's, rope is scaled")
-    flag("--stage", choices=["sft"], default="sft", help="sft trains on the given answers")
+    flag("--stage", type=lambda name: name.lower().removeprefix("ray_"), choices=list(LOSSES), default="sft",
+         help="learn from given answers, from preferences, or from rewards")  # fmt: skip
 
     flag = parser.section("what trains")
     flag("--tune-vision-tower", type=dist.boolean, default=None, help="a frozen tower runs only once a picture")
@@ -96,7 +104,8 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--add-media-intro-outro", type=dist.boolean, default=None, help="words around media (default: video only)")
     flag("--mask-user-tokens", type=dist.boolean, default=True, help="false also trains on what the user says")
     flag("--mask-system-tokens", type=dist.boolean, default=True, help="false also trains on the system turn")
-    flag("--loss-reduction", choices=list(LOSS_POWERS), default="token", help="what counts equally; square is between")
+    flag("--loss-reduction", type=lambda name: name.lower().replace("none", "token"), choices=list(LOSS_POWERS),
+         default="token", help="what counts equally; square is between")  # fmt: skip
     flag("--packed", type=dist.boolean, default=True, help="lay samples end to end instead of padding them")
     flag("--dynamic-batching", "--use-txt-dynamic-batching", type=dist.boolean, help="--batch-size counts full rows")
     flag("--max-seq-len", type=dist.positive, default=2048, help="tokens in such a row")
@@ -107,29 +116,86 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--image", type=Path, nargs="+", action="extend", default=[], help="pictures for --prompt")
     flag("--video", type=Path, nargs="+", action="extend", default=[], help="videos or frame folders for --prompt")
     flag("--max-new-tokens", type=dist.count, default=100, help="longest answer; 0 for no samples during training")
-    flag("--temperature", type=dist.amount, default=0.0, help="0, the default, always takes the likeliest token")
+    flag("--temperature", type=dist.amount, help="0 always takes the likeliest token (default: 0, or 1 for GRPO)")
     flag("--top-k", type=dist.count, default=50, help="draw from this many likeliest tokens; 0 for all")
 
-    dist.add_shared_flags(parser)
+    flag = parser.section("DPO and GRPO")
+    flag("--ref-model", help="what the model is held close to (default: --model as it starts)")
+    flag("--dpo-beta", type=dist.number(float, 1e-9), default=0.1, help="higher stays closer to the reference")
+    flag("--dpo-label-smoothing", type=dist.fraction, default=0.0, help="the share of pairs thought to be mislabelled")
+    flag("--pref-ftx", type=dist.amount, default=0.0, help="weight of plain training on the chosen answers")
+    flag("--reward", nargs="+", default=["exact"], help="exact, format, or FILE.py:function(answer, row); they add up")
+    flag("--reward-weights", type=dist.amount, nargs="+", help="one for each (default: 1)")
+    flag("--group-size", "--num-generations", type=dist.number(int, 2), default=8, help="answers drawn for a prompt")
+    flag("--steps-per-rollout", type=dist.positive, default=1, help="steps whose answers are drawn at one time")
+    flag("--clip-range", type=dist.fraction, default=0.2, help="how far a token's odds are pushed within those steps")
+    flag("--kl-weight", type=dist.amount, default=0.01, help="pull towards the reference; 0 needs none")
+
+    dist.add_shared_flags(parser, team="sequence")
+    flag = parser.section("ranks")
+    flag("--balance-samples", "--use-data-balance", type=dist.boolean, default=True, help="deal by cost, not by count")
+    flag("--balance-tiles", "--encoder-dp-balance", "--use-image-mbs-data-balance", type=dist.boolean,
+         help="send tiles to other ranks, so that all towers have the same work")  # fmt: skip
+    flag("--hetero-parallel", type=dist.boolean, help="keep tower and connector whole beside a sharded decoder")
+    flag("--hetero-encoder-mbs-scale", type=dist.positive, default=1, help="micro-batches that they take at once")
+    add_upstream_flags(parser)
     args = parser.parse(argv)
     args.training &= not args.merge
     check_flags(args)
     return args
 
 
+def add_upstream_flags(parser: dist.Parser) -> None:
+    for name in "peft-enable", "disable-flash-attn2", "apply-diagonal-block-attention", "loss-reduction-all-gather":
+        parser.hidden(f"--{name}", type=dist.boolean, default=None)
+    for name in "--downcast-to-bf16", "--log-tps", "--debug-e2e":
+        parser.hidden(name, type=dist.boolean)
+    parser.hidden("--padding-side", choices=["right", "left"])
+    parser.hidden("--dpo-loss-type", choices=["sigmoid"])
+    parser.hidden("--data-balance-sorting-algo", choices=["post_global_balancing_greedy_without_pad"])
+    parser.hidden("--mbs-data-balance-sorting-algo", choices=["post_mbs_balancing_greedy_without_pad"])
+    for name, reduction in {"token": "token", "square": "square", "per-sample": "sample"}.items():
+        parser.switch(f"--calculate-{name}-loss", true={"loss_reduction": reduction})
+    parser.switch("--trust-remote-code", true="only weights and JSON are read, and no model's code is ever run")
+    parser.switch("--remove-unused-columns", true="there are no columns")
+    parser.refuse("--lora-register-forward-hook", "recompute here is not re-entrant, so adapters need no such hook")
+    parser.refuse("--allow-internal-format", "it allows Ascend's own tensor layouts, and other devices have none")
+    parser.refuse("--enable-dummy-optimizer", "a part with nothing to train always works")
+
+
 def check_flags(args: dist.Args) -> None:
-    if args.merge + args.eval_only + bool(args.preview) + (args.prompt is not None) > 1:
-        raise dist.UserError("--merge, --eval-only, --preview and --prompt each do one thing and stop; give one")
-    if args.training and not args.data:
-        raise dist.UserError("give --data a file of conversations; examples/vlm_tickets.py draws some to try")
-    if args.merge and (not args.out_dir or any(args.out_dir.glob("*"))):
-        raise dist.UserError("--merge needs an --out-dir that is new or empty")
-    if args.dynamic_batching and not args.packed:
-        raise dist.UserError("--dynamic-batching packs samples into rows; leave out --packed false")
-    for applies, reason, names in [
+    is_dpo, is_grpo, ranks = args.stage == "dpo", args.stage == "grpo", int(os.environ.get("WORLD_SIZE", 1))
+    jobs = args.merge + args.eval_only + args.plan + bool(args.preview) + (args.prompt is not None)
+    for wrong, message in [
+        (jobs > 1, "--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one"),
+        (args.training and not (args.data or args.plan),
+         "give --data a file of conversations; examples/vlm_tickets.py draws some to try"),
+        (args.merge and (not args.out_dir or any(args.out_dir.glob("*"))),
+         "--merge needs an --out-dir that is new or empty"),
+        (args.dynamic_batching and not args.packed, "--dynamic-batching fills packed rows; leave out --packed false"),
+        (dist.sequence_size(args) > 1 and not args.packed,
+         "--seq-parallel-size shares out one packed row; leave out --packed false"),
+        (dist.sequence_size(args) > 1 and is_grpo,
+         "--seq-parallel-size does not go with --stage grpo: answers grow a token at a time, which cannot be shared"),
+        (is_grpo and 0 in (args.temperature, args.max_new_tokens),
+         "--stage grpo compares different answers, so --temperature and --max-new-tokens must be above 0"),
+        (len(args.reward_weights or args.reward) != len(args.reward), "--reward-weights needs one for each --reward"),
+        (args.dpo_label_smoothing > 0.5, "--dpo-label-smoothing is 0.5 at most"),
+        (args.padding_side == "left", "--padding_side left is refused: training rows are packed or right-padded"),
+        (args.apply_diagonal_block_attention is False and args.packed,
+         "--apply_diagonal_block_attention false is refused with --packed: samples never see each other"),
+        (args.loss_reduction_all_gather is False and ranks > 1,
+         "--loss_reduction_all_gather false is refused on several ranks: the loss is always weighed over all of them"),
+    ]:  # fmt: skip
+        if wrong:
+            raise dist.UserError(message)
+    dist.fill_defaults(args, temperature=float(is_grpo and args.prompt is None))
+    grpo_flags = "reward reward_weights group_size steps_per_rollout clip_range kl_weight"
+    dist.warn_unused(
+        args,
         (args.prompt is not None, "without --prompt", "image video"),
-        (args.prompt is None, "with --prompt", "out_dir data_folder packed mask_user_tokens mask_system_tokens"),
-        (args.training, "when nothing is trained", "loss_reduction dynamic_batching tune_vision_tower"),
+        (args.prompt is None, "with --prompt", "out_dir data_folder packed mask_user_tokens mask_system_tokens stage"),
+        (args.training, "when nothing is trained", "loss_reduction dynamic_batching tune_vision_tower log_tps"),
         (args.training, "when nothing is trained", "vision_tower_lr connector_lr language_model_lr"),
         (args.dynamic_batching, "without --dynamic-batching", "max_seq_len dynamic_batch_buffer_size"),
         (args.bits == 4, "without --bits 4", "quant_type double_quant"),
@@ -137,9 +203,34 @@ def check_flags(args: dist.Args) -> None:
         (args.tune_vision_tower is not False, "with --tune-vision-tower false", "vision_tower_lr"),
         (not args.preview, "with --preview", "out_dir steps epochs lr resume"),
         (not args.merge, "with --merge", "data val_data dtype shard"),
-    ]:
-        if not applies:
-            dist.unused(args, reason, *names.split())
+        (args.peft_enable is not False, "with --peft_enable false", "lora_rank"),
+        (is_dpo, "without --stage dpo", "dpo_beta dpo_label_smoothing dpo_loss_type pref_ftx"),
+        (not is_dpo, "with --stage dpo, where each pair counts equally", "loss_reduction"),
+        (is_grpo, "without --stage grpo", grpo_flags),
+        (not is_grpo, "with --stage grpo, which draws from the whole vocabulary", "top_k"),
+        (not is_grpo, "with --stage grpo, where lengths are not known beforehand", "balance_samples"),
+        (not is_grpo or args.steps_per_rollout > 1, "without --steps-per-rollout above 1", "clip_range"),
+        (is_dpo or (is_grpo and args.kl_weight), "without --stage dpo, or grpo with a --kl-weight", "ref_model"),
+        (args.stage == "sft", "as only the last answer is trained", "mask_user_tokens mask_system_tokens"),
+        (ranks > 1, "on one rank", "balance_tiles"),
+        (ranks * args.grad_accum > 1, "on one rank without --grad-accum", "balance_samples"),
+        (args.balance_samples, "with --balance-samples false", "data_balance_sorting_algo"),
+        (args.balance_tiles, "without --use-image-mbs-data-balance", "mbs_data_balance_sorting_algo"),
+        (args.shard == "full" or args.plan, "without --shard full, as the tower is whole anyway", "hetero_parallel"),
+        (args.grad_accum > 1, "without --grad-accum", "hetero_encoder_mbs_scale"),
+    )
+    follow_upstream(args)
+
+
+def follow_upstream(args: dist.Args) -> None:
+    """Where an upstream flag stands for more than one setting of ours."""
+    if args.peft_enable is False:
+        args.lora_rank = 0
+    elif "lora_rank" not in args.given and (args.peft_enable or args.lora_target_modules):
+        args.lora_rank = 64 if args.peft_enable else 8  # SmolVLM's default, and MindSpeed's
+    args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer
+    args.log_every = 1 if args.debug_e2e else args.log_every
+    args.hetero_parallel |= args.hetero_encoder_mbs_scale > 1  # they then run apart from the decoder's forward pass
 
 
 def choose_defaults(args: dist.Args, source: dist.Source) -> None:
@@ -296,33 +387,53 @@ class SmolVLM(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [*self.model.text_model.layers, *([] if self.frozen_stages else self.model.vision_model.encoder.layers)]
 
+    def see(self, tiles: Tensor, helpers: dist.Team) -> Tensor:
+        """The stages that train. They run even on no tiles at all: other ranks may need our shards, or our help."""
+        stages = self.stages[self.frozen_stages :]
+        return helpers.spread(nn.Sequential(*stages), tiles) if stages else tiles
+
     def embed(self, batch: Batch) -> Tensor:
         """Token embeddings (B, T, C), with the pictures' tokens in the places kept for them."""
-        x, seen = kernels.widen(self.model.text_model.embed_tokens(batch.tokens)), batch.tiles
-        if seen is None:
+        x = kernels.widen(self.model.text_model.embed_tokens(batch.tokens))
+        if batch.tiles is None:
             return x
-        # This runs even on no tiles at all: with sharded weights, every rank must walk through the same layers.
-        for stage in self.stages[self.frozen_stages :]:
-            seen = stage(seen)
+        seen = self.see(batch.tiles, batch.helpers) if batch.features is None else batch.features  # (N, S, C)
+        if batch.split:  # each member of the team has looked at some of the pictures
+            seen = batch.split.mesh.team.concat(seen)
+        if batch.tile_order is not None:
+            seen = seen[batch.tile_order]
         if batch.clips:  # the frames of a clip share one tile's worth of tokens
             seen = torch.stack([frames.float().mean(0) for frames in seen.split(batch.clips)])
         return x.flatten(0, 1).index_copy(0, batch.image_slots, seen.flatten(0, 1).to(x.dtype)).view_as(x)
 
     def hidden(self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None) -> Tensor:
-        decoder, x = self.model.text_model, self.embed(batch)
-        rope = kernels.rope_table(batch.positions / self.text.rope_factor, self.text.head_dim, self.text.rope_theta)
-        attend = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens)
+        decoder, x, positions = self.model.text_model, self.embed(batch), batch.positions
+        attend: kernels.Attend = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens)
+        if batch.split:  # from here on, this rank has only its share of the row
+            x, positions, attend = batch.split.take(x), batch.split.take(positions), batch.split.attend
+        rope = kernels.rope_table(positions / self.text.rope_factor, self.text.head_dim, self.text.rope_theta)
         for index, block in enumerate(decoder.layers):
             x = block(x, rope, caches[index] if caches else attend)
         return decoder.norm(x)
 
-    def forward(self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None) -> Tensor:
-        """The weighted sum of the batch's losses. With `caches`, the last token's logits (B, V) instead."""
+    def forward(
+        self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None, temperature: float | None = None
+    ) -> Tensor:
+        """The weighted sum of the losses of this rank's tokens.
+
+        With `caches`, the last token's logits (B, V). With a `temperature`, every trained token's log-probability.
+        """
         x = self.hidden(batch, caches)
         if caches:
             return self.lm_head(x[:, -1])
         # Most tokens are pictures and questions. Only those that predict a trained token go through the head.
-        return kernels.head_loss(x.flatten(0, 1)[batch.trained], self.lm_head.weight, batch.targets, batch.weights)
+        x, targets, weights, shares = x.flatten(0, 1)[batch.trained], batch.targets, batch.weights, batch.trained_split
+        if shares:
+            targets, weights = shares.take(targets[None])[0], shares.take(weights[None])[0]
+        if temperature is None:
+            return kernels.head_loss(x, self.lm_head.weight, targets, weights)
+        logp = kernels.token_logprobs(x / temperature, self.lm_head.weight, targets)
+        return shares.gather(logp[None])[0] if shares else logp
 
 
 # ---- What trains -----------------------------------------------------------------------------------------------------
@@ -376,10 +487,8 @@ def plan_adapter(config: dict, source: dist.Source, args: dist.Args) -> dict | N
     return adapter | extras | {"target_modules": layers, "task_type": None}
 
 
-def build_model(
-    config: dict, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0
-) -> SmolVLM:
-    """Build on the meta device, which costs nothing, and fill in the values only once the model is sharded."""
+def assemble(config: dict, adapter: dict | None, args: dist.Args) -> tuple[SmolVLM, list[nn.Module]]:
+    """The model on the meta device, where it costs nothing, and those of its parts that are never sharded."""
     with torch.device("meta"):
         model = SmolVLM(config)
     if args.bits < 16:  # the decoder only: it is most of the weights, and the tower's features suffer more
@@ -397,9 +506,25 @@ def build_model(
     if args.training and not dist.trained(model):
         raise dist.UserError("every part is frozen; give --connector-lr or --language-model-lr a rate above 0")
     # Whether a frozen stage runs depends on each rank's cache hits, so it cannot be sharded.
-    dist.prepare(model, model.blocks, args, mesh, flops, apart=nn.ModuleList(frozen).parameters())
+    return model, model.stages if args.hetero_parallel else frozen
+
+
+def build_model(
+    config: dict, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0
+) -> SmolVLM:
+    """The values are filled in last, so that each rank makes room for only its shard."""
+    model, apart = assemble(config, adapter, args)
+    dist.prepare(model, model.blocks, args, mesh, flops, apart=nn.ModuleList(apart).parameters())
     dist.load_weights(model, weights, mesh, args.seed)
     return model
+
+
+def open_source(args: dist.Args) -> dist.Source:
+    source = dist.open_model(args.model, base=args.load_base_model, weights=not (args.preview or args.plan))
+    if args.downcast_to_bf16:
+        stored = source.weights
+        source.weights = {name: functools.partial(lambda n: stored[n]().bfloat16().float(), name) for name in stored}
+    return source
 
 
 def describe(model: SmolVLM, args: dist.Args) -> str:
@@ -413,17 +538,20 @@ def describe(model: SmolVLM, args: dist.Args) -> str:
     return "\n".join(lines)
 
 
-def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapted: bool) -> float:
+def sample_flops(config: dict, facts: np.ndarray, args: dist.Args, adapted: bool) -> np.ndarray:
     """The decoder's matmuls and attention, and the tower's if it is tuned. Frozen weights need no gradient."""
-    (V, L), passes = read_config(config), 4 if adapted else 6
+    (V, L), passes, tokens = read_config(config), 4 if adapted else 6, facts["tokens"].astype(float)
     attention = (L.num_attention_heads + L.num_key_value_heads) * 2 * L.head_dim
-    per_token = L.num_hidden_layers * L.hidden_size * passes * (attention + 3 * L.intermediate_size)
+    per_token = L.num_hidden_layers * L.hidden_size * (passes * (attention + 3 * L.intermediate_size) + 12 * tokens)
     patches = (V.image_size // V.patch_size) ** 2
     per_patch = V.hidden_size * (passes * (4 * V.hidden_size + 2 * V.intermediate_size) + 12 * patches)
-    tiles = sum(media.tiles for sample in samples for media in sample.media) * args.tune_vision_tower
-    sizes = [len(sample.tokens) for sample in samples]
-    decoder = sum(n * (per_token + 12 * L.num_hidden_layers * L.hidden_size * n) for n in sizes)
-    return decoder + tiles * patches * V.num_hidden_layers * per_patch
+    return tokens * per_token + facts["tiles"] * float(
+        args.tune_vision_tower * patches * V.num_hidden_layers * per_patch
+    )
+
+
+def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapted: bool) -> float:
+    return float(sample_flops(config, Samples.of(samples).facts, args, adapted).sum())
 
 
 FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
@@ -534,10 +662,16 @@ class Sight:
 
     def __init__(self, model: SmolVLM, args: dist.Args, mesh: dist.Mesh) -> None:
         self.stages, self.mesh, self.folder = model.stages[: model.frozen_stages], mesh, args.cache_dir / "features"
+        self.helpers = mesh.everyone if args.balance_tiles else mesh.team  # the ranks that share the tower's work
+        self.model, self.at_once = model, args.hetero_encoder_mbs_scale if len(self.stages) < 2 else 1
+        if len(self.stages) == 2:
+            dist.unused(args, "as tower and connector are frozen", "hetero_encoder_mbs_scale", "hetero_parallel")
         V, self.started = model.vision, time.time()
         tile = 3, V.image_size, V.image_size
         shapes = tile, ((V.image_size // V.patch_size) ** 2, V.hidden_size), (V.tile_tokens, model.text.hidden_size)
-        self.nothing = torch.zeros(0, *shapes[len(self.stages)], device=mesh.device)
+        self.no_pixels = torch.zeros(0, *tile, dtype=torch.uint8)
+        dtype = mesh.dtype if self.stages else torch.uint8
+        self.nothing = torch.zeros(0, *shapes[len(self.stages)], dtype=dtype, device=mesh.device)
         self.enabled = bool(self.stages and args.feature_cache_gb and args.prompt is None)
         if not self.enabled:
             if args.feature_cache_gb:
@@ -586,23 +720,67 @@ class Sight:
         """In a loader thread: stored features or, failing that, pixels."""
         return load_tiles(media) if (features := self.stored(media)) is None else features
 
-    def look(self, batch: Batch) -> Batch:
-        """In the main thread: put the batch on the device, with `tiles` ready for the model."""
-        seen = []
-        for media, x in batch.loaded:
-            if self.stages and x.dtype == torch.uint8:  # perhaps an earlier step has stored it since it was loaded
-                x = self.compute(media, x) if (features := self.stored(media)) is None else features
-            seen.append(x.to(self.mesh.device, non_blocking=True))
-        return self.mesh.put(batch._replace(tiles=torch.cat(seen) if seen else self.nothing, loaded=(), samples=()))
+    def load_all(self, samples: Sequence[Sample]) -> list[tuple[Media, Tensor]]:
+        load = functools.cache(self.load)
+        return [(media, load(media)) for sample in samples for media in sample.media]
 
-    def compute(self, media: Media, tiles: Tensor) -> Tensor:
+    def look(self, batch: Batch, alone: bool = False) -> Batch:
+        """In the main thread: put the batch on the device, with `tiles` ready for the model.
+
+        A picture that the batch holds many times is looked at once. Unless `alone`, every rank must call.
+        """
+        team, helpers = (dist.Team(), dist.Team()) if alone else (self.mesh.team, self.helpers)
+        distinct = dict(batch.loaded)
+        if len(distinct) < len(batch.loaded):
+            starts = dict(zip(distinct, np.cumsum([0, *(media.tiles for media in distinct)]), strict=False))
+            order = [starts[media] + tile for media, _ in batch.loaded for tile in range(media.tiles)]
+            batch = batch._replace(tile_order=torch.tensor(order))
+        if team.size > 1:
+            batch = split_batch(batch, self.mesh)
+        mine = list(distinct.items())[len(distinct) * team.me // team.size : len(distinct) * (team.me + 1) // team.size]
+        return self.mesh.put(batch._replace(tiles=self.features(dict(mine), helpers), helpers=helpers, loaded=()))
+
+    def features(self, loaded: dict[Media, Tensor], helpers: dist.Team) -> Tensor:
+        """All of these end to end, with the frozen stages run on those that are still pixels."""
+        for media, x in loaded.items():  # perhaps an earlier step has stored it since it was loaded
+            if self.stages and x.dtype == torch.uint8 and (stored := self.stored(media)) is not None:
+                loaded[media] = stored
+        new = {media: x for media, x in loaded.items() if x.dtype == torch.uint8}
+        if self.stages and (new or helpers.size > 1):
+            pixels = torch.cat([self.no_pixels, *new.values()]).to(self.mesh.device)
+            made = helpers.spread(self.run_frozen, pixels).split([media.tiles for media in new])
+            for media, x in zip(new, made, strict=True):
+                loaded[media] = x
+                if self.enabled:
+                    self.store(media, x)
+        return torch.cat([self.nothing, *(x.to(self.mesh.device, non_blocking=True) for x in loaded.values())])
+
+    def run_frozen(self, tiles: Tensor) -> Tensor:
         stages = nn.Sequential(*self.stages).eval()
         with torch.no_grad(), self.mesh.autocast():  # a few tiles at a time bounds the memory
-            parts = tiles.to(self.mesh.device).split(1 if self.mesh.device.type == "cpu" else 32)
-            features = torch.cat([stages(part) for part in parts])
-        if self.enabled:
-            self.store(media, features)
-        return features
+            return torch.cat([stages(part) for part in tiles.split(1 if tiles.is_cpu else 32)])
+
+    def compute(self, media: Media, tiles: Tensor) -> Tensor:
+        """One picture's or video's features, without other ranks' help."""
+        return self.features({media: tiles}, dist.Team())
+
+    def look_at_all(self, batches: Sequence[Batch]) -> Iterator[Batch]:
+        """`look` at each. With --hetero-encoder-mbs-scale, the stages that train take several batches in one pass."""
+        for start in range(0, len(batches), self.at_once):
+            some = [self.look(batch) for batch in batches[start : start + self.at_once]]
+            if len(some) > 1:
+                tiles: list[Any] = [batch.tiles for batch in some]
+                with self.mesh.autocast():
+                    parts = backward_once(self.model.see(torch.cat(tiles), self.helpers), list(map(len, tiles)))
+                some = [batch._replace(features=part) for batch, part in zip(some, parts, strict=True)]
+            yield from some
+
+
+def backward_once(x: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Cut x into parts for separate backward passes. Only the last goes on through x, with all their gradients."""
+    collector = x.detach().requires_grad_()
+    x.register_hook(lambda grad: grad + collector.grad)
+    return [*collector.split(sizes)[:-1], x.split(sizes)[-1]]
 
 
 # ---- Conversations ---------------------------------------------------------------------------------------------------
@@ -678,6 +856,41 @@ def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
     return turns
 
 
+def prompt_turns(row: dict) -> list:
+    """The turns of a DPO or GRPO row. Besides a conversation, it may give a "prompt", or Alpaca's "instruction"."""
+    turns = next((row[key] for key in ("conversations", "messages", "prompt") if row.get(key)), None)
+    turns = turns or "\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key)) or []
+    return turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
+
+
+def is_answer(turn: Any) -> bool:
+    return isinstance(turn, dict) and ROLES.get(str(turn.get("from", turn.get("role"))).strip().lower()) == "assistant"
+
+
+def with_answer(row: dict, key: str) -> dict:
+    """A preference row as one conversation. Its answer is text, a turn, or a list of turns, perhaps with the prompt."""
+    if (answer := row.get(key)) is None:
+        raise dist.UserError(f'--stage dpo needs a "{key}" answer in it')
+    prompt = prompt_turns(row)
+    turns = (
+        answer
+        if isinstance(answer, list)
+        else [answer if isinstance(answer, dict) else {"from": "gpt", "value": answer}]
+    )
+    if not turns or not is_answer(turns[-1]):
+        raise dist.UserError(f'its "{key}" should end in a turn of the assistant')
+    return row | {"conversations": prompt + turns if is_answer(turns[0]) else turns}
+
+
+def without_answer(row: dict) -> dict:
+    """A row for GRPO: just the prompt, and the right "answer" under that name, if it is anywhere."""
+    turns, nested = list(prompt_turns(row)), row.get("reward_model")
+    last = turns.pop() if turns and is_answer(turns[-1]) else {}
+    found = [row.get(key) for key in ("answer", "ground_truth", "solution")]
+    found += [nested.get("ground_truth") if isinstance(nested, dict) else None, last.get("value", last.get("content"))]
+    return row | {"conversations": turns, "answer": next((answer for answer in found if answer is not None), None)}
+
+
 def locate(name: Any, folder: Path, args: dist.Args) -> Path:
     """A row names media by a path, a file:// address, or a data: address that holds the bytes themselves."""
     if isinstance(name, str) and name.startswith("data:"):
@@ -699,6 +912,16 @@ class Sample(NamedTuple):
     tokens: np.ndarray
     trained: np.ndarray  # for each token, whether the model is taught to predict it
     media: list[Media]
+    rejected: Sample | None = None  # for DPO: the same prompt with the worse answer
+    row: dict | None = None  # for GRPO: what rewards are given; the tokens are then only a prompt
+
+    @property
+    def last_answer(self) -> int:
+        """Where the last run of trained tokens starts."""
+        return int(np.flatnonzero(np.diff(self.trained.astype(int)) > 0)[-1]) + 1
+
+
+NO_SAMPLE = Sample("", np.zeros(1, np.int32), np.zeros(1, bool), [])
 
 
 def in_words(n: int) -> str:
@@ -720,9 +943,9 @@ class Chat:
     """
 
     def __init__(self, source: dist.Source, args: dist.Args) -> None:
-        self.args, (self.vision, _) = args, read_config(source.config)
+        self.args, (self.vision, _), self.file = args, read_config(source.config), source.file("tokenizer.json")
         try:
-            self.tokenizer = Tokenizer.from_file(str(source.file("tokenizer.json")))
+            self.tokenizer = Tokenizer.from_file(str(self.file))
         except Exception as error:  # the library has no narrower class
             raise dist.UserError(f"--model {args.model} has no readable tokenizer.json ({error})") from error
         self.tokenizer.no_truncation()
@@ -818,6 +1041,20 @@ class Chat:
             raise dist.UserError("it has no assistant turn, so nothing in it would be trained")
         return sample
 
+    def read_for_stage(self, where: str, row: dict, folder: Path, folder_rate: float) -> Sample:
+        if self.args.stage == "dpo":
+            pair = [self.read(where, with_answer(row, key), folder, folder_rate) for key in ("chosen", "rejected")]
+            for sample in pair:  # earlier turns are the same in both, and say nothing about the preference
+                sample.trained[: sample.last_answer] = False
+            return pair[0]._replace(rejected=pair[1])
+        if self.args.stage == "grpo":
+            row = without_answer(row)
+            if row["answer"] is None and "exact" in self.args.reward:
+                raise dist.UserError('--reward exact needs an "answer" in it, or a last turn of the assistant')
+            sample = self.read(where, row, folder, folder_rate, ask=True)
+            return sample._replace(trained=np.zeros_like(sample.trained), row=row)
+        return self.read(where, row, folder, folder_rate)
+
     def question(self, prompt: str, images: Sequence[Path] = (), videos: Sequence[Path] = ()) -> Sample:
         row = {
             "messages": [{"role": "user", "content": prompt}],
@@ -837,6 +1074,8 @@ class Chat:
             text += f"[[{piece}]]" if trained else piece
         text = re.sub("(<image>){2,}", lambda run: f"<image x{run[0].count('<')}>", text)
         tiles = sum(media.tiles for media in sample.media)
+        text += f"\nRejected, {self.show(sample.rejected)}" if sample.rejected else ""
+        text += f"\nThe right answer: {sample.row['answer']}" if sample.row else ""
         return f"{sample.where}: {tiles} tiles, {len(sample.tokens)} tokens, {sample.trained.sum()} trained\n{text}"
 
 
@@ -896,44 +1135,200 @@ def select(rows: list, strategy: str) -> list:
     return rows[max(0, len(rows) - keep) :] if how == "end" else rows[:keep]
 
 
-def read_samples(path: Path, flag: str, chat: Chat, args: dist.Args, first: int | None = None) -> list[Sample]:
-    """Every usable conversation, or the `first` few, as tokens and planned media."""
+def find_subsets(path: Path, flag: str, args: dist.Args) -> list[Subset]:
     if not path.is_file():
         raise dist.UserError(f"{flag} {path}: there is no such file")
-    is_mixture, skips = path.suffix.lower() in (".yaml", ".yml"), dist.Skips(args.skip_limit)
+    is_mixture = path.suffix.lower() in (".yaml", ".yml")
+    return read_mixture(path, args) if is_mixture else [Subset(path, args.data_folder or path.parent)]
 
-    def samples() -> Iterator[Sample]:
-        for subset in read_mixture(path, args) if is_mixture else [Subset(path, args.data_folder or path.parent)]:
-            rows = select(list(dist.read_rows(subset.path, skips)), subset.strategy)
-            for where, row in dist.progress(rows, f"reading {subset.path.name}"):
-                with skips.sample(where):
-                    yield chat.read(where, {"type": subset.modality} | row, subset.folder, subset.folder_rate)
 
-    found = list(itertools.islice(samples(), first))
+def chosen_rows(subsets: list[Subset], skips: dist.Skips) -> Iterator[tuple[str, dict, Path, float]]:
+    """The arguments of `Chat.read_for_stage`, for each row that the subsets keep."""
+    for subset in subsets:
+        rows = dist.read_rows(subset.path, skips)
+        kept = rows if subset.strategy == "all" else select(list(rows), subset.strategy)
+        for where, row in dist.progress(kept, f"reading {subset.path.name}"):
+            yield where, {"type": subset.modality} | row, subset.folder, subset.folder_rate
+
+
+def read_samples(path: Path, flag: str, chat: Chat, args: dist.Args, first: int | None = None) -> list[Sample]:
+    """Every usable conversation, or the `first` few, as tokens and planned media. Nothing is cached."""
+    skips, found = dist.Skips(args.skip_limit), list[Sample]()
+    for origin in chosen_rows(find_subsets(path, flag, args), skips):
+        with skips.sample(origin[0]):
+            found.append(chat.read_for_stage(*origin))
+        if len(found) == first:
+            break
     skips.report(len(found))
     if not found:
         raise dist.UserError(f"{flag} {path} holds no conversations")
     return found
 
 
-def load_data(chat: Chat, args: dist.Args) -> tuple[list[Sample], list[Sample]]:
-    train = read_samples(args.data, "--data", chat, args) if args.data else []
+# ---- Samples on disk -------------------------------------------------------------------------------------------------
+# Conversations are tokenised once, into a file. Memory holds only a few facts about each, which is all that shuffling,
+# packing and balancing need, so a large data set starts as quickly as a small one.
+
+FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
+SHAPING = "stage image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro seq_len"
+SHAPING += " mask_user_tokens mask_system_tokens data_folder"  # the flags that a sample's tokens depend on
+
+
+def facts_of(place: int, sample: Sample) -> tuple:
+    tokens = np.concatenate([sample.tokens, sample.rejected.tokens]) if sample.rejected else sample.tokens
+    return place, len(tokens), sum(media.tiles for media in sample.media), hashlib.sha256(tokens.data).digest()
+
+
+class Samples(Sequence):
+    """A list of samples, each fetched from its place by `read` only when it is asked for."""
+
+    def __init__(self, facts: np.ndarray, read: Callable[[int], Sample]) -> None:
+        self.facts, self.read = facts, read
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> Samples:
+        if isinstance(samples, Samples):
+            return samples
+        return cls(np.array([facts_of(*entry) for entry in enumerate(samples)], FACTS), samples.__getitem__)
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sample by its number or, by a slice or a list of numbers, a shorter list."""
+        chosen = self.facts[index]
+        return Samples(chosen, self.read) if chosen.ndim else self.read(int(chosen["place"]))
+
+    def __add__(self, other: Sequence[Sample]) -> list[Sample]:
+        return [*self, *other]
+
+
+class Rows(Sequence):
+    """What an epoch shuffles and --batch-size counts: single samples or, with dynamic batching, full rows of them."""
+
+    def __init__(self, samples: Samples, bounds: np.ndarray) -> None:
+        self.samples, self.bounds = samples, bounds
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(row := range(len(self))[index], range):
+            return [self[number] for number in row]
+        return list(self.samples[self.bounds[row] : self.bounds[row + 1]])
+
+    def totals(self, per_sample: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(per_sample, self.bounds[:-1])
+
+
+def to_json(sample: Sample) -> list:
+    rejected = sample.rejected and to_json(sample.rejected)
+    return [sample.where, sample.tokens.tolist(), sample.trained.tolist(), sample.media, rejected, sample.row]
+
+
+def from_json(where: str, tokens: list, trained: list, media: list, rejected: list | None, row: dict | None) -> Sample:
+    planned = [Media(tuple(map(Path, x[0])), x[1], x[2], tuple(x[3]), tuple(x[4]), *x[5:]) for x in media]
+    other = from_json(*rejected) if rejected else None
+    return Sample(where, np.array(tokens, np.int32), np.array(trained), planned, other, row)
+
+
+def media_stamp(sample: Sample) -> str | None:
+    """Changes when a file that the sample's tokens were planned from does, or its folder of frames."""
+    files = [
+        file for media in sample.media for file in (*media.files, *[media.files[0].parent] * (len(media.files) > 1))
+    ]
+    try:
+        return dist.digest([dist.stamp(file) for file in files])
+    except OSError:
+        return None
+
+
+class SampleFile:
+    """Compressed records, each after its length, and then a table of FACTS."""
+
+    def __init__(self, path: Path, count: int, chat: Chat) -> None:
+        self.data, self.chat = np.memmap(path, np.uint8, "r"), chat
+        self.facts = self.data[len(self.data) - count * FACTS.itemsize :].view(FACTS)
+
+    @staticmethod
+    def write(path: Path, subsets: list[Subset], chat: Chat) -> dict:
+        skips, failed, facts = dist.Skips(), [], bytearray()
+        with open(path, "wb") as file:
+            file.write(b"plaintrain samples\n")
+            for origin in chosen_rows(subsets, skips):
+                if (sample := try_reading(origin, chat, skips)) is None:
+                    failed.append([*origin[:2], str(origin[2]), origin[3]])
+                    continue
+                record = zlib.compress(
+                    json.dumps([origin, media_stamp(sample), to_json(sample)], default=str).encode(), 1
+                )
+                facts += np.array(facts_of(file.tell(), sample), FACTS).tobytes()
+                file.write(len(record).to_bytes(8, "little") + record)
+            file.write(facts)
+        return {"count": len(facts) // FACTS.itemsize, "skipped": skips.reasons, "failed": failed}
+
+    def record(self, place: int) -> tuple[list, Sample, bool]:
+        """The row that it came from, the sample, and whether its media are still as they were."""
+        size = int.from_bytes(self.data[place : place + 8].tobytes(), "little")
+        origin, stamp, stored = json.loads(zlib.decompress(self.data[place + 8 :][:size].tobytes()))
+        return origin, (sample := from_json(*stored)), stamp == media_stamp(sample)
+
+    def read(self, place: int) -> Sample:
+        origin, sample, is_fresh = self.record(place)
+        return sample if is_fresh else try_reading(origin, self.chat, dist.Skips()) or sample  # the loader will name it
+
+    def is_stale(self, failed: list) -> bool:
+        """Whether a bad row has been mended, or a spot check finds changed media."""
+        places = self.facts["place"][:: max(1, len(self.facts) // 64)].tolist()
+        mended = (try_reading(origin, self.chat, dist.Skips()) for origin in failed)
+        return not all(self.record(place)[2] for place in places) or any(mended)
+
+
+def try_reading(origin: Sequence, chat: Chat, skips: dist.Skips) -> Sample | None:
+    where, row, folder, folder_rate = origin
+    with skips.sample(where):
+        return chat.read_for_stage(where, row, Path(folder), folder_rate)
+    return None
+
+
+def cached_samples(path: Path, flag: str, chat: Chat, args: dist.Args) -> Samples:
+    """Every usable conversation. Editing the data or this trainer makes them afresh."""
+    subsets, skips = find_subsets(path, flag, args), dist.Skips(args.skip_limit)
+    settings = [getattr(args, name) for name in SHAPING.split()], "exact" in args.reward, vars(chat.vision)
+    name = dist.digest(path, Path.cwd(), settings, dist.content_hash(Path(str(chat.file))))
+    key = dist.digest(subsets, [dist.stamp(subset.path) for subset in subsets], dist.content_hash(Path(__file__)))
+    file = args.cache_dir / "samples" / f"{name}.bin"
+    with dist.cached(
+        file,
+        key,
+        build=lambda partial: SampleFile.write(partial, subsets, chat),
+        is_stale=lambda notes: SampleFile(file, notes["count"], chat).is_stale(notes["failed"]),
+    ) as notes:
+        stored, skips.reasons = SampleFile(file, notes["count"], chat), notes["skipped"]
+    skips.report(len(stored.facts))
+    if not len(stored.facts):
+        raise dist.UserError(f"{flag} {path} holds no conversations")
+    return Samples(stored.facts, stored.read)
+
+
+def load_data(chat: Chat, args: dist.Args) -> tuple[Samples, Samples]:
+    train = cached_samples(args.data, "--data", chat, args) if args.data else Samples.of([])
     if args.val_data:
-        val = read_samples(args.val_data, "--val-data", chat, args)
+        val = cached_samples(args.val_data, "--val-data", chat, args)
     else:
-        train, val = dist.hold_out(train, args, cap=256)
-    tiles, tokens = sum(m.tiles for s in train for m in s.media), sum(len(sample.tokens) for sample in train)
+        train, val = (train[numbers] for numbers in dist.hold_out(range(len(train)), args, cap=256))
+    tiles, tokens = (train.facts[name].sum() for name in ("tiles", "tokens"))
     dist.say(f"data:   {len(train):,} conversations ({tiles:,} tiles, {tokens:,} tokens), {len(val):,} held out")
     return train, val
 
 
-def plan_rows(samples: list[Sample], args: dist.Args) -> list[list[Sample]]:
-    """What an epoch shuffles and --batch-size counts: single samples or, with dynamic batching, full rows."""
+def plan_rows(samples: Sequence[Sample], args: dist.Args) -> Rows:
+    samples = Samples.of(samples)
     if not args.dynamic_batching or not samples:
-        return [[sample] for sample in samples]
-    mixed = [samples[index] for index in dist.shuffled(np.arange(len(samples)), len(samples), args.seed)]
-    rows = kernels.pack([len(sample.tokens) for sample in mixed], args.max_seq_len, args.dynamic_batch_buffer_size)
-    return [[mixed[index] for index in row] for row in rows]
+        return Rows(samples, np.arange(len(samples) + 1))
+    mixed = samples[dist.shuffled(np.arange(len(samples)), len(samples), args.seed)]
+    rows = kernels.pack(mixed.facts["tokens"].tolist(), args.max_seq_len, args.dynamic_batch_buffer_size)
+    return Rows(mixed[np.concatenate(rows)], np.cumsum([0, *map(len, rows)]))
 
 
 # ---- Batches ---------------------------------------------------------------------------------------------------------
@@ -953,11 +1348,19 @@ class Batch(NamedTuple):
     loaded: Sequence[tuple[Media, Tensor]] = ()  # pixels or stored features, which `Sight.look` turns into `tiles`
     tiles: Tensor | None = None
     clips: list[int] | None = None  # how many tiles go into each block of picture tokens, if not always one
+    owners: Tensor | None = None  # for each trained token, the number of its sample
+    tile_order: Tensor | None = None  # if some of `tiles` are used more than once: which goes where
+    features: Tensor | None = None  # what the model would make of `tiles`, if that has been done ahead
+    helpers: dist.Team = dist.Team()  # the ranks that share the work on `tiles`
+    split: dist.Split | None = None  # under --seq-parallel-size: who has which tokens,
+    trained_split: dist.Split | None = None  # and which of the trained ones
+    rewards: Tensor | None = None  # for GRPO: each sample's,
+    drawn_logp: Tensor | None = None  # and each token's log-probability when it was drawn, if that was steps ago
 
 
 def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, power: float = 0) -> Batch:
     """With no samples, a batch of one untrained token: this rank must still take part in the step."""
-    rows = samples or [Sample("", np.zeros(1, np.int32), np.zeros(1, bool), [])]
+    rows = samples or [NO_SAMPLE]
     sizes = [len(sample.tokens) for sample in rows]
     starts = np.cumsum([0, *(sizes if packed else [max(sizes)] * len(sizes))])
     (tokens, positions), weights = np.zeros((2, starts[-1]), np.int64), np.zeros(starts[-1], np.float32)
@@ -972,30 +1375,45 @@ def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, po
         tokens=torch.tensor(tokens).view(B, -1),
         positions=torch.tensor(positions).view(B, -1),
         cu_seqlens=torch.tensor(starts, dtype=torch.int32) if len(rows) > B else None,
-        image_slots=torch.tensor(np.flatnonzero(tokens == image_token)),
+        image_slots=torch.tensor(np.flatnonzero((tokens == image_token) & (weights == 0))),  # not a drawn one
         trained=torch.tensor(targets - 1),
         targets=torch.tensor(tokens[targets]),
         weights=torch.tensor(weights[targets]),
         samples=samples,
         clips=clips if sum(clips) > len(clips) else None,
+        owners=torch.tensor(np.searchsorted(starts, targets, side="right") - 1),
     )
+
+
+def split_batch(batch: Batch, mesh: dist.Mesh) -> Batch:
+    """Share the row's tokens out over the team. `trained` then counts within this rank's share."""
+    offsets = [0, batch.tokens.shape[1]] if batch.cu_seqlens is None else batch.cu_seqlens.tolist()
+    split, trained = dist.split_row(offsets, True, mesh), batch.trained.numpy()
+    shares = split.among(trained)
+    mine = torch.tensor(np.searchsorted(split.mine, trained[shares.mine]))
+    return batch._replace(split=split, trained_split=shares, trained=mine)
 
 
 class Loader:
     """Builds batches from row numbers. A file that fails only now, when it is decoded, costs just its sample."""
 
-    def __init__(self, rows: list[list[Sample]], chat: Chat, sight: Sight, args: dist.Args, power: float = 0) -> None:
-        self.rows, self.chat, self.sight, self.args, self.power = rows, chat, sight, args, power
-        self.size, self.failed = sum(map(len, rows)), set[str]()
+    def __init__(self, rows: Sequence[list], chat: Chat, sight: Sight, args: dist.Args, power: float = 0) -> None:
+        self.rows, self.chat, self.sight, self.args, self.failed = rows, chat, sight, args, set[str]()
+        self.size = len(rows.samples) if isinstance(rows, Rows) else sum(map(len, rows))
+        self.power = LOSS_POWERS["sample"] if args.stage == "dpo" else power
 
     def __call__(self, numbers: list[int]) -> Batch:
         samples, loaded = [], []
         for sample in (sample for number in numbers for sample in self.rows[number]):
+            together = [sample._replace(rejected=None), sample.rejected] if sample.rejected else [sample]
             try:
-                loaded += [(media, self.sight.load(media)) for media in sample.media]
-                samples.append(sample)
+                loaded += self.sight.load_all(together)
+                samples += together
             except dist.UserError as error:
                 self.skip(sample, error)
+        return self.collate(samples, loaded)
+
+    def collate(self, samples: list[Sample], loaded: list) -> Batch:
         return collate(samples, self.chat.image, self.args.packed, self.power)._replace(loaded=loaded)
 
     def skip(self, sample: Sample, error: Exception) -> None:
@@ -1007,46 +1425,257 @@ class Loader:
             print(f"warning: skipping {problem}", file=sys.stderr)  # from any rank: only this one has seen it
 
 
-# ---- Evaluation and sampling -----------------------------------------------------------------------------------------
+# ---- Losses ----------------------------------------------------------------------------------------------------------
+# A loss takes (model, batch, reference, args) and returns sums over the batch: "loss", and whatever else is to be
+# logged. The loop divides them all by the weight of the step. To add one, write it and name it in LOSSES.
 
 
-def evaluate(model: SmolVLM, data: Loader, args: dist.Args, mesh: dist.Mesh) -> float:
-    total, tokens = torch.zeros((), dtype=torch.float64, device=mesh.device), 0
+def sft_loss(model: SmolVLM, batch: Batch, reference: Reference | None, args: dist.Args) -> dict[str, Tensor]:
+    """Cross-entropy: -(model(batch, temperature=1) * batch.weights).sum(), fused so that it is faster."""
+    return {"loss": model(batch)}
+
+
+def dpo_loss(model: SmolVLM, batch: Batch, reference: Any, args: dist.Args) -> dict[str, Tensor]:
+    """Make the chosen answer gain on the rejected one, both measured against the reference (arXiv 2305.18290)."""
+    reference_logp, logp = reference(batch, temperature=1), model(batch, temperature=1)
+
+    def by_sample(x: Any) -> Tensor:  # (2, pairs): the sums over chosen answers, and over rejected ones
+        return x.new_zeros(len(batch.samples)).index_add(0, batch.owners, x).view(len(batch.samples) // 2, 2).T
+
+    chosen, rejected = args.dpo_beta * by_sample(logp - reference_logp)  # the rewards that the model implies
+    margin, doubt = chosen - rejected, args.dpo_label_smoothing
+    losses = -(1 - doubt) * F.logsigmoid(margin) - doubt * F.logsigmoid(-margin)
+    losses = losses - args.pref_ftx * by_sample(logp * batch.weights)[0]
+    # The step's weight counts both answers of a pair. And every member of a team has worked out all of this.
+    scale = 2 / (batch.split.mesh.team.size if batch.split else 1)
+    parts = {"loss": losses, "reward_accuracy": margin > 0, "reward_margin": margin}
+    return {name: scale * x.sum() for name, x in parts.items()}
+
+
+def grpo_loss(model: SmolVLM, batch: Any, reference: Reference | None, args: dist.Args) -> dict[str, Tensor]:
+    """Favour the answers that scored above the others to the same prompt (arXiv 2402.03300), weighing tokens alike."""
+    reference_logp = reference(batch, args.temperature) if reference else None
+    logp = model(batch, temperature=args.temperature)
+    rewards = batch.rewards.view(len(batch.rewards) // args.group_size, args.group_size)
+    above = rewards - rewards.mean(1, keepdim=True)
+    deviation = (above.square().sum(1, keepdim=True) / (args.group_size - 1)).sqrt()
+    advantage = (above / (deviation + 1e-6)).flatten()[batch.owners]  # of each token's answer
+
+    ratio = (logp - (logp.detach() if batch.drawn_logp is None else batch.drawn_logp)).exp()
+    clipped = ratio.clamp(1 - args.clip_range, 1 + args.clip_range)
+    losses = torch.maximum(-advantage * ratio, -advantage * clipped)
+    losses = torch.where(advantage < 0, losses.minimum(-3 * advantage), losses)  # nor may a bad token weigh without end
+    parts = {"loss": losses, "clipped": ratio != clipped}
+    if reference_logp is not None:
+        gap = (reference_logp - logp).clamp(max=20)  # far past the cap below, but exp stays finite
+        parts["kl"] = (gap.exp() - gap - 1).clamp(max=10)  # an estimate of the divergence that is never negative
+        parts["loss"] = losses + args.kl_weight * parts["kl"]
+    return {name: (x * batch.weights).sum() for name, x in parts.items()}
+
+
+LOSSES = {"sft": sft_loss, "dpo": dpo_loss, "grpo": grpo_loss}
+
+
+class Reference:
+    """The model that DPO and GRPO measure against. It comes from --model or --ref-model, never from a checkpoint."""
+
+    def __init__(
+        self, model: SmolVLM, source: dist.Source, adapter: dict | None, args: dist.Args, mesh: dist.Mesh
+    ) -> None:
+        self.model, self.mesh, self.sight = model, mesh, None
+        only_adapters = adapter and not adapter.get("modules_to_save") and adapter.get("bias", "none") == "none"
+        self.is_base = only_adapters and not args.ref_model and not source.adapter  # then it needs no memory of its own
+        if self.is_base:
+            return
+        if args.ref_model:
+            source = dist.open_model(args.ref_model, "--ref-model")
+        frozen = dist.Args(**vars(args) | {"training": False, "given": [], "recompute_layers": None, "compile": False})
+        config = stretch_context(source.config, args.seq_len)
+        shapes = [
+            (V.image_size, V.tile_tokens, L.vocab_size) for V, L in (read_config(config), (model.vision, model.text))
+        ]
+        if shapes[0] != shapes[1]:
+            raise dist.UserError(f"--ref-model {args.ref_model} has other tiles or another vocabulary than --model")
+        self.model = build_model(config, source.weights, source.adapter, frozen, mesh)
+        if args.ref_model:  # its tower may see differently
+            self.sight = Sight(self.model, frozen, mesh)
+        else:
+            self.model.frozen_stages = model.frozen_stages
+            for name in ["vision_model", "connector"][: model.frozen_stages]:
+                self.model.model[name] = model.model[name]
+
+    def __call__(self, batch: Batch, temperature: float) -> Tensor:
+        """Each trained token's log-probability."""
+        if self.sight:
+            again = collate(batch.samples, -1)._replace(loaded=self.sight.load_all(batch.samples))
+            batch = batch._replace(tiles=self.sight.look(again).tiles)
+        with dist.inference(self.model, self.mesh), kernels.adapters_off(self.model if self.is_base else nn.Module()):
+            return self.model(batch._replace(features=None), temperature=temperature)
+
+
+# ---- Sampling and rewards --------------------------------------------------------------------------------------------
+
+
+def draw_answers(
+    model: SmolVLM, question: Batch, count: int, top_k: int, generator: torch.Generator, chat: Chat, args: dist.Args,
+    mesh: dist.Mesh,
+) -> list[list[int]]:  # fmt: skip
+    """`count` answers to one question, which is read once. Each ends in the end token, unless it was cut short."""
+    known, answers = chat.tokenizer.get_vocab_size(), [list[int]() for _ in range(count)]
+    length = question.tokens.shape[1]
+    caches = [kernels.KVCache(length + args.max_new_tokens) for _ in model.model.text_model.layers]
     with dist.inference(model, mesh):
-        for batch in dist.held_out_batches(data, len(data.rows), args, mesh):
-            total += model(data.sight.look(batch))
-            tokens += len(batch.targets)
-    return mesh.sum(total.item()) / (mesh.sum(tokens) or math.nan)
+        logits = model(question, caches).expand(count, -1)
+        for cache in caches:
+            cache.branch(count)
+        for position in range(length, length + args.max_new_tokens):
+            drawn = kernels.sample_tokens(logits[:, :known].nan_to_num(), args.temperature, top_k, generator)
+            answers = [old if old[-1:] == [chat.end] else [*old, new] for old, new in zip(answers, drawn, strict=True)]
+            going = any(answer[-1] != chat.end and len(answer) < args.max_new_tokens for answer in answers)
+            if not (mesh.sum(going) if mesh.shards else going):  # while any rank goes on, it needs everyone's shards
+                break
+            tokens = torch.tensor(drawn, device=mesh.device)[:, None]
+            logits = model(
+                question._replace(tokens=tokens, positions=torch.full_like(tokens, position), tiles=None), caches
+            )
+    return answers
 
 
 def generate(model: SmolVLM, question: Sample, chat: Chat, sight: Sight, args: dist.Args, mesh: dist.Mesh) -> str:
-    """The assistant's answer. All ranks draw the same tokens, so a sharded model stays in step."""
-    loaded = [(media, sight.load(media)) for media in question.media]
-    batch, answer = sight.look(collate([question], chat.image)._replace(loaded=loaded)), list[int]()
-    caches = [kernels.KVCache(len(question.tokens) + args.max_new_tokens) for _ in model.model.text_model.layers]
-    generator, known = dist.generator(args.seed, "sample"), chat.tokenizer.get_vocab_size()
-    with dist.inference(model, mesh):
-        for _ in range(args.max_new_tokens):
-            logits = model(batch, caches)[0, :known].nan_to_num()
-            if (token := kernels.sample_token(logits, args.temperature, args.top_k, generator)) == chat.end:
-                break
-            answer.append(token)
-            positions = batch.positions[:, -1:] + 1
-            batch = batch._replace(tokens=torch.full_like(positions, token), positions=positions, tiles=None)
+    """The assistant's answer. Every rank must call, and all draw the same tokens."""
+    batch = sight.look(collate([question], chat.image)._replace(loaded=sight.load_all([question])), alone=True)
+    (answer,) = draw_answers(model, batch, 1, args.top_k, dist.generator(args.seed, "sample"), chat, args, mesh)
     return chat.tokenizer.decode(answer).strip()
 
 
-def validate(model: SmolVLM, val: Loader, run: dist.Run, args: dist.Args, mesh: dist.Mesh) -> None:
-    """Log the held-out loss, and write the model's own last answer to one held-out conversation."""
+def exact_reward(answer: str, row: dict) -> float:
+    """1 if the answer, or what it puts in \\boxed{} or <answer>, is the row's, apart from case and a full stop."""
+
+    def core(text: str) -> str:
+        text = text.rpartition("</think>")[2]
+        marked = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", text, re.DOTALL)
+        return ("".join(marked[-1]) if marked else text).strip().rstrip(".").casefold()
+
+    return float(core(answer) == core(str(row["answer"])))
+
+
+def format_reward(answer: str, row: dict) -> float:
+    """1 if the answer opens with one <think>...</think>, and then says something."""
+    return float(bool(re.match(r"<think>.*</think>\s*\S", answer, re.DOTALL)) and answer.count("think>") == 2)
+
+
+def load_rewards(args: dist.Args) -> Callable[[str, dict], float]:
+    """The weighted sum of all that --reward names."""
+
+    def find(name: str) -> Callable:
+        file, _, function = name.rpartition(":")
+        names = runpy.run_path(file) if Path(file).is_file() else {"exact": exact_reward, "format": format_reward}
+        if not callable(found := names.get(function if Path(file).is_file() else name)):
+            raise dist.UserError(f"--reward {name} is not exact, format, or FILE.py:function for a function in a file")
+        return found
+
+    functions, weights = [find(name) for name in args.reward], args.reward_weights or [1.0] * len(args.reward)
+
+    def reward(answer: str, row: dict) -> float:
+        scores = [function(answer, row) for function in functions]
+        for name, score in zip(args.reward, scores, strict=True):
+            if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
+                raise dist.UserError(f"--reward {name} must return a finite number, but gave {score!r} for {answer!r}")
+        return float(np.dot(weights, scores))
+
+    return reward
+
+
+def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Batch], step: int | None) -> list[Batch]:
+    """GRPO's batch builder: each prompt becomes a group of the model's own answers, with their rewards.
+
+    Validation has no `step`, so it draws with the same seed each time.
+    """
+    chat, sight, args, mesh = loader.chat, loader.sight, loader.args, loader.sight.mesh
+
+    def group_of(prompt: Sample, loaded: dict) -> list[tuple[Sample, float]]:
+        question = sight.look(loader.collate([prompt], [(media, loaded[media]) for media in prompt.media]), alone=True)
+        generator = dist.generator(args.seed, step, prompt.where.rpartition(" ")[2])  # the same on any rank
+        group = []
+        for answer in draw_answers(model, question, args.group_size, 0, generator, chat, args, mesh):
+            tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
+            sample = prompt._replace(tokens=tokens, trained=np.arange(len(tokens)) >= len(prompt.tokens))
+            group.append((sample, reward(chat.tokenizer.decode(answer).strip(), prompt.row) if prompt.row else 0))
+        return group
+
+    def build(prompts: Batch) -> Batch:
+        loaded = dict(prompts.loaded)
+        scored = [member for prompt in prompts.samples for member in group_of(prompt, loaded)]
+        for _ in range(max(mesh.gather(len(prompts.samples))) - len(prompts.samples) if mesh.shards else 0):
+            group_of(NO_SAMPLE, {})  # ranks with more prompts need our shards
+        samples = [sample for sample, _ in scored]
+        batch = loader.collate(samples, [(media, loaded[media]) for sample in samples for media in sample.media])
+        batch = batch._replace(rewards=torch.tensor([score for _, score in scored]))
+        if args.steps_per_rollout == 1 or step is None:
+            return batch
+        with dist.inference(model, mesh):
+            return batch._replace(drawn_logp=model(sight.look(batch), temperature=args.temperature))
+
+    return [build(prompts) for prompts in batches]
+
+
+def sample_means(batches: Sequence[Batch], args: dist.Args, mesh: dist.Mesh) -> dict[str, float]:
+    """This rank's part of the means that are taken over samples, whatever the loss weighs."""
+    sums = {}
+    if args.stage == "grpo":
+        sums["reward"] = sum(batch.rewards.sum().item() for batch in batches if batch.rewards is not None)
+    if args.log_tps:
+        sums["tokens_per_sample"] = sum(len(sample.tokens) for batch in batches for sample in batch.samples)
+    count = mesh.sum(sum(len(batch.samples) for batch in batches)) if sums else 0
+    return {name: total / max(1, count) for name, total in sums.items()}
+
+
+# ---- Evaluation ------------------------------------------------------------------------------------------------------
+
+
+def held_out_means(model: SmolVLM, data: Loader, loss: Callable, args: dist.Args, mesh: dist.Mesh) -> dict[str, float]:
+    """`loss(batch)` gives sums; these are their means over the held-out data."""
+    sums, weight = dict[str, Any](), 0.0
+    with dist.inference(model, mesh):
+        for batch in dist.held_out_batches(data, len(data.rows), args, mesh):
+            sums = {name: sums.get(name, 0) + x.double() for name, x in loss(data.sight.look(batch)).items()}
+            weight += batch.weights.sum().item()
+    weight = mesh.sum_teams(weight) or math.nan
+    return {f"val_{name}": mesh.sum(x.item()) / weight for name, x in sums.items()}
+
+
+def evaluate(model: SmolVLM, data: Loader, args: dist.Args, mesh: dist.Mesh) -> float:
+    """The mean cross-entropy of the trained tokens."""
+    return held_out_means(model, data, lambda batch: {"loss": model(batch)}, args, mesh)["val_loss"]
+
+
+def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: dist.Args, mesh: dist.Mesh) -> float:
+    rewards: list[Any] = []
+    for prompts in dist.held_out_batches(data, len(data.rows), args, mesh):
+        rewards += [batch.rewards for batch in roll_out(model, data, reward, [prompts], None)]
+    return mesh.sum(torch.cat(rewards).sum().item()) / (mesh.sum(sum(map(len, rewards))) or math.nan)
+
+
+def validate(
+    model: SmolVLM, val: Loader, run: dist.Run, args: dist.Args, mesh: dist.Mesh, reference: Reference | None = None,
+    reward: Callable | None = None,
+) -> None:  # fmt: skip
+    """Log the held-out scores, and write the model's own last answer to one held-out conversation."""
     if not val.rows:
         return
-    run.log_validation(evaluate(model, val, args, mesh))
+    if reward:  # GRPO's own loss is near 0 however good the answers are
+        run.log_validation(-(mean := held_out_reward(model, val, reward, args, mesh)), val_reward=mean)
+    elif args.stage == "sft":
+        run.log_validation(evaluate(model, val, args, mesh))
+    else:
+        loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
+        run.log_validation(**held_out_means(model, val, loss, args, mesh))
     failed = set().union(*mesh.gather(val.failed))
     sample = next((row[0] for row in val.rows if row[0].where not in failed), None)
     if sample and args.training and args.max_new_tokens:
-        last_answer = np.diff(sample.trained.astype(int)).nonzero()[0][-2] + 1
-        if val.chat.image not in sample.tokens[last_answer:]:
-            question = sample._replace(tokens=sample.tokens[:last_answer], trained=np.zeros(last_answer, bool))
+        end = sample.last_answer if sample.trained.any() else len(sample.tokens)
+        if val.chat.image not in sample.tokens[end:]:
+            question = sample._replace(tokens=sample.tokens[:end], trained=np.zeros(end, bool))
             answer = generate(model, question, val.chat, val.sight, args, mesh)
             if mesh.rank == 0:
                 run.sample_path(".txt").write_text(f"{val.chat.show(sample)}\nThe model: {answer}\n", encoding="utf-8")
@@ -1055,11 +1684,48 @@ def validate(model: SmolVLM, val: Loader, run: dist.Run, args: dist.Args, mesh: 
 # ---- Training --------------------------------------------------------------------------------------------------------
 
 
-def identity(config: dict, adapter: dict | None, rows: list[list[Sample]], args: dist.Args) -> dict:
+def identity(config: dict, adapter: dict | None, rows: Sequence[list], args: dist.Args) -> dict:
     """What must be the same when a run is resumed."""
-    checksum = dist.digest([hashlib.sha256(sample.tokens.data).hexdigest() for row in rows for sample in row])
+    samples = rows.samples if isinstance(rows, Rows) else Samples.of([sample for row in rows for sample in row])
+    checksum = dist.digest([digest.hex() for digest in samples.facts["checksum"].tolist()])
     model = {"the model": dist.digest(config), "the adapter": dist.digest(adapter), "--bits": args.bits}
-    return model | {"--data": f"{len(rows)} rows (checksum {checksum[:8]})"}
+    if args.stage != "sft":  # the reference is built from these again
+        model |= {"--model": args.model, "--ref-model": args.ref_model}
+    return model | {"--stage": args.stage, "--data": f"{len(rows)} rows (checksum {checksum[:8]})"}
+
+
+def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
+    """For the longest rows of --data or, without it, for full rows that are three quarters pictures."""
+    V, B = read_config(config)[0], args.batch_size
+    T = args.max_seq_len if args.dynamic_batching else args.seq_len
+    tiles, trained = B * T * 3 // 4 // V.tile_tokens, B * T // 4
+    if args.data:
+        rows = plan_rows(load_data(Chat(source, args), args)[0], args)
+        longest = [sample for row in rows.totals(rows.samples.facts["tokens"]).argsort()[-B:] for sample in rows[row]]
+        facts, trained = Samples.of(longest).facts, sum(int(sample.trained.sum()) for sample in longest)
+        T, tiles = math.ceil(facts["tokens"].sum() / B), int(facts["tiles"].sum())
+    if args.stage == "grpo":
+        B, T, trained = B * args.group_size, T + args.max_new_tokens, B * args.group_size * args.max_new_tokens
+
+    def build(args: dist.Args) -> tuple[SmolVLM, list[nn.Module]]:
+        model, apart = assemble(config, adapter, args)
+        if args.stage != "sft" and (args.ref_model or not adapter):
+            apart = [*apart, assemble(config, None, args)[0].to(mesh.dtype).requires_grad_(False)]
+        return model, apart
+
+    def step(model: SmolVLM, _: Any, mesh: dist.Mesh) -> Tensor:
+        pixels = torch.zeros(tiles // mesh.size, 3, V.image_size, V.image_size, dtype=torch.uint8)
+        with torch.no_grad():
+            seen = torch.cat([nn.Sequential(*model.stages[: model.frozen_stages])(part) for part in pixels.split(32)])
+        row, slots = torch.zeros(B, T, dtype=torch.long), torch.arange(len(seen) * mesh.size * V.tile_tokens)
+        places, split = (
+            torch.arange(trained // mesh.size),
+            dist.split_row([0, T], True, mesh) if mesh.size > 1 else None,
+        )
+        return model(Batch(row, row, None, slots, places, places, places.float(), tiles=seen, split=split))
+
+    dist.say(f"micro-batch: {B * T:,} tokens, with {tiles} tiles")
+    dist.plan(build, step, "sequence", args, mesh)
 
 
 def merge(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
@@ -1071,69 +1737,87 @@ def merge(config: dict, adapter: dict | None, source: dist.Source, args: dist.Ar
     dist.say(f"done: {args.out_dir}")
 
 
+def example_flags(samples: Samples) -> list[str]:
+    """For trying the result on one of its own pictures."""
+    some = samples[np.flatnonzero(samples.facts["tiles"])[:20]]
+    picture = next((str(media.files[0]) for sample in some for media in sample.media if not media.frames), None)
+    return ["--image", picture, "--prompt", "What is this?"] if picture else ["--prompt", "Hello"]
+
+
 @dist.entrypoint
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     mesh = dist.setup(args)
-    source = dist.open_model(args.model, base=args.load_base_model, weights=not args.preview)
+    source = open_source(args)
     choose_defaults(args, source)
-    config, chat = stretch_context(source.config, args.seq_len), Chat(source, args)
+    config = stretch_context(source.config, args.seq_len)
     adapter = plan_adapter(config, source, args)
-    if args.preview:
-        dist.say("\n".join(map(chat.show, read_samples(args.data, "--data", chat, args, args.preview))))
-        return
+    if args.plan:
+        return plan(config, adapter, source, args, mesh)
     if args.merge:
-        merge(config, adapter, source, args, mesh)
-        return
+        return merge(config, adapter, source, args, mesh)
+    chat = Chat(source, args)
+    if args.preview or (args.debug_e2e and args.data):
+        dist.say("\n".join(map(chat.show, read_samples(args.data, "--data", chat, args, args.preview or 3))))
+    if args.preview:
+        return None
     if args.prompt is not None:
         question = chat.question(args.prompt, args.image, args.video)
         model = build_model(config, source.weights, adapter, args, mesh)
-        dist.say(generate(model, question, chat, Sight(model, args, mesh), args, mesh))
-        return
+        return dist.say(generate(model, question, chat, Sight(model, args, mesh), args, mesh))
 
+    reward = load_rewards(args) if args.stage == "grpo" else None
     samples, val_samples = load_data(chat, args)
     rows = plan_rows(samples, args)
     run = dist.Run(args, mesh, len(rows), identity(config, adapter, rows, args), __file__)
-    flops = functools.partial(count_flops, config, args=args, adapted=bool(adapter))
-    work = flops(samples) * (run.end - run.position) / max(1, len(rows))
+    costs = rows.totals(sample_flops(config, rows.samples.facts, args, adapted=bool(adapter)))
+    work = costs.sum() * (run.end - run.position) / max(1, len(rows))
     model = build_model(config, source.weights | dist.read_weights(run.checkpoint), adapter, args, mesh, work)
     dist.say(f"model:  {args.model}\n{describe(model, args)}")
-    sight = Sight(model, args, mesh)
+    needs_reference = args.stage == "dpo" or (args.stage == "grpo" and args.kl_weight and args.training)
+    sight, reference = (
+        Sight(model, args, mesh),
+        Reference(model, source, adapter, args, mesh) if needs_reference else None,
+    )
     train = Loader(rows, chat, sight, args, LOSS_POWERS[args.loss_reduction])
-    val = Loader([[sample] for sample in val_samples], chat, sight, args)
+    val = Loader(Rows(val_samples, np.arange(len(val_samples) + 1)), chat, sight, args)
     if args.eval_only:
         run.start(model)
-        validate(model, val, run, args, mesh)
-        return
+        return validate(model, val, run, args, mesh, reference, reward)
 
     optimizer = dist.Optimizer(model, model.blocks, args, mesh, lr=lambda name: rate_of(name, args))
     gradients = dist.Gradients(model, mesh)
     run.start(model, optimizer)
     if run.eval_due:
-        validate(model, val, run, args, mesh)
+        validate(model, val, run, args, mesh, reference, reward)
 
-    for batches in run.batches(train):
+    if reward:
+        stream = run.batches(
+            train, renew=functools.partial(roll_out, model, train, reward), every=args.steps_per_rollout
+        )
+    else:
+        stream = run.batches(train, costs if args.balance_samples else None)
+    for batches in stream:
         # Ranks hold unequal numbers of answer tokens, so averaging their means would skew the gradient.
-        total = mesh.sum(sum(batch.weights.sum().item() for batch in batches)) or 1
-        step_loss = torch.zeros((), device=mesh.device)
-        for batch in batches:
+        total = mesh.sum_teams(sum(batch.weights.sum().item() for batch in batches)) or 1
+        means: dict[str, Any] = sample_means(batches, args, mesh)
+        for number, batch in enumerate(sight.look_at_all(batches), 1):
             with mesh.autocast():
-                loss = model(sight.look(batch)) / total
-            gradients.backward(loss * optimizer.loss_scale, last=batch is batches[-1])
-            step_loss += loss.detach()
+                sums = LOSSES[args.stage](model, batch, reference, args)
+            gradients.backward(sums["loss"] / total * optimizer.loss_scale, last=number == len(batches))
+            means |= {name: means.get(name, 0) + x.detach() / total for name, x in sums.items()}
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)
 
         seen = [sample for batch in batches for sample in batch.samples]
-        run.log_step(step_loss, grad_norm, optimizer.lr * lr_share, sum(len(s.tokens) for s in seen), flops(seen))
+        tokens, flops = sum(len(sample.tokens) for sample in seen), count_flops(config, seen, args, bool(adapter))
+        run.log_step(means.pop("loss"), grad_norm, optimizer.lr * lr_share, tokens, flops, **means)
         if run.save_due:  # before validating, so that a fault there costs nothing
             run.save(lambda folder: export(folder, model, config, adapter, source, args))
         if run.eval_due:
-            validate(model, val, run, args, mesh)
-    picture = next((str(m.files[0]) for s in val_samples + samples for m in s.media if not m.frames), None)
-    inputs = ["--image", picture, "--prompt", "What is this?"] if picture else ["--prompt", "Hello"]
-    run.finish("--model", str(run.checkpoint), *inputs)
+            validate(model, val, run, args, mesh, reference, reward)
+    run.finish("--model", str(run.checkpoint), *example_flags(val_samples or samples))
 
 
 if __name__ == "__main__":
