@@ -2488,9 +2488,11 @@ class Tally(TorchDispatchMode):
         self.alive[self.kinds.pop(key)] -= size
 
     def __torch_dispatch__(self, operator: Any, types: Any, inputs: Any = (), options: Any = None) -> Any:
-        result, name = operator(*inputs, **options or {}), str(operator)
-        is_cast = "_to_copy" in name and self.kinds.get(id(inputs[0].untyped_storage())) == "weights"
-        for x in result if isinstance(result, tuple | list) else [result]:
+        result, name = operator(*inputs, **options or {}), operator.name()
+        if not isinstance(result, Tensor | tuple | list):  # a question about a tensor, of which there are very many
+            return result
+        is_cast = name == "aten::_to_copy" and self.kinds.get(id(inputs[0].untyped_storage())) == "weights"
+        for x in [result] if isinstance(result, Tensor) else result:
             if isinstance(x, Tensor) and id(x.untyped_storage()) not in self.kinds:
                 self.count(x, "casts" if is_cast else "activations")
         flops, scratch = operator_cost(operator, inputs, options or {}, result)
@@ -2503,12 +2505,14 @@ def operator_cost(operator: Any, inputs: Any, options: dict, result: Any) -> tup
     """Its FLOPs, and the bytes that it needs only while it runs."""
     from torch.utils.flop_counter import flop_registry
 
-    if "head_loss" in str(operator):
+    if "head_loss" in operator.name():
         (N, C), V, (chunk, dtype, *wanted) = inputs[0].shape, len(inputs[1]), inputs[5:9]
         logits, copies = min(N, chunk or kernels.default_chunk(V, on_gpu=True)), 2 * C * (dtype != torch.float32)
         return 2 * N * C * V * (1 + sum(wanted)), (logits + copies) * V * dtype.itemsize
-    if "flash_attention" in str(operator):  # q and k are (B, H, tokens, D); backward has five matmuls to forward's two
-        q, k, matmuls = (*inputs[1:3], 5) if "backward" in str(operator) else (*inputs[:2], 2)
+    if (
+        "flash_attention" in operator.name()
+    ):  # q and k are (B, H, tokens, D); backward has five matmuls to forward's two
+        q, k, matmuls = (*inputs[1:3], 5) if "backward" in operator.name() else (*inputs[:2], 2)
         return 2 * matmuls * q.numel() * k.shape[2] / (2 if any(x is True for x in inputs) else 1), 0  # if causal
     formula = flop_registry.get(getattr(operator, "overloadpacket", None))
     return formula(*inputs, **options, out_val=result) if formula else 0, 0
@@ -2523,12 +2527,14 @@ class Rehearsal:
         settings = {"recompute": layout.recompute != "", "keep_attention": layout.recompute == "--keep-attention"}
         args = Args(**vars(args) | settings | {"compile": False, "recompute_layers": None, "keep_attention_layers": 0})
         team = Team(range(layout.sequence))
+        model, apart = build(args)
+        prepare(model, model.blocks, args, mesh)
+        self.measure(model, nn.ModuleList(apart), args, mesh)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            model, apart = build(args)
-            prepare(model, model.blocks, args, mesh)
-            model.to_empty(device="cpu")
-            self.measure(model, nn.ModuleList(apart).to_empty(device="cpu"), args, mesh)
-            self.tally = tally = Tally(nn.ModuleList([model, *apart]).parameters())
+            for layer in (everything := nn.ModuleList([model, *apart])).modules():
+                for name, x in list(layer.named_parameters(recurse=False)):
+                    setattr(layer, name, nn.Parameter(torch.empty(x.shape, dtype=x.dtype), x.requires_grad))
+            self.tally = tally = Tally(everything.parameters())
             for parameter in trained(model).values():
                 parameter.register_post_accumulate_grad_hook(lambda p: tally.count(grad(p), "gradients"))
             with tally:

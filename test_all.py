@@ -9,11 +9,13 @@ import json
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -45,6 +47,7 @@ import train_gpt2  # noqa: E402
 import train_vlm  # noqa: E402
 
 ROOT = Path(__file__).parent
+sys.path.append(str(ROOT / "bench"))
 slow = pytest.mark.slow
 needs_triton = pytest.mark.skipif(kernels.triton is None, reason="needs Triton")
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -113,11 +116,15 @@ def as_rank(rank, size, port, trainer, argv, sabotage):
     sys.modules[trainer].main(argv)
 
 
-def start_ranks(size, trainer, argv, sabotage=None):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    jobs = [(rank, size, port, trainer.__name__, [*argv, "--timeout", "120"], sabotage) for rank in range(size)]
+        return probe.getsockname()[1]
+
+
+def start_ranks(size, trainer, argv, sabotage=None):
+    port = free_port()
+    jobs = [(rank, size, port, trainer.__name__, ["--timeout", "120", *argv], sabotage) for rank in range(size)]
     ranks = [PROCESSES.Process(target=as_rank, args=job) for job in jobs]
     for rank in ranks:
         rank.start()
@@ -231,6 +238,17 @@ def test_kernels_any_packing_matches_float64(lengths, causal):
     check_attention((1, T, T, 2, 1, 16, causal, [0, *np.cumsum(lengths).tolist()]), "torch", torch.float32, 1e-5)
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
+def test_kernels_a_query_that_sees_no_key_adds_nothing(backend):
+    q, k, v = torch.randn(3, 1, 40, 1, 16, device=DEVICE)
+    stop = (torch.arange(40, device=DEVICE) - 34).clamp(min=0).int()  # a whole tile of queries sees nothing
+    out, lse = kernels.ranged_attention(q, k, v, 0 * stop, stop, backend)
+    assert not out[:, :35].any() and (lse[..., :35] < -1e29).all()
+    assert_close(
+        out[:, 35:].double(), attention_in_float64(q[:, 35:], k[:, :5], v[:, :5], True, None)[0], rtol=0, atol=1e-5
+    )
+
+
 class LargestTensor(torch.utils._python_dispatch.TorchDispatchMode):
     size = 0
 
@@ -302,6 +320,18 @@ def test_kernels_head_loss_holds_one_chunk_and_makes_each_logit_once(monkeypatch
     assert seen == [32, 32, 32, 4]
 
 
+def test_kernels_token_logprobs_match_float64():
+    x, head, targets = (
+        torch.randn(19, 24, requires_grad=True),
+        torch.randn(99, 24, requires_grad=True),
+        torch.arange(19),
+    )
+    ours = kernels.token_logprobs(x, head, targets)
+    reference = -F.cross_entropy(x.double() @ head.double().T, targets, reduction="none")
+    grads = [torch.autograd.grad(logp.sin().sum(), (x, head)) for logp in (ours, reference)]
+    assert max(map(relative_error, (ours, *grads[0]), (reference, *grads[1]))) < 1e-5
+
+
 def test_kernels_head_loss_of_no_tokens_is_zero():
     x, head = torch.randn(0, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     (loss := kernels.head_loss(x, head, torch.zeros(0).long(), torch.ones(0))).backward()
@@ -320,7 +350,13 @@ def check_orthogonalize(shape, backend, dtype, tolerance):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    ("shape", "dtype", "tolerance"), [((70, 100), torch.float32, 1e-4), ((200, 135), torch.float16, 2e-2)]
+    ("shape", "dtype", "tolerance"),
+    [
+        ((70, 100), torch.float32, 1e-4),
+        ((200, 135), torch.float16, 2e-2),
+        ((40, 170), torch.float32, 1e-4),
+        ((170, 40), torch.float16, 2e-2),
+    ],
 )
 def test_kernels_newton_schulz_matches_float64(backend, shape, dtype, tolerance):
     check_orthogonalize(shape, backend, dtype, tolerance)
@@ -514,14 +550,15 @@ def test_dist_schedules_match_transformers(name):
 
 
 class LambInFloat64:
-    def __init__(self, weights, lr, weight_decay):
-        self.weights, self.lr, self.decay, self.history = weights, lr, weight_decay, []
+    def __init__(self, weights, lr, weight_decay, corrected=True):
+        self.weights, self.lr, self.decay, self.history, self.corrected = weights, lr, weight_decay, [], corrected
 
     def step(self):
         self.history.append([w.grad.double() for w in self.weights])
         for w, grads in zip(self.weights, zip(*self.history, strict=True), strict=True):
             means = [
                 np.average(torch.stack(grads) ** power, 0, beta ** np.arange(len(grads))[::-1])
+                * (1 if self.corrected else 1 - beta ** len(grads))
                 for power, beta in [(1, 0.9), (2, 0.95)]
             ]
             update = torch.tensor(means[0] / (means[1] ** 0.5 + 1e-8)) + self.decay * w.data
@@ -534,13 +571,20 @@ def small_network(*flags):
     return model, dist.Optimizer(model, list(model), args, dist.setup(args))
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "lamb", "muon"])
+@pytest.mark.parametrize(
+    "name", ["adamw", "sgd", "lamb", "muon", "Adam", "LAMBNoBiasCorrection", "lamb --offload-optimizer"]
+)
 def test_dist_optimizers_match_others_and_skip_steps_that_are_not_finite(name):
     model, ours = small_network("--dtype fp32 --optimizer", name)
     copies = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
     start = [p.detach().clone() for p in copies]
     adamw = functools.partial(torch.optim.AdamW, betas=(0.9, 0.95))
-    vectors = {"sgd": functools.partial(torch.optim.SGD, momentum=0.9), "lamb": LambInFloat64}.get(name, adamw)
+    vectors = {
+        "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
+        "lamb": LambInFloat64,
+        "LAMBNoBiasCorrection": functools.partial(LambInFloat64, corrected=False),
+        "Adam": functools.partial(torch.optim.Adam, betas=(0.9, 0.95)),
+    }.get(name.split()[0], adamw)
     matrices = functools.partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw") if name == "muon" else vectors
     theirs = [matrices(copies[::2], lr=0.01, weight_decay=0.1), vectors(copies[1::2], lr=0.01, weight_decay=0)]
     for step in range(6):
@@ -800,6 +844,190 @@ def test_gpt2_text_is_tokenized_once_until_it_changes(tmp_path, monkeypatch):
     assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"xyz"
 
 
+# ---- gpt2: token formats and benchmarks ------------------------------------------------------------------------------
+
+ARTICLES = [[5, 300, 7, 256], [20000, 1, 256], list(range(100, 160))]
+
+
+@pytest.fixture(scope="session")
+def token_files(scratch):
+    """The same tokens in every format. TFRecords come from the tfrecord package."""
+    from tfrecord.writer import TFRecordWriter
+
+    (folder := scratch / "formats").mkdir()
+    for name in "records", "nanogpt":
+        (folder / name).mkdir()
+    for name, articles in {"records/data_0": ARTICLES[:1], "records/data_1": ARTICLES[1:], "all": ARTICLES}.items():
+        writer = TFRecordWriter(str(folder / f"{name}.tfrecord"))
+        for article in articles:
+            writer.write({"note": (b"skip me", "byte"), "input_ids": (article, "int"), "score": (0.5, "float")})
+        writer.close()
+    (folder / "records/data_0.index").write_text("0 70\n")
+    shutil.copy(folder / "all.tfrecord", folder / "records-00000-of-00001")
+    (folder / "lists.pkl").write_bytes(pickle.dumps(ARTICLES))
+    (folder / "arrays.dat").write_bytes(pickle.dumps([np.array(article) for article in ARTICLES]))
+    (folder / "oldest.dat").write_bytes(pickle.dumps(ARTICLES, protocol=0))
+    tokens = np.concatenate(ARTICLES).astype("<u2")
+    for name, part in {"corpus.bin": tokens, "nanogpt/train.bin": tokens, "nanogpt/val.bin": tokens[:9]}.items():
+        part.tofile(folder / name)
+    index = struct.pack("<9sQBQQ3i3q4q", b"MMIDIDX", 1, 8, 3, 4, 4, 3, 60, 0, 8, 14, 0, 1, 2, 3)
+    (folder / "corpus.idx").write_bytes(index)
+    return folder
+
+
+def token_windows(cache, *flags):
+    args = train_gpt2.parse_args(words("--seq-len 8 --cache-dir", cache, *flags))
+    files, val_files, _ = train_gpt2.choose_files(args)
+    return train_gpt2.load_data(files, val_files, None, SimpleNamespace(vocab_size=70001), args)
+
+
+@pytest.mark.parametrize("name", [
+    "corpus", "corpus.idx", "corpus.bin", "corpus.*", "corpus --dataset mmap", "all.tfrecord", "records",
+    "records --dataset tfrecord", "records-00000-of-00001", "lists.pkl", "arrays.dat", "oldest.dat --dataset pickle",
+    "nanogpt",
+])  # fmt: skip
+def test_gpt2_each_token_format_gives_the_same_windows(token_files, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(token_files)
+    (train, _), tokens = token_windows(tmp_path, "--stride 3 --data", name), np.concatenate(ARTICLES).tolist()
+    batch = train.batch(list(range(len(train))))
+    windows = [row[weights > 0].tolist() for row, weights in zip(batch.targets, batch.weights, strict=True)]
+    assert windows == [tokens[start + 1 : start + 9] for start in range(0, 61, 3)]
+
+
+def write_with_megatron(folder):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    for name, dtype, modes in ("narrow", np.uint16, False), ("wide", np.int32, True):
+        builder = IndexedDatasetBuilder(f"{folder}/{name}.bin", dtype, multimodal=modes)
+        for article in ARTICLES:
+            builder.add_item(torch.tensor(article))
+            builder.end_document()
+        builder.finalize(f"{folder}/{name}.idx")
+
+
+@slow
+def test_gpt2_reads_what_megatron_core_writes(token_files, tmp_path):
+    (writer := PROCESSES.Process(target=write_with_megatron, args=[tmp_path])).start()  # importing it patches torch
+    assert exit_codes([writer]) == [0]
+    for name in "narrow", "wide":
+        assert train_gpt2.map_megatron(tmp_path / f"{name}.idx").tolist() == np.concatenate(ARTICLES).tolist()
+    assert (tmp_path / "narrow.idx").read_bytes() == (token_files / "corpus.idx").read_bytes()
+
+
+@pytest.mark.parametrize(("name", "at", "value", "named"), [
+    ("corpus.idx", 3, 0, "corpus.idx, byte 0"), ("corpus.idx", 17, 7, "corpus.idx, byte 17"),
+    ("corpus.idx", 54, 9, "corpus.idx, byte 54"), ("corpus.idx", 60, None, "corpus.idx ends at byte 60"),
+    ("corpus.idx", 24, 1, "corpus.idx ends at byte 102"), ("corpus.bin", 100, None, "corpus.bin ends at byte 100"),
+    ("all.tfrecord", 20, 0, "all.tfrecord, byte 0: .*checksum"), ("all.tfrecord", -9, None, r"byte 1\d\d: .*cut short"),
+    ("all.tfrecord", 7, 99, "all.tfrecord, byte 0: .*length"), ("lists.pkl", 40, None, r"lists.pkl, byte \d+"),
+])  # fmt: skip
+def test_gpt2_a_cut_or_corrupt_token_file_is_refused_with_the_offset(token_files, tmp_path, name, at, value, named):
+    shutil.copytree(token_files, tmp_path, dirs_exist_ok=True)
+    data = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(data[:at] if value is None else data[:at] + bytes([value]) + data[at + 1 :])
+    with pytest.raises(dist.UserError, match=named):
+        token_windows(tmp_path, "--data", tmp_path / name)
+
+
+def test_gpt2_tfrecord_values_may_be_unpacked():
+    def field(number, payload):
+        return bytes([number * 8 + 2, len(payload)]) + payload
+
+    example = field(1, field(1, field(1, b"input_ids") + field(2, field(3, b"\x08\x05\x08\xac\x02"))))
+    from tfrecord.example_pb2 import Example
+
+    assert train_gpt2.example_ids(example) == Example.FromString(example).features.feature["input_ids"].int64_list.value
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(["corpus.idx", "all.tfrecord", "resealed.tfrecord", "lists.pkl", "arrays.dat"]), st.data())
+def test_gpt2_damaged_token_files_give_tokens_or_our_own_error(token_files, tmp_path_factory, name, data):
+    shutil.copy(token_files / "corpus.bin", folder := tmp_path_factory.mktemp("damaged"))
+    if name == "resealed.tfrecord":  # with good checksums, so that the damage reaches the protobuf reader
+        example = data.draw(mutated((token_files / "records/data_0.tfrecord").read_bytes()[12:-4]))
+        pieces = len(example).to_bytes(8, "little"), example
+        (folder / name).write_bytes(b"".join(piece + train_gpt2.masked_crc(piece) for piece in pieces))
+    else:
+        (folder / name).write_bytes(data.draw(mutated((token_files / name).read_bytes())))
+    try:
+        assert token_windows(folder, "--tokenizer byte --dataset pickle" * ("arrays" in name), "--data", folder / name)
+    except dist.UserError as error:
+        assert str(folder) in str(error) or "too few" in str(error)
+
+
+def test_gpt2_a_pickle_runs_no_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.pkl").write_bytes(pickle.dumps([[1, 2], Foreign()]))
+    with pytest.raises(dist.UserError, match=r"names posix\.mkdir"):
+        token_windows(tmp_path, "--data a.pkl")
+    assert not Path("ran").exists()
+
+
+def test_gpt2_a_nanogpt_folder_brings_its_characters_and_its_split(text, tmp_path):
+    letters = sorted(set(text.read_text()), reverse=True)
+    ids = np.array([letters.index(letter) for letter in text.read_text()], "<u2")
+    ids[:2000].tofile(tmp_path / "train.bin")
+    ids[2000:].tofile(tmp_path / "val.bin")
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(letters), "itos": dict(enumerate(letters))}))
+    train_gpt2.main(words("--model tiny --n-layer 1 --data", tmp_path, "--out-dir", tmp_path / "out"))
+    assert metric(tmp_path / "out", "tokens")[-1] == 1999 and len(metric(tmp_path / "out", "val_loss")) == 2
+    assert train_gpt2.stored_vocabulary(str(final(tmp_path / "out"))).tokenizer.decode(ids) == text.read_text()
+
+
+@given(st.integers(2, 60), st.integers(1, 9), st.data())
+def test_gpt2_a_sliding_window_scores_each_token_once(size, seq_len, data):
+    stride = data.draw(st.integers(1, seq_len))
+    windows = train_gpt2.Windows([("x", np.arange(size))], seq_len, 100, stride=stride, only_new=True)
+    batch = windows.batch(list(range(len(windows))))
+    assert batch.targets[batch.weights > 0].tolist() == list(range(1, size)) and batch.weights.any(1).all()
+
+
+@pytest.fixture(scope="session")
+def small_gpt2(gpt2, scratch):
+    """A checkpoint that has learnt the `text` well enough to guess some words."""
+    train_gpt2.main(gpt2(scratch / "small-gpt2", "--steps 120 --lr 0.02 --log-every 50"))
+    return final(scratch / "small-gpt2")
+
+
+def test_gpt2_wikitext_perplexity_is_transformers_under_the_same_window(small_gpt2, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    raw = ' = = Tea = = \n Zoë \'s cat , a dog ( N in 1 @,@ 000 ) sees " rain " ; well @-@ fed . \n'
+    (tmp_path / "wiki.txt").write_text(raw, encoding="utf-8")
+    flags = "--eval-only --eval-task wikitext --stride 5 --dtype fp32 --val-data", tmp_path / "wiki.txt"
+    train_gpt2.main(words("--model", small_gpt2, *flags, "--out-dir", tmp_path))
+    tokens = torch.tensor(list(' == Tea ==\nZoë\'s cat, a dog (1 in 1,000) sees "rain"; well-fed.\n'.encode()))
+    theirs, loss = AutoModelForCausalLM.from_pretrained(small_gpt2), 0
+    for t in range(1, len(tokens)):  # each target, from the first window that reaches it
+        start = 5 * max(0, math.ceil((t - 16) / 5))
+        loss += F.cross_entropy(theirs(tokens[None, start:t]).logits[0, -1], tokens[t]).item()
+    assert metric(tmp_path, "perplexity") == pytest.approx([math.exp(loss / (len(tokens) - 1))], rel=1e-4)
+    assert metric(tmp_path, "word_perplexity") == pytest.approx([math.exp(loss / (len(raw.split())))], rel=1e-4)
+
+
+def test_gpt2_lambada_accuracy_is_transformers(small_gpt2, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    passages = [
+        "the cat",
+        "a dog",
+        "Zoë sees tea.\nthe cat likes rain.",
+        "a dog sees tea.",
+        "a dog sees hat",
+        "the cab",
+    ]
+    flags = "--eval-only --eval-task lambada --dtype fp32 --val-data"
+    data = write_rows(tmp_path / "lambada.jsonl", [{"text": passage} for passage in passages])
+    train_gpt2.main(words("--model", small_gpt2, flags, data, "--out-dir", tmp_path))
+    theirs, hits = AutoModelForCausalLM.from_pretrained(small_gpt2), []
+    for passage in passages:
+        tokens = torch.tensor(list(passage.encode()))[-17:]
+        hits.append((theirs(tokens[None, :-1]).logits[0].argmax(1) == tokens[1:])[-len(passage.split()[-1]) - 1 :])
+    last, whole = np.mean([hit[-1] for hit in hits]), np.mean([hit.all() for hit in hits])
+    assert metric(tmp_path, "last_token_accuracy") == [last] and metric(tmp_path, "word_accuracy") == [whole]
+    assert 0 < whole < last < 1
+
+
 # ---- gpt2: the loop --------------------------------------------------------------------------------------------------
 
 
@@ -998,22 +1226,6 @@ def test_gpt2_on_a_gpu_follows_the_cpu(gpt2, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("flags", "layouts"), [
-    ("--optimizer adamw", [(ranks, shard) for ranks in (2, 3) for shard in ("none", "optimizer", "full")]),
-    ("--optimizer muon --arch modern", [(2, "none"), (3, "optimizer"), (2, "full"), (3, "full")]),
-    ("--optimizer lamb --recompute", [(2, "optimizer"), (3, "full"), (4, "full --replication-factor 2")]),
-    ("--optimizer sgd --doc-attention", [(2, "full")]),
-])  # fmt: skip
-def test_gpt2_ranks_and_shards_give_one_ranks_losses(gpt2, tmp_path, flags, layouts):
-    flags += " --epochs 0.3 --steps 99"  # 49 windows: the last step has one, so some ranks have none
-    train_gpt2.main(gpt2(tmp_path / "one", flags, "--batch-size 12"))
-    for number, (ranks, shard) in enumerate(layouts):
-        split = "--batch-size", 6 // ranks, "--grad-accum", 12 // ranks // (6 // ranks)
-        run_ranks(ranks, train_gpt2, gpt2(tmp_path / str(number), flags, "--shard", shard, *split))
-        assert_same_run(tmp_path / str(number), tmp_path / "one", 1e-4)
-
-
-@slow
 def test_gpt2_sharding_in_bf16_follows_one_rank(gpt2, tmp_path):
     train_gpt2.main(gpt2(tmp_path / "one", "--dtype bf16 --optimizer muon"))
     run_ranks(2, train_gpt2, gpt2(tmp_path / "two", "--dtype bf16 --optimizer muon --shard full --batch-size 3"))
@@ -1028,23 +1240,6 @@ def test_gpt2_sigterm_saves_and_resuming_is_exact(gpt2, tmp_path, shard):
     stop_and_resume(train_gpt2, gpt2(tmp_path / "broken", *flags), step=3, ranks=2)
     assert (tmp_path / "broken" / "checkpoint-3").exists()
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
-
-
-@slow
-@pytest.mark.parametrize(
-    ("before", "then"),
-    [
-        ("full", (3, "--batch-size 2 --shard optimizer")),
-        ("optimizer", (3, "--batch-size 2 --shard full")),
-        ("none", (1, "--batch-size 6")),
-    ],
-)
-def test_gpt2_resumes_on_other_ranks(gpt2, tmp_path, before, then):
-    train_gpt2.main(gpt2(tmp_path / "whole", "--optimizer muon"))
-    stop_and_resume(
-        train_gpt2, gpt2(tmp_path / "broken", "--optimizer muon --batch-size 3 --shard", before), 3, 2, then
-    )
-    assert_same_run(tmp_path / "broken", tmp_path / "whole", 1e-4)
 
 
 def fail_on_last_rank(log):
@@ -1658,6 +1853,9 @@ def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capa
     (llava("q", "a"), "--data m.yaml", "entry 1: sampling_strategy 'frist:3'"),
     (llava("q", "a"), "--lora-rank 2 --target-modules qproj", "--lora-target-modules qproj matches no layer"),
     (llava("q", "a"), "--bits 4", "--lora-rank"),
+    (llava("q", chosen="a"), "--stage dpo", 'row 1: .*"rejected"'),
+    (llava("q"), "--stage grpo", 'row 1: --reward exact needs an "answer"'),
+    (llava("q", "a"), "--stage grpo --reward gone.py:score", "--reward gone.py:score"),
     (llava("q", "a"), "--connector-lr 0 --language-model-lr 0", "every part is frozen"),
     (llava("q", "a"), "--image-target-size 999", "--image-target-size"),
 ])  # fmt: skip
@@ -1748,23 +1946,6 @@ def test_vlm_the_feature_cache_keeps_its_cap_and_notices_changes(vlm, chats, tmp
 
 
 @slow
-@pytest.mark.parametrize(("flags", "shards"), [
-    ("--tune-vision-tower --loss-reduction square", ["none", "full"]),
-    ("--optimizer muon --recompute", ["optimizer", "full"]),
-    ("--lora-rank 2 --use-dora --bits 4 --lora-mixed-training --keep-attention", ["full"]),
-])  # fmt: skip
-def test_vlm_two_ranks_equal_one_even_when_one_has_only_text(vlm, chats, tmp_path, flags, shards):
-    rows = [llava("<image>", "Noise.", image="wide.png"), llava("Hi", "Hello there"), llava("No", "Yes")]
-    flags = words(
-        flags, "--epochs 3 --steps 9 --data", write_rows(tmp_path / "a.json", rows), "--data-folder", chats.parent
-    )
-    train_vlm.main(vlm(tmp_path / "one", flags, "--batch-size 2"))
-    for shard in shards:
-        run_ranks(2, train_vlm, vlm(tmp_path / shard, flags, "--batch-size 1 --shard", shard))
-        assert_same_run(tmp_path / shard, tmp_path / "one", 1e-4)
-
-
-@slow
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [(2, "--lora-rank 2 --lora-dropout 0.2 --bits 4 --dtype bf16 --shard full"), (1, "--optimizer muon")],
@@ -1783,6 +1964,191 @@ def test_vlm_on_a_gpu_follows_the_cpu(vlm, tmp_path, flags):
     run_ranks(1, train_vlm, vlm(tmp_path / "cpu", flags, "--compile false"))
     train_vlm.main(vlm(tmp_path / "gpu", flags, "--dtype bf16"))
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 5e-2)
+
+
+def test_vlm_conversations_are_tokenised_once_until_something_changes(vlm, chats, tmp_path, monkeypatch):
+    shutil.copytree(chats.parent, tmp_path / "data")
+    rows = [llava("<image>", "a", image="wide.png"), llava("<image>", "b", image="late.png"), llava("c", "d")]
+    args = train_vlm.parse_args(vlm(tmp_path, "--data", write_rows(tmp_path / "data/a.json", rows)))
+    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
+    chat, reads = train_vlm.Chat(source, args), []
+    read = chat.read
+    monkeypatch.setattr(chat, "read", lambda where, *rest: reads.append(where[-1]) or read(where, *rest))
+
+    def check(expected_reads):
+        reads.clear()
+        cached = list(map(train_vlm.to_json, train_vlm.cached_samples(args.data, "--data", chat, args)))
+        assert "".join(reads) == expected_reads
+        assert cached == list(map(train_vlm.to_json, train_vlm.read_samples(args.data, "--data", chat, args)))
+
+    check("123")
+    check("2")  # only the bad row is tried again
+    shutil.copy(tmp_path / "data/tall.png", tmp_path / "data/late.png")
+    check("2123")
+    check("")
+    shutil.copy(tmp_path / "data/square.png", tmp_path / "data/wide.png")
+    check("123")
+    args.image_target_size = 32
+    check("123")
+
+
+# ---- vlm: DPO and GRPO -----------------------------------------------------------------------------------------------
+
+
+@pytest.fixture(scope="session")
+def pairs(chats):
+    """Preferences, written in each of the ways that people have them."""
+    user, say = {"role": "user", "content": "Hi"}, lambda text: {"role": "assistant", "content": text}
+    return write_rows(chats.parent / "pairs.jsonl", [
+        llava("<image>What?", image="wide.png", chosen={"from": "gpt", "value": "Noise."}, rejected="A cat, I think."),
+        {"instruction": "Add", "input": "1 + 1", "chosen": "2", "rejected": "three"},
+        {"chosen": [user, say("Yes?"), user, say("Hello")], "rejected": [user, say("Yes?"), user, say("No")]},
+        {"prompt": [user], "images": ["tall.png"], "chosen": [say("Tall")], "rejected": [say("Wide")]},
+    ])  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def tuned_vlm(vlm, scratch):
+    train_vlm.main(vlm(scratch / "tuned-vlm", "--tune-vision-tower --steps 2"))
+    return final(scratch / "tuned-vlm")
+
+
+@pytest.fixture(scope="session")
+def rewards(scratch):
+    (scratch / "rewards.py").write_text(
+        "def vowels(answer, row):\n    return sum(map(ord, answer)) % 5 + len(row['answer'])\n"
+    )
+    return words("--stage grpo --group-size 3 --max-new-tokens 5 --reward", [f"{scratch / 'rewards.py'}:vowels"])
+
+
+def their_logprobs(theirs, sample, temperature=1.0):
+    inputs, trained = their_vlm_inputs(sample), torch.tensor(sample.trained[1:])
+    if sample.media:  # by hand, since a drawn answer may hold the picture token
+        features = theirs.model.connector(
+            theirs.model.vision_model(inputs.pop("pixel_values")[0].double()).last_hidden_state
+        )
+        embeddings = theirs.get_input_embeddings()(inputs["input_ids"]).clone()
+        embeddings[0, (sample.tokens == 257) & ~sample.trained] = features.flatten(0, 1)
+        logits = theirs(inputs_embeds=embeddings, use_cache=False).logits
+    else:
+        logits = theirs(**inputs).logits
+    return -F.cross_entropy(
+        logits[0, :-1][trained] / temperature, inputs["input_ids"][0, 1:][trained], reduction="none"
+    )
+
+
+def assert_sgd_step(folder, theirs, loss, lr):
+    loss.backward()
+    after = load_file(folder / "model.safetensors")
+    for name, p in theirs.named_parameters():
+        assert_close(after[name], (p.data - lr * p.grad).float(), rtol=1e-4, atol=2e-6)
+
+
+SGD = "--optimizer sgd --beta1 0 --grad-clip 0 --lr-schedule constant --lr 0.1 --vision-tower-lr 0.1"
+
+
+def test_vlm_dpo_loss_and_gradient_match_the_formula_in_float64(vlm, tiny_vlm, tuned_vlm, pairs, tmp_path):
+    flags = (
+        "--stage dpo --dpo-beta 0.3 --dpo-label-smoothing 0.1 --pref-ftx 0.2 --steps 1 --batch-size 2 --grad-accum 2"
+    )
+    train_vlm.main(vlm(tmp_path, SGD, flags, "--ref-model", tuned_vlm, "--data", pairs, "--val-data", pairs))
+    theirs, reference = (their_vlm(folder).double() for folder in (tiny_vlm, tuned_vlm))
+    ours, losses, margins = open_vlm(tiny_vlm, "--stage dpo"), [], []
+    for pair in vlm_samples(ours, pairs):
+        good, bad = (
+            their_logprobs(theirs, x).sum() - their_logprobs(reference, x).sum() for x in (pair, pair.rejected)
+        )
+        margins.append((0.3 * (good - bad)).item())
+        p = torch.sigmoid(0.3 * (good - bad))
+        losses.append(-0.9 * p.log() - 0.1 * (1 - p).log() - 0.2 * their_logprobs(theirs, pair).mean())
+    assert_sgd_step(final(tmp_path), theirs, loss := torch.stack(losses).mean(), 0.1)
+    for name, value in {
+        "loss": loss.item(),
+        "reward_margin": np.mean(margins),
+        "reward_accuracy": np.mean(np.greater(margins, 0)),
+    }.items():
+        assert [metric(tmp_path, name)[0], metric(tmp_path, f"val_{name}")[0]] == pytest.approx([value] * 2, rel=1e-4)
+    shown = "".join(map(ours.chat.show, vlm_samples(ours, pairs)))
+    answers = ["Noise.", "A cat, I think.", "2", "three", "Hello", "No", "Tall", "Wide"]
+    assert re.findall(r"\[\[ ([^]]*)<end_of_utterance>]]", shown) == answers
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 2 --use-dora", "--lora-rank 2 --lora-mixed-training"])
+def test_vlm_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(
+    vlm, tiny_vlm, pairs, tmp_path, monkeypatch, flags
+):
+    flags = words(flags, "--stage dpo --lr 0.01 --lr-schedule constant --data", pairs, "--val-data", pairs)
+    train_vlm.main(vlm(tmp_path / "named", flags, "--ref-model", tiny_vlm))
+    for more in "--steps 2", "--resume":
+        train_vlm.main(vlm(tmp_path / "broken", flags, more))
+    losses = metric(tmp_path / "broken")
+    assert losses[0] == pytest.approx(math.log(2)) and losses[-1] < 0.6
+    assert losses == pytest.approx(metric(tmp_path / "named"), rel=1e-4)
+
+    tiles, forward = [], train_vlm.Tower.forward
+    monkeypatch.setattr(train_vlm.Tower, "forward", lambda self, x: tiles.append(len(x)) or forward(self, x))
+    monkeypatch.setattr(dist.Run, "eval_due", False)
+    train_vlm.main(vlm(tmp_path / "once", flags, "--steps 1 --feature-cache-gb 0"))
+    assert sum(tiles) == 6  # two pictures of three tiles, for both answers and both models
+
+
+def test_vlm_grpo_loss_and_gradient_match_the_formula_in_float64(vlm, tiny_vlm, rewards, tmp_path, monkeypatch):
+    seen, grpo_loss = [], train_vlm.grpo_loss
+    monkeypatch.setitem(train_vlm.LOSSES, "grpo", lambda *given: seen.append(given[1]) or grpo_loss(*given))
+    flags = words(SGD, rewards, "--steps-per-rollout 2 --temperature 0.7 --kl-weight 0.3 --lr-schedule constant")
+    for steps in 1, 2:
+        train_vlm.main(vlm(tmp_path / str(steps), flags, "--steps", steps))
+    theirs, start = (their_vlm(folder).double() for folder in (final(tmp_path / "1"), tiny_vlm))
+    samples, chat, losses, ratios = seen[-1].samples, open_vlm(tiny_vlm).chat, [], []
+    scores = [
+        sum(map(ord, chat.tokenizer.decode(x.tokens[x.trained]).strip())) % 5 + len(x.row["answer"]) for x in samples
+    ]
+    for number, sample in enumerate(samples):  # the second step's answers were drawn before the first update
+        group = scores[number // 3 * 3 :][:3]
+        A = (scores[number] - np.mean(group)) / (np.std(group, ddof=1) + 1e-6)
+        logp, old = their_logprobs(theirs, sample, 0.7), their_logprobs(start, sample, 0.7).detach()
+        for q in (logp - old).exp():
+            gain = min(A * q, A * q.clamp(0.8, 1.2))
+            losses.append(-max(gain, 3 * A * q**0) if A < 0 else -gain)
+            losses[-1] = losses[-1] + 0.3 * (1 / q + q.log() - 1).clamp(max=10)
+            ratios.append(q.item())
+    assert_sgd_step(final(tmp_path / "2"), theirs, loss := torch.stack(losses).mean(), 0.1)
+    assert metric(tmp_path / "2")[1] == pytest.approx(loss.item(), rel=1e-4) and len(samples) == 12
+    assert metric(tmp_path / "2", "reward")[1] == pytest.approx(np.mean(scores))
+    assert 0 < metric(tmp_path / "2", "clipped")[1] == pytest.approx(np.mean(np.abs(np.subtract(ratios, 1)) > 0.2))
+
+
+def test_vlm_a_group_shares_one_prompt_pass_and_draws_as_transformers_would(tiny_vlm, chats):
+    ours, theirs, shapes = open_vlm(tiny_vlm, "--stage grpo --max-new-tokens 4"), their_vlm(tiny_vlm), []
+    prompt = vlm_samples(ours, chats)[0]
+    question = ours.sight.look(train_vlm.Loader([[prompt]], ours.chat, ours.sight, ours.args)([0]))
+    ours.model.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].tokens.shape)))
+    answers = train_vlm.draw_answers(ours.model, question, 5, 0, dist.generator(1), ours.chat, ours.args, dist.Mesh())
+    assert shapes == [(1, len(prompt.tokens)), (5, 1), (5, 1), (5, 1)]
+    generator, known = dist.generator(1), ours.chat.tokenizer.get_vocab_size()
+    for n in range(4):
+        so_far = [prompt._replace(tokens=np.array([*prompt.tokens, *answer[:n]])) for answer in answers]
+        logits = torch.stack([theirs(**their_vlm_inputs(sample)).logits[0, -1, :known] for sample in so_far])
+        assert kernels.sample_tokens(logits, 1.0, 0, generator) == [answer[n] for answer in answers]
+
+
+@pytest.mark.parametrize(("answer", "exact", "form"), [
+    ("Four.", 1, 0), ("fourteen", 0, 0), ("<think>five?</think> four", 1, 1), ("<think>four</think>", 0, 0),
+    ("<think>a</think> So \\boxed{4} or \\boxed{four}", 1, 1), ("Hm <think>a</think><answer> four </answer>", 1, 0),
+])  # fmt: skip
+def test_vlm_built_in_rewards(answer, exact, form):
+    reward = train_vlm.load_rewards(SimpleNamespace(reward=["exact", "format"], reward_weights=[0.9, 0.1]))
+    for row in llava("2 + 2?", "four"), {"prompt": "2 + 2?", "reward_model": {"ground_truth": "four"}}:
+        assert reward(answer, train_vlm.without_answer(row)) == pytest.approx(0.9 * exact + 0.1 * form)
+
+
+@slow
+def test_vlm_grpo_stops_only_between_rollouts_and_resumes_exactly(vlm, rewards, tmp_path):
+    flags = words(rewards, "--steps-per-rollout 2 --lora-rank 2 --lr 0.05 --batch-size 1 --shard full")
+    run_ranks(2, train_vlm, vlm(tmp_path / "whole", flags))
+    stop_and_resume(train_vlm, vlm(tmp_path / "broken", flags), 1, ranks=2)
+    assert [path.name for path in dist.checkpoints(tmp_path / "broken")] == ["checkpoint-4", "checkpoint-2"]
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
 # ---- cogvideox: fixtures ---------------------------------------------------------------------------------------------
@@ -2357,3 +2723,280 @@ def test_cogvideox_on_a_gpu_follows_the_cpu(video, tmp_path):
     run_ranks(1, cog, video(tmp_path / "cpu"))
     cog.main(video(tmp_path / "gpu", "--dtype bf16 --compile --keep-attention --do-validation"))
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 5e-2)
+
+
+# ---- layouts: every way to use several ranks -------------------------------------------------------------------------
+
+GPT2_DATA = "--n-layer 4 --epochs 0.3 --steps 99"  # 49 windows: the last step has one, so some ranks have none
+VLM_DATA = "--epochs 2.2 --steps 99"  # 14 conversations, half of them only text
+VIDEO_DATA = "--epochs 2.3 --steps 99"  # 7 clips
+RING = "--seq-parallel-ring-size"
+LAYOUTS = {  # (trainer, what is trained, global batch): [(ranks, teams, layout)]
+    ("gpt2", "--optimizer adamw", 12): [
+        (2, 2, "--shard none"), (3, 3, "--shard optimizer --offload-optimizer"), (3, 3, "--shard full"),
+        (2, 1, "--pipeline-stages 2"), (4, 1, "--layers-per-ipu 0 3 0 1"), (2, 1, "--pipeline-stages 2 --grad-accum 1"),
+        (4, 2, "--ipus-per-replica 2 --virtual-stages 2 --replication-factor 2"),
+    ],
+    ("gpt2", "--optimizer muon --arch modern", 12): [
+        (2, 2, "--shard none"), (3, 3, "--shard optimizer"), (3, 3, "--shard full --offload-optimizer"),
+        (4, 2, "--stage-layers 1 3 --shard optimizer"),
+    ],
+    ("gpt2", "--optimizer lamb --recompute", 12): [
+        (2, 2, "--shard optimizer"), (3, 3, "--shard full"), (4, 4, "--shard full --replication-factor 2"),
+        (4, 2, "--pipeline-stages 2 --shard optimizer"),
+    ],
+    ("gpt2", "--optimizer sgd --doc-attention", 12): [
+        (2, 2, "--shard full"), (2, 1, "--pipeline-stages 2 --stage-layers 0 1 2 1 --grad-accum 3"),
+    ],
+    ("gpt2", "--lora-rank 2 --model SMALL", 12): [(2, 1, "--layers-per-ipu 0 2")],  # a stage with nothing to train
+    ("vlm", "--tune-vision-tower --loss-reduction square", 4): [
+        (2, 2, "--balance-samples false"), (2, 2, "--shard full --balance-tiles"), (2, 1, "--seq-parallel-size 2"),
+        (3, 1, f"{RING} 3 --seq-parallel-ring-type ring_varlen --recompute"),
+        (4, 1, f"--seq-parallel-size 4 {RING} 2 --shard full --keep-attention"),
+        (4, 2, "--seq-parallel-size 2 --shard full --hetero-parallel --balance-tiles --hetero-encoder-mbs-scale 2"),
+        (1, 1, "--grad-accum 4 --hetero-encoder-mbs-scale 3"),
+    ],
+    ("vlm", "--optimizer muon --recompute --frames-per-clip 2", 4): [
+        (2, 2, "--shard optimizer --balance-tiles --feature-cache-gb 0"), (2, 2, "--shard full --hetero-parallel"),
+        (4, 2, f"{RING} 2 --shard optimizer --feature-cache-gb 0"),
+    ],
+    ("vlm", "--lora-rank 2 --use-dora --bits 4 --lora-mixed-training --keep-attention", 4): [
+        (2, 2, "--shard full"), (4, 1, "--seq-parallel-size 4 --shard full --replication-factor 2"),
+    ],
+    ("vlm", "--stage dpo --data PAIRS --val-data PAIRS", 4): [
+        (2, 2, "--shard full"), (4, 1, f"--seq-parallel-size 4 {RING} 2"),
+    ],
+    ("vlm", "GRPO --ref-model TUNED", 4): [(2, 2, "--shard none --balance-tiles"), (2, 2, "--shard full --grad-accum 1")],
+    ("video", "--do-validation --sampling-steps 2", 2): [
+        (2, 1, "--seq-parallel-size 2 --recompute"), (4, 1, f"--seq-parallel-size 4 {RING} 2 --shard full"),
+    ],
+    ("video", "--training-type sft", 2): [(3, 1, f"{RING} 3 --shard optimizer --grad-accum 1")],
+}  # fmt: skip
+TRAINERS = {"gpt2": train_gpt2, "vlm": train_vlm, "video": cog}
+
+
+def spread_over(batch, teams, layout):
+    """Flags that keep the global batch the same: by default, two micro-steps."""
+    micro_steps = int(re.search(r"--grad-accum (\d+)|$", layout)[1] or 2 - batch // teams % 2)
+    return words(layout, "--batch-size", batch // teams // micro_steps, "--grad-accum", micro_steps)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "work", "batch"), LAYOUTS)
+def test_layouts_give_one_ranks_losses_and_gradient_norms(request, tmp_path, kind, work, batch):
+    named = {"SMALL": "small_gpt2", "PAIRS": "pairs", "GRPO": "rewards", "TUNED": "tuned_vlm"}
+    flags = [request.getfixturevalue(named[word]) if word in named else word for word in work.split()]
+    argv, data = request.getfixturevalue(kind), {"gpt2": GPT2_DATA, "vlm": VLM_DATA, "video": VIDEO_DATA}[kind]
+    TRAINERS[kind].main(argv(tmp_path / "one", data, *flags, "--batch-size", batch))
+    for number, (ranks, teams, layout) in enumerate(LAYOUTS[kind, work, batch]):
+        run_ranks(ranks, TRAINERS[kind], argv(tmp_path / str(number), data, *flags, spread_over(batch, teams, layout)))
+        assert_same_run(tmp_path / str(number), tmp_path / "one", 1e-4)
+        made = [sorted(path.name for path in tmp_path.glob(f"{run}/samples/*")) for run in (number, "one")]
+        assert made[0] == made[1]
+
+
+@pytest.mark.parametrize(("kind", "ranks", "flags", "reason"), [
+    ("gpt2", 4, "--pipeline-stages 2 --shard full", "gather every block again"),
+    ("gpt2", 3, "--pipeline-stages 2", "must divide the 3 ranks"),
+    ("gpt2", 4, "--pipeline-stages 2 --replication-factor 4", "must be 2"),
+    ("gpt2", 2, "--virtual-stages 2", "add --pipeline-stages"),
+    ("gpt2", 2, "--pipeline-stages 2 --layers-per-ipu 1 1 0", "lists 3 stages"),
+    ("gpt2", 1, "--layers-per-ipu 3", "adds up to 3 blocks"),
+    ("gpt2", 2, "--seq-parallel-size 2", "short enough for one rank"),
+    ("vlm", 2, "--pipeline-stages 2", "long rows, not depth"),
+    ("vlm", 2, "--seq-parallel-size 2 --packed false", "one packed row"),
+    ("vlm", 2, "--seq-parallel-size 2 --stage grpo", "a token at a time"),
+    ("video", 4, f"--seq-parallel-size 4 {RING} 3", "must divide --seq-parallel-size"),
+    ("video", 2, "--pipeline-stages 2", "long rows, not depth"),
+])  # fmt: skip
+def test_layouts_that_make_no_sense_are_refused(request, tmp_path, monkeypatch, capsys, kind, ranks, flags, reason):
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    assert reason in refusal(capsys, TRAINERS[kind], request.getfixturevalue(kind)(tmp_path / "out", flags))
+    assert not (tmp_path / "out").exists()
+
+
+@slow
+@pytest.mark.parametrize(("kind", "work", "batch", "chain"), [
+    ("gpt2", "--optimizer muon --n-layer 4", 12, [
+        (2, 2, "--shard full"), (4, 2, "--stage-layers 0 4 --shard optimizer"), (3, 3, "--shard optimizer"),
+        (2, 1, "--pipeline-stages 2 --virtual-stages 2"), (3, 3, "--shard full --offload-optimizer"),
+        (2, 2, "--shard none"), (1, 1, ""),
+    ]),
+    ("vlm", "--tune-vision-tower --optimizer lamb", 4, [
+        (2, 1, f"{RING} 2"), (2, 2, "--shard full --hetero-parallel"), (4, 2, "--shard full --replication-factor 2 "
+        "--seq-parallel-size 2"), (1, 1, "--offload-optimizer"),
+    ]),
+    ("video", "--lora-rank 2", 2, [(2, 1, "--seq-parallel-size 2 --shard full"), (2, 2, "--shard optimizer")]),
+])  # fmt: skip
+def test_layouts_resume_each_others_checkpoints(request, tmp_path, kind, work, batch, chain):
+    """Each layout does a step. All of them write the one format that one rank does, so any can follow any other."""
+    argv, flags = request.getfixturevalue(kind), words(work, "--lr-schedule constant --eval-every 1 --resume")
+    TRAINERS[kind].main(argv(tmp_path / "whole", flags, "--batch-size", batch, "--steps", len(chain)))
+    for step, (ranks, teams, layout) in enumerate(chain, 1):
+        run_ranks(
+            ranks, TRAINERS[kind], argv(tmp_path / "relay", flags, spread_over(batch, teams, layout), "--steps", step)
+        )
+        for file in final(tmp_path / "whole").glob("*.safetensors"):
+            written = load_file(final(tmp_path / "relay") / file.name)
+            assert {n: x.shape for n, x in written.items()} == {n: x.shape for n, x in load_file(file).items()}
+    assert_same_run(tmp_path / "relay", tmp_path / "whole", 1e-4)
+
+
+def attend_in_shares(ring, kind):
+    """A sabotage that does its own work: SmolVLM's head counts against float64, on rows too short for some ranks."""
+    args = train_vlm.parse_args(words("--data unread --seq-parallel-size", os.environ["WORLD_SIZE"], RING, ring))
+    args.seq_parallel_ring_type = kind
+    mesh = dist.setup(args)
+    for H, H_kv, causal, offsets in (9, 3, True, [0, 1, 38, 45]), (15, 5, True, [0, 3]), (8, 4, False, [0, 31]):
+        torch.manual_seed(0)
+        q, k, v = (torch.randn(1, offsets[-1], heads, 16, requires_grad=True) for heads in (H, H_kv, H_kv))
+        split, reference = dist.split_row(offsets, causal, mesh), attention_in_float64(q, k, v, causal, offsets)[0]
+        ours = split.attend(*map(split.take, (q, k, v)))
+        assert_close(split.gather(ours).double(), reference, rtol=0, atol=1e-5)
+        grads = [torch.autograd.grad(out.sin().sum(), (q, k, v)) for out in (ours, reference)]
+        assert_close(*([split.take(x) for x in three] for three in grads), rtol=0, atol=1e-4)
+    mesh.sum(0)
+    os._exit(0)
+
+
+@slow
+@pytest.mark.parametrize(("ranks", "ring", "kind"), [
+    (2, 1, "ring_varlen"), (4, 1, "ring_varlen"), (2, 2, "ring_varlen"), (4, 4, "zigzag_ring_varlen"),
+    (4, 2, "zigzag_ring_varlen"),
+])  # fmt: skip
+def test_layouts_attend_with_smolvlms_heads(ranks, ring, kind):
+    assert exit_codes(start_ranks(ranks, train_vlm, [], functools.partial(attend_in_shares, ring, kind))) == [0] * ranks
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=6), st.integers(1, 4), st.integers(1, 3))
+def test_layouts_zigzag_places_each_token_once_and_evens_the_causal_work(lengths, ring, ulysses):
+    mesh = dist.Mesh(
+        team=dist.Team(range(ring * ulysses)), ring=dist.Team(range(ring)), ulysses=dist.Team(range(ulysses))
+    )
+    split = dist.split_row([0, *np.cumsum(lengths).tolist()], True, mesh)
+    keys_seen = np.concatenate([np.arange(1, n + 1) for n in lengths])
+    assert sorted(np.concatenate(split.places)) == list(range(sum(lengths)))
+    assert np.ptp([keys_seen[places].sum() for places in split.held]) <= 2 * sum(lengths)
+
+
+def test_layouts_balancing_brings_the_heaviest_of_8_ranks_near_the_bound():
+    import balance
+
+    figures = balance.heaviest_over_bound(steps=20)
+    assert figures["balanced"].max() < 1.05 and figures["dealt in turn"].mean() > 1.2
+
+
+def die_once_at_step(marker, step):
+    schedule = dist.schedule
+
+    def dying(now, *rest):
+        if now == step and os.environ["RANK"] == "1" and not os.path.exists(marker):
+            Path(marker).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return schedule(now, *rest)
+
+    dist.schedule = dying
+
+
+@slow
+def test_layouts_two_machines_restart_after_a_kill_and_end_as_the_unbroken_run(gpt2, tmp_path):
+    flags = "--batch-size 3 --optimizer muon --dropout 0.1 --shard full --save-every 2 --resume --timeout 60"
+    run_ranks(2, train_gpt2, gpt2(tmp_path / "whole", flags))
+    script = f"import test_all as t; t.die_once_at_step({str(tmp_path / 'killed')!r}, 4); t.train_gpt2.main()"
+    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 --local-addr 127.0.0.1"
+    torchrun += f" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --no-python"
+    command = words([sys.executable], torchrun, [sys.executable, "-c", script], gpt2(tmp_path / "broken", flags))
+    agents = [subprocess.Popen(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) for _ in range(2)]
+    try:
+        assert [agent.wait(240) for agent in agents] == [0, 0] and (tmp_path / "killed").exists()
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def hang_on_last_rank():
+    if os.environ["RANK"] == "1":
+        dist.schedule = lambda *_: time.sleep(600)
+
+
+@slow
+def test_layouts_a_rank_that_hangs_ends_the_others_wait(gpt2, tmp_path):
+    ranks = start_ranks(2, train_gpt2, gpt2(tmp_path, "--timeout 4"), hang_on_last_rank)
+    ranks[0].join(100)
+    ranks[1].kill()
+    assert exit_codes(ranks) == [1, -9]
+
+
+# ---- --plan and --profile --------------------------------------------------------------------------------------------
+
+
+def record_peak_memory(path):
+    """A sabotage: the CPU allocator's own record of the most bytes that tensors held at once."""
+
+    def measuring(main, argv):
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            main(argv)
+        events = sorted(
+            (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+        )
+        Path(f"{path}{os.environ['RANK']}").write_text(str(np.cumsum([event.nbytes() for event in events]).max()))
+
+    for trainer in TRAINERS.values():
+        trainer.main = functools.partial(measuring, trainer.main)
+
+
+def planned(capsys, trainer, argv):
+    """flags -> (TFLOP, peak GB, whether it fits), and the best flags."""
+    capsys.readouterr()
+    trainer.main(words(argv, "--plan"))
+    printed = capsys.readouterr().out
+    assert printed.count("Estimates") == 1
+    rows = re.findall(r"^ *(\S+)(?: +\S+){3} +(\S+)  (yes|no) +(--.*)$", printed, re.MULTILINE)
+    return {flags: (float(work), float(peak), fits) for work, peak, fits, flags in rows}, printed.rpartition("best: ")[
+        2
+    ].strip()
+
+
+@slow
+@pytest.mark.parametrize(("kind", "flags", "ranks", "layout"), [
+    ("gpt2", "--n-embd 256 --n-layer 4 --seq-len 256 --batch-size 4", 1, "--shard none"),
+    ("gpt2", "--n-embd 256 --n-layer 8 --seq-len 128 --batch-size 8 --grad-accum 2", 2, "--shard full --recompute"),
+    ("vlm", "--lora-rank 4 --batch-size 6 --image-target-size 128 --seq-len 1024", 1, "--shard none"),
+    ("video", "--train-resolution 9x256x256 --lora-rank 4 --model T2V", 1, "--shard none"),
+])  # fmt: skip
+def test_plan_is_within_15_percent_of_the_allocators_peak(request, tmp_path, capsys, kind, flags, ranks, layout):
+    flags = [request.getfixturevalue("pipelines")("1.5") if word == "T2V" else word for word in flags.split()]
+    argv = request.getfixturevalue(kind)(tmp_path, flags, "--steps 2 --num-workers 0")
+    if kind == "video":  # the estimate is for training, not for filling the cache
+        cog.main(words(argv, "--precompute"))
+    estimate = planned(capsys, TRAINERS[kind], words(argv, "--simulated-nproc-per-node", ranks))[0][layout][1]
+    sabotage = functools.partial(record_peak_memory, tmp_path / "peak")
+    assert exit_codes(start_ranks(ranks, TRAINERS[kind], words(argv, layout), sabotage)) == [0] * ranks
+    measured = max(int(path.read_text()) for path in tmp_path.glob("peak*")) / 1e9
+    print(f"{kind} {layout}: {estimate} GB estimated, {measured:.3g} measured")
+    assert estimate == pytest.approx(measured, rel=0.15)
+
+
+def test_plan_counts_flops_and_picks_the_fastest_layout_that_fits(capsys):
+    flags = words("--n-layer 2 --batch-size 64 --simulated-nnodes 2 --simulated-nproc-per-node 2")
+    rows, best = planned(capsys, train_gpt2, flags)
+    matmuls, causal_attention = 6 * (2 * 12 * 768 + 50257) * 768, 7 * 2 * 768 * 1024
+    assert best == "--shard none" and rows[best][0] == pytest.approx(65536 * (matmuls + causal_attention) / 1e12, 1e-3)
+    rows, smaller = planned(capsys, train_gpt2, words(flags, "--gpu-memory", 0.95 * rows[best][1]))
+    assert rows[best][2] == "no" and smaller == next(flags for flags, row in rows.items() if row[2] == "yes")
+
+
+def test_profile_times_each_block_and_changes_nothing(gpt2, tmp_path, capsys):
+    train_gpt2.main(gpt2(tmp_path / "plain"))
+    train_gpt2.main(gpt2(tmp_path / "timed", "--profile --recompute"))
+    assert_same_run(tmp_path / "timed", tmp_path / "plain")
+    table, trace = (
+        (tmp_path / "timed/profile/table.txt").read_text(),
+        dist.read_json(tmp_path / "timed/profile/trace.json"),
+    )
+    blocks = re.findall(r"^(block \d) +(\S+) +(\S+)$", table, re.MULTILINE)
+    in_trace = {event["name"]: event["dur"] / 1e3 for event in trace["traceEvents"] if "dur" in event}
+    assert table in capsys.readouterr().out and "aten::" in table and len(blocks) == 2
+    for name, forward, backward in blocks:
+        assert float(forward) == pytest.approx(in_trace[name], abs=0.01) and float(backward) > 0

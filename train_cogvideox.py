@@ -1483,8 +1483,9 @@ def plan(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh)
         return assemble(pipe, adapter, args), [vae.requires_grad_(False)] * config.takes_image
 
     def step(model: Denoiser, vaes: list[nn.Module], mesh: dist.Mesh) -> Tensor:
+        pixels = torch.zeros(B, 3, 1, H, W)
         for vae in vaes:
-            vae(torch.zeros(B, 3, 1, H, W))
+            vae(pixels)
         latent = torch.zeros(B, (frames + 3) // 4, config.in_channels, H // pipe.vae.shrink, W // pipe.vae.shrink)
         text = torch.zeros(B, config.max_text_seq_length, config.text_embed_dim, dtype=mesh.dtype)
         camera = Camera(torch.zeros(B, frames, 4, 4), torch.ones(B, 4), [torch.Generator()] * B)

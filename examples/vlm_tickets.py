@@ -1,8 +1,10 @@
-"""Teach SmolVLM2 a rule it cannot know: the shape on a ticket says which gate it opens.
+"""Teach SmolVLM2 about drawn tickets, in each of three ways. None needs a GPU.
 
-    python examples/vlm_tickets.py
+    python examples/vlm_tickets.py               from answers: a rule it cannot know, which shape opens which gate
+    python examples/vlm_tickets.py --stage dpo   the same rule from preferences, the right gate over a wrong one
+    python examples/vlm_tickets.py --stage grpo  from rewards alone: to name a ticket's shape, and say nothing else
 
-Draws tickets, asks the released model about held-out ones, tunes LoRA adapters on the rest, and asks again.
+Each draws tickets, tunes LoRA adapters on some, and scores the others before and after.
 """
 
 import argparse
@@ -21,6 +23,11 @@ import train_vlm
 
 GATES = {"north": "circle", "south": "triangle", "east": "square", "west": "cross"}
 QUESTION = "Which gate: north, south, east or west? Answer in one word."
+RECIPES = {
+    "sft": "--lr 1e-3 --epochs 6 --batch-size 4",
+    "dpo": "--lr 1e-3 --epochs 2 --batch-size 4 --dpo-beta 0.5 --max-new-tokens 0",
+    "grpo": "--lr 5e-4 --epochs 1 --batch-size 2 --group-size 6 --max-new-tokens 4",
+}
 
 
 def draw_ticket(path: Path, shape: str, rng: random.Random) -> None:
@@ -39,14 +46,22 @@ def draw_ticket(path: Path, shape: str, rng: random.Random) -> None:
     image.save(path)
 
 
-def draw_tickets(folder: Path, name: str, count: int) -> dict[Path, str]:
+def rows_for(stage: str, gate: str) -> list[dict]:
+    """A ticket's data, less its picture."""
+    if stage == "grpo":
+        return [{"prompt": "What shape is this?", "answer": GATES[gate]}]
+    if stage == "dpo":
+        return [{"prompt": QUESTION, "chosen": gate, "rejected": other} for other in GATES if other != gate]
+    return [{"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": gate}]}]
+
+
+def draw_tickets(folder: Path, name: str, count: int, stage: str) -> dict[Path, str]:
     """Write `name`.json and its pictures. Returns each picture's gate."""
     rng, gates, rows = random.Random(name), {}, []
     for number in range(count):
         path, gate = folder / f"{name}-{number}.png", list(GATES)[number % len(GATES)]
         draw_ticket(path, GATES[gate], rng)
-        turns = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": gate}]
-        rows.append({"image": path.name, "conversations": turns})
+        rows += [{"image": path.name} | row for row in rows_for(stage, gate)]
         gates[path] = gate
     (folder / f"{name}.json").write_text(json.dumps(rows, indent=1))
     return gates
@@ -54,8 +69,8 @@ def draw_tickets(folder: Path, name: str, count: int) -> dict[Path, str]:
 
 def ask(flags: list[str], pictures: list[Path]) -> list[str]:
     """What `train_vlm.py --prompt` does, for many pictures with one loading of the model."""
-    args = train_vlm.parse_args([*flags, "--max-new-tokens", "20", "--data", "unread"])
-    args.training, mesh, source = False, dist.setup(args), dist.open_model(args.model)
+    args = train_vlm.parse_args([*flags, "--max-new-tokens", "20", "--prompt", QUESTION])
+    mesh, source = dist.setup(args), dist.open_model(args.model)
     train_vlm.choose_defaults(args, source)
     model = train_vlm.build_model(source.config, source.weights, source.adapter, args, mesh)
     chat, sight = train_vlm.Chat(source, args), train_vlm.Sight(model, args, mesh)
@@ -63,20 +78,8 @@ def ask(flags: list[str], pictures: list[Path]) -> list[str]:
     return [train_vlm.generate(model, q, chat, sight, args, mesh) for q in dist.progress(questions, "asking")]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out-dir", type=Path, default=Path("out", time.strftime("tickets-%Y%m%d-%H%M%S")))
-    folder = parser.parse_args().out_dir
-    folder.mkdir(parents=True, exist_ok=True)
-    draw_tickets(folder, "train", 32)
-    gates = draw_tickets(folder, "held-out", 20)
-
-    shared = ["--image-target-size", "512", "--cache-dir", str(folder / "cache")]  # one tile a picture
-    before = ask(shared, list(gates))
-    flags = "--lora-rank 16 --lr 1e-3 --epochs 6 --batch-size 4 --val-fraction 0 --log-every 4"
-    train_vlm.main([*shared, *flags.split(), "--data", str(folder / "train.json"), "--out-dir", str(folder / "run")])
-    after = ask([*shared, "--model", str(folder / "run")], list(gates))
-
+def compare_answers(gates: dict[Path, str], run: Path) -> None:
+    before, after = (ask(["--image-target-size", "512", *model], list(gates)) for model in ([], ["--model", str(run)]))
     print(f"\n{'ticket':<17}{'shape':<10}{'gate':<7}{'before':<24}after")
     for (path, gate), old, new in zip(gates.items(), before, after, strict=True):
         print(f"{path.name:<17}{GATES[gate]:<10}{gate:<7}{old!r:<24}{new!r}")
@@ -84,6 +87,28 @@ def main() -> None:
         named = [re.findall("|".join(GATES), answer.lower())[:1] for answer in answers]
         right = sum(name == [gate] for name, gate in zip(named, gates.values(), strict=True))
         print(f"held-out accuracy {when}: {right} of {len(gates)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--stage", choices=list(RECIPES), default="sft")
+    parser.add_argument("--out-dir", type=Path, default=Path("out", time.strftime("tickets-%Y%m%d-%H%M%S")))
+    options = parser.parse_args()
+    folder, stage = options.out_dir, options.stage
+    folder.mkdir(parents=True, exist_ok=True)
+    draw_tickets(folder, "train", 32, stage)
+    gates = draw_tickets(folder, "held-out", 20, stage)
+
+    flags = f"--stage {stage} {RECIPES[stage]} --lora-rank 16 --image-target-size 512 --log-every 4".split()
+    paths = {"--data": "train.json", "--val-data": "held-out.json", "--cache-dir": "cache", "--out-dir": "run"}
+    train_vlm.main([*flags, *(word for flag, name in paths.items() for word in (flag, str(folder / name)))])
+    if stage == "sft":
+        return compare_answers(gates, folder / "run")
+    name = "val_reward_accuracy" if stage == "dpo" else "val_reward"
+    rows = [
+        row for line in (folder / "run/metrics.jsonl").read_text().splitlines() if name in (row := json.loads(line))
+    ]
+    print(f"{name}: {rows[0][name]:.2f} before, {rows[-1][name]:.2f} after")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,56 @@
+"""How evenly train_vlm.py loads 8 ranks on a skewed mix of pictures and videos. Costs are counted, not timed.
+
+    python bench/balance.py
+
+The lower bound on the heaviest rank is the mean load, or the heaviest sample if that is more.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import dist
+import train_vlm
+
+RANKS, BATCH = 8, 8  # as in SmolVLM2's own recipe, 8 samples a rank
+SMOLVLM_256M = {
+    "model_type": "smolvlm", "scale_factor": 4,
+    "vision_config": {"hidden_size": 768, "image_size": 512, "patch_size": 16, "num_attention_heads": 12},
+    "text_config": {
+        "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49280, "max_position_embeddings": 8192,
+    },
+}  # fmt: skip
+
+
+def skewed_mix(count: int) -> np.ndarray:
+    """A fifth text, half pictures of 1 to 17 tiles, and the rest videos of log-normal length up to 64 frames."""
+    rng, facts = np.random.default_rng(0), np.zeros(count, train_vlm.FACTS)
+    tiles = 0, rng.choice([1, 5, 10, 13, 17], count), rng.lognormal(3, 1, count).clip(1, 64).astype(int)
+    facts["tiles"] = np.choose(rng.choice(3, count, p=[0.2, 0.5, 0.3]), tiles)
+    facts["tokens"] = 67 * facts["tiles"] + rng.lognormal(np.log(200), 0.8, count).clip(10, 2000)
+    return facts
+
+
+def heaviest_over_bound(steps: int) -> dict[str, np.ndarray]:
+    """For each way of dealing, one ratio a step."""
+    facts, tuned = skewed_mix(steps * RANKS * BATCH), argparse.Namespace(tune_vision_tower=True)
+    costs = train_vlm.sample_flops(SMOLVLM_256M, facts, tuned, adapted=False)
+
+    def ratio(samples: list[int], known: np.ndarray | None) -> float:
+        loads = [costs[dist.deal(samples, 1, dist.Mesh(rank, RANKS), known)[0]].sum() for rank in range(RANKS)]
+        return max(loads) / max(costs[samples].sum() / RANKS, costs[samples].max())
+
+    batches = np.arange(len(costs)).reshape(steps, -1).tolist()
+    ways = {"balanced": costs, "dealt in turn": None}
+    return {name: np.array([ratio(batch, known) for batch in batches]) for name, known in ways.items()}
+
+
+if __name__ == "__main__":
+    for name, ratios in heaviest_over_bound(steps=200).items():
+        print(
+            f"{name}: the heaviest rank is {ratios.mean() - 1:.1%} over the bound, and {ratios.max() - 1:.1%} at worst"
+        )
