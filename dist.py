@@ -79,6 +79,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 FORMAT_VERSION = 1  # of checkpoints and caches
+LONGEST_LINE, DEEPEST_NESTING, MOST_PIXELS = 1 << 28, 100, 300_000_000  # past these, a file is surely not what it seems
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Args = argparse.Namespace
 T = TypeVar("T")
@@ -134,10 +135,23 @@ def warn(message: str) -> None:
     say(f"warning: {message}", sys.stderr)
 
 
+def is_watched() -> bool:
+    return is_first_rank() and sys.stderr.isatty()
+
+
 def progress(items: Iterable | None, what: str, **options: Any) -> tqdm:
-    """A bar with the time left, where a person is watching. A log file gets none."""
-    shown = is_first_rank() and sys.stderr.isatty()
-    return tqdm(items, desc=what, disable=not shown, leave=False, dynamic_ncols=True, **options)
+    """A bar with the time left, where a person is watching. A log gets a plain line every half minute instead."""
+    if not is_watched():
+        line = "{desc}: {n_fmt} of {total_fmt}, {remaining} left"
+        options = {"file": PlainLines(), "bar_format": line, "delay": 30, "mininterval": 30, "position": 0} | options
+    return tqdm(items, desc=what, leave=False, **{"dynamic_ncols": is_watched()} | options)
+
+
+class PlainLines(io.StringIO):
+    def write(self, text: str) -> int:
+        if text.strip() and is_first_rank():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
 
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
@@ -782,7 +796,7 @@ def text_encoding(path: Path) -> str:
     return "cp1252" if has_other and not has_utf8 else "utf-8-sig"  # a mix is damaged UTF-8, and fails as such
 
 
-def read_lines(path: Path, longest: int = 1 << 28) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
     """Yield (number, line) for the lines that are not blank."""
     row, pending = 0, list[str]()
     for piece in itertools.chain(read_text(path), ["\n"]):
@@ -798,9 +812,20 @@ def read_lines(path: Path, longest: int = 1 << 28) -> Iterator[tuple[int, str]]:
 
 def parse_json(text: str, where: object) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        if nesting(value := json.loads(text)) <= DEEPEST_NESTING:
+            return value
+    except ValueError as error:
         raise UserError(f"{where}: not valid JSON ({error})") from error
+    except RecursionError:
+        pass
+    raise UserError(f"{where}: lists and objects may lie {DEEPEST_NESTING} deep at most")
+
+
+def nesting(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)]:
+        depth, level = depth + 1, list(itertools.chain.from_iterable(level))
+    return depth
 
 
 def read_json(path: Path) -> dict:
@@ -1017,11 +1042,24 @@ def decoding(path: Path) -> Iterator[None]:
         raise UserError(f"cannot read {path} ({error or type(error).__name__})") from error
 
 
-def picture_size(path: Path) -> tuple[int, int]:
-    """Width and height as shown, from the header alone."""
+def check_pixels(path: Path, width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise UserError(f"{path} claims {width} x {height} pixels, and the limit is {MOST_PIXELS:,}; scale it down")
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Image]:
     from PIL import Image
 
+    Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below what a 200-megapixel phone takes
     with decoding(path), Image.open(path) as image:
+        check_pixels(path, *image.size)
+        yield image
+
+
+def picture_size(path: Path) -> tuple[int, int]:
+    """Width and height as shown, from the header alone."""
+    with open_picture(path) as image:
         return image.size[::-1] if image.getexif().get(0x0112) in (5, 6, 7, 8) else image.size  # turned on its side
 
 
@@ -1029,7 +1067,7 @@ def read_picture(path: Path) -> Image:
     """In RGB as a viewer shows it: upright, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
-    with decoding(path), Image.open(path) as stored:
+    with open_picture(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
@@ -1045,7 +1083,8 @@ def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
     with decoding(path), av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
         if not container.streams.video:
             raise UserError(f"{path} holds no video")
-        yield container, container.streams.video[0]
+        check_pixels(path, (stream := container.streams.video[0]).width, stream.height)
+        yield container, stream
 
 
 def video_length(path: Path) -> tuple[int, float]:
@@ -1111,8 +1150,10 @@ def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> 
         return next(iter(checkpoints(path)), path)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
         raise UserError(f"{flag} {name}: there is no such folder")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
+    if not is_watched():
+        utils.disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*"]))
     except Exception as error:  # the hub has many ways to say no
@@ -2315,7 +2356,8 @@ class Run:
             samples = shuffled(np.arange(start, min(start + self.global_batch, self.end)), self.samples, self.args.seed)
             return [make(share) for share in deal(samples.tolist(), self.args.grad_accum, self.mesh, costs)]
 
-        self.bar = _cleanup.enter_context(progress(None, "training", initial=self.step, total=self.steps, unit="step"))
+        bar = progress(None, "training", initial=self.step, total=self.steps, unit="step", disable=not is_watched())
+        self.bar = _cleanup.enter_context(bar)
         self._restart_clock()
         self.profiled_step = min(self.step + 3, self.steps) if self.args.profile else None
         stream = prefetch(build, range(self.position, self.end, self.global_batch), self.args.num_workers)

@@ -18,6 +18,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 import weakref
 from pathlib import Path
@@ -400,7 +401,12 @@ def print_compiler_report(arch):
             built = kernel.warmup(*args, grid=grid, **options)
             tensor_cores = re.findall(r"mma\.sync|wgmma|tcgen05\.mma", built.asm["ptx"])
             atomics = bool(re.search(r"\b(atom|red)\.global", built.asm["ptx"]))
-            report.append((kernel.__name__, built.metadata.shared, sorted(set(tensor_cores)), atomics))
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(built.asm["cubin"])
+                file.flush()
+                usage = subprocess.check_output([kernels.triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+            tuned = b"STACK:0 " in usage and "cp.async" in built.asm["ptx"]  # no spills, and loads that run ahead
+            report.append((kernel.__name__, built.metadata.shared, sorted(set(tensor_cores)), atomics, tuned))
 
         return launch
 
@@ -430,7 +436,8 @@ def test_kernels_compile_for_real_cards():
         limit, instruction = cards[arch]
         built = ast.literal_eval(printed.splitlines()[-1])
         assert len(built) == 9
-        for name, shared, tensor_cores, atomics in built:
+        for name, shared, tensor_cores, atomics, tuned in built:
+            assert tuned or arch == 100 or name in ("_cross_entropy_kernel", "_gram_kernel"), (arch, name)
             assert shared <= limit * 1024 and not atomics, (arch, name)
             assert instruction in tensor_cores or name == "_cross_entropy_kernel", (arch, name)  # it has no matmul
 
@@ -1059,9 +1066,20 @@ def test_gpt2_speed_flags_leave_the_result_alone(gpt2, tmp_path, flags, toleranc
     assert_same_run(tmp_path / "other", tmp_path / "plain", tolerance)
 
 
-@pytest.mark.parametrize(("flags", "passes"), [("", (1, 1)), ("--recompute", (2, 2)), ("--keep-attention", (2, 1))])
+@pytest.mark.parametrize(
+    ("flags", "passes"),
+    [
+        ("", (1, 1)),
+        ("--recompute", (2, 2)),
+        ("--keep-attention", (2, 1)),
+        ("--n-layer 3 --keep-attention-layers 1", (4, 3)),
+        ("--n-layer 3 --recompute --keep-attention-layers 1", (6, 5)),
+        ("--n-layer 3 --recompute-layers 0 --keep-attention-layers 1", (5, 4)),
+    ],
+)
 def test_gpt2_recompute_repeats_what_it_says(flags, passes):
-    config, args = train_gpt2.Config("gpt2", 10, 1, 2, 32, 8, 32), train_gpt2.parse_args(words(flags))
+    args = train_gpt2.parse_args(words(flags))
+    config = train_gpt2.Config("gpt2", 10, args.n_layer or 1, 2, 32, 8, 32)
     model = train_gpt2.build_model(config, {}, None, args, dist.Mesh())
     operators = []
 
@@ -1222,7 +1240,7 @@ def test_gpt2_on_a_gpu_follows_the_cpu(gpt2, tmp_path):
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 3e-2)
 
 
-# ---- gpt2: ranks, kills and installing -------------------------------------------------------------------------------
+# ---- gpt2: ranks, kills and forks ------------------------------------------------------------------------------------
 
 
 @slow
@@ -1273,23 +1291,21 @@ def die_in_second_call(owner, name):
 
 @slow
 def test_gpt2_killed_at_any_moment_equals_the_unbroken_run(gpt2, tmp_path):
-    flags = "--steps 60 --optimizer muon --dropout 0.1 --save-every 2 --eval-every 3 --keep-last 1 --resume"
+    flags = "--steps 300 --optimizer muon --dropout 0.1 --save-every 2 --eval-every 3 --keep-last 1 --resume"
     run_ranks(1, train_gpt2, gpt2(tmp_path / "whole", flags))
     argv, draw = gpt2(tmp_path / "broken", flags), random.Random(0)
     for point in [("dist.Optimizer", "save"), ("dist", "publish"), ("dist", "checkpoints"), ("dist.shutil", "rmtree")]:
         assert exit_codes(start_ranks(1, train_gpt2, argv, functools.partial(die_in_second_call, *point))) == [-9]
-    for _ in range(12):
+    for _ in range(20):
         (rank,), metrics = start_ranks(1, train_gpt2, argv), tmp_path / "broken" / "metrics.jsonl"
         written = metrics.stat().st_mtime_ns
         while rank.is_alive() and metrics.stat().st_mtime_ns == written:
             time.sleep(0.005)
-        time.sleep(draw.uniform(0, 0.2))
+        time.sleep(draw.uniform(0, 0.08))
         rank.kill()
         rank.join()
-    assert exit_codes(start_ranks(1, train_gpt2, argv, functools.partial(signal_at_step, 59, signal.SIGINT))) in (
-        [130],
-        [0],
-    )
+        assert rank.exitcode == -9
+    assert exit_codes(start_ranks(1, train_gpt2, argv, functools.partial(signal_at_step, 299, signal.SIGINT))) == [130]
     run_ranks(1, train_gpt2, argv)
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
@@ -1303,18 +1319,6 @@ def test_gpt2_three_files_are_a_fork_that_needs_no_triton_and_spares_transformer
     assert "this is a demo" in python(["-c", script], cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
     first, last = metric(next(tmp_path.glob("out/*")), "val_loss")
     assert last < first - 1
-
-
-@slow
-def test_gpt2_trains_from_a_wheel_under_torchrun(gpt2, tmp_path):
-    python("-m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir", tmp_path, ROOT)
-    python("-m pip install --quiet --no-deps --target", tmp_path / "site", *tmp_path.glob("*.whl"))
-    assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "plaintrain"}
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --no-python"
-    command = tmp_path / "site" / "bin" / "plaintrain-gpt2"
-    python(torchrun, command, gpt2(tmp_path / "two", "--batch-size 3"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
-    train_gpt2.main(gpt2(tmp_path / "one"))
-    assert_same_run(tmp_path / "two", tmp_path / "one", 1e-4)
 
 
 # ---- vlm: fixtures ---------------------------------------------------------------------------------------------------
@@ -2823,13 +2827,13 @@ def test_layouts_that_make_no_sense_are_refused(request, tmp_path, monkeypatch, 
         (2, 2, "--shard none"), (1, 1, ""),
     ]),
     ("vlm", "--tune-vision-tower --optimizer lamb", 4, [
-        (2, 1, f"{RING} 2"), (2, 2, "--shard full --hetero-parallel"), (4, 2, "--shard full --replication-factor 2 "
-        "--seq-parallel-size 2"), (1, 1, "--offload-optimizer"),
+        (2, 1, f"{RING} 2"), (2, 2, "--shard full --hetero-parallel"),
+        (4, 2, "--shard full --replication-factor 2 --seq-parallel-size 2"), (1, 1, "--offload-optimizer"),
     ]),
     ("video", "--lora-rank 2", 2, [(2, 1, "--seq-parallel-size 2 --shard full"), (2, 2, "--shard optimizer")]),
 ])  # fmt: skip
 def test_layouts_resume_each_others_checkpoints(request, tmp_path, kind, work, batch, chain):
-    """Each layout does a step. All of them write the one format that one rank does, so any can follow any other."""
+    """Each layout does a step. All write the one format that one rank does, so any can follow any other."""
     argv, flags = request.getfixturevalue(kind), words(work, "--lr-schedule constant --eval-every 1 --resume")
     TRAINERS[kind].main(argv(tmp_path / "whole", flags, "--batch-size", batch, "--steps", len(chain)))
     for step, (ranks, teams, layout) in enumerate(chain, 1):
@@ -2940,7 +2944,9 @@ def record_peak_memory(path):
         events = sorted(
             (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
         )
-        Path(f"{path}{os.environ['RANK']}").write_text(str(np.cumsum([event.nbytes() for event in events]).max()))
+        mapped = {file.stat().st_size for file in path.parent.rglob("*.safetensors")}  # it counts these too
+        sizes = [event.nbytes() for event in events if abs(event.nbytes()) not in mapped]
+        Path(f"{path}{os.environ['RANK']}").write_text(str(np.cumsum(sizes).max()))
 
     for trainer in TRAINERS.values():
         trainer.main = functools.partial(measuring, trainer.main)
@@ -3000,3 +3006,521 @@ def test_profile_times_each_block_and_changes_nothing(gpt2, tmp_path, capsys):
     assert table in capsys.readouterr().out and "aten::" in table and len(blocks) == 2
     for name, forward, backward in blocks:
         assert float(forward) == pytest.approx(in_trace[name], abs=0.01) and float(backward) > 0
+
+
+# ---- upstream flags --------------------------------------------------------------------------------------------------
+# docs/upstream.md lists them. Each is an alias, is refused, or has its effect shown: here, or in its trainer's section.
+
+ALIASES = {  # upstream's words = ours
+    "gpt2": """--max-len 9 = --seq-len 9; --model gpt2-test --checkpoint-input-dir a = --model a
+        --checkpoint-output-dir a = --out-dir a; --custom-ops false = --kernels false; --input-files a = --data a
+        --serialized-seq-len 9 = --loss-chunk 9; --async-dataloader false = --num-workers 0
+        --async-dataloader true --num-workers 0 = --num-workers 1; --training-steps 2 = --steps 2
+        --learning-rate 0.1 = --lr 0.1; --lr-warmup 0.2 = --warmup-ratio 0.2; --lr-warmup-steps 1 = --warmup-steps 1
+        --log-steps 1 = --log-every 1; --save-per-steps 1 = --save-every 1; --gradient-accumulation 2 = --grad-accum 2
+        --use-wandb true --report-to plot = --report-to plot wandb; --layers-per-ipu 0 4 = --stage-layers 0 4
+        --device-iterations 4 = --sync-every 4; --ipus-per-replica 2 = --pipeline-stages 2
+        --recompute-checkpoint-every-layer true = --recompute; --recompute-checkpoint-layers 0 = --recompute-layers 0
+        --resume-training-from-checkpoint true --out-dir a = --resume --out-dir a
+        --optimizer-state-offchip true = --offload-optimizer; --replicated-tensor-sharding true = --shard optimizer
+        --executable-cache-dir a = --compile-cache-dir a; --profile-subgraph-seg = --profile
+        --virtual-pipeline-model-parallel-size 2 --ipus-per-replica 2 = --virtual-stages 2 --pipeline-stages 2
+        --simulated-nnodes 2 = --plan --simulated-nnodes 2; --remap-logit false = --arch gpt2""",
+    "vlm": """--lora-r 4 = --lora-rank 4; --lora-target-modules q_proj = --lora-rank 8 --lora-target-modules q_proj
+        --use-deter-comp = --deterministic; --jit-compile = --compile; --encoder-dp-balance = --balance-tiles
+        --calculate-per-sample-loss = --loss-reduction sample; --calculate-square-loss = --loss-reduction square
+        --loss_reduction sample --calculate-token-loss = --loss-reduction token; --loss_reduction none = --stage sft
+        --optimizer adam = --optimizer adamw; --optim adamw_torch = --optimizer adamw; --stage ray_grpo = --stage grpo
+        --use-data-balance false = --balance-samples false; --use-image-mbs-data-balance = --balance-tiles
+        --use-data-balance --data_balance_sorting_algo post_global_balancing_greedy_without_pad = --balance-samples
+        --balance-tiles --mbs_data_balance_sorting_algo post_mbs_balancing_greedy_without_pad = --balance-tiles
+        --use-txt-dynamic-batching = --dynamic-batching; --stage dpo --dpo-loss-type sigmoid = --stage dpo
+        --model_name_or_path a = --model a; --data_mixture a = --data a; --model_dtype torch.bfloat16 = --dtype bf16
+        --model_max_length 9 = --seq-len 9; --peft_enable True = --lora-rank 64; --bf16 True = --dtype bf16
+        --peft_enable False --lora_rank 8 = --lora-rank 0; --padding_side right --packed False = --packed false
+        --peft_enable --lora_rank 2 --target_modules a = --lora-rank 2 --lora-target-modules a; --fp16 = --dtype fp16
+        --apply_diagonal_block_attention True = --packed; --loss_reduction_all_gather True = --stage sft
+        --trust_remote_code False --remove_unused_columns False = --stage sft; --num_train_epochs 2 = --epochs 2
+        --per_device_train_batch_size 2 = --batch-size 2; --lr_scheduler_type cosine = --lr-schedule cosine
+        --logging_steps 2 = --log-every 2; --max_steps 2 = --steps 2; --max_grad_norm 2 = --grad-clip 2""",
+    "video": """--model_path a = --model a; --output_dir a = --out-dir a; --train_steps 2 = --steps 2
+        --gradient_accumulation_steps 2 = --grad-accum 2; --mixed_precision bf16 = --dtype bf16
+        --gradient_checkpointing = --recompute; --nccl_timeout 9 = --timeout 9; --checkpointing_steps 9 = --save-every 9
+        --checkpointing_limit 9 = --keep-last 9; --validation_steps 9 = --eval-every 9; --cache_root a = --cache-dir a
+        --metadata_path a = --data a; --recompute-skip-core-attention = --keep-attention
+        --recompute-num-layers-skip-core-attention 1 = --keep-attention-layers 1""",
+}
+ONLY_READ_BY_THE_PARSER = """given checkpoint_input_dir async_dataloader use_wandb resume_training_from_checkpoint
+    bf16 fp16 replicated_tensor_sharding remap_logit calculate_per_sample_loss calculate_square_loss
+    calculate_token_loss
+    data_balance_sorting_algo mbs_data_balance_sorting_algo dpo_loss_type peft_enable padding_side trust_remote_code
+    apply_diagonal_block_attention loss_reduction_all_gather remove_unused_columns"""
+
+
+@pytest.mark.parametrize("kind", ALIASES)
+def test_upstream_aliases_mean_what_our_flags_do(kind):
+    for pair in re.split(r"[;\n]", ALIASES[kind]):
+        theirs, ours = (vars(TRAINERS[kind].parse_args(words("--data x", side))) for side in pair.split(" = "))
+        assert {name for name in ours if theirs[name] != ours[name]} <= set(ONLY_READ_BY_THE_PARSER.split()), pair
+
+
+@pytest.mark.parametrize(("kind", "flags", "reason"), [
+    ("gpt2", "--matmul-proportion 0.2 0.2", "on-chip memory"), ("gpt2", "--remap-logit true", "IPU's tiles"),
+    ("vlm", "--lora-register-forward-hook norm", "not re-entrant"), ("vlm", "--allow-internal-format", "Ascend"),
+    ("vlm", "--enable-dummy-optimizer", "always works"), ("vlm", "--trust-remote-code", "only weights and JSON"),
+    ("vlm", "--trust_remote_code True", "only weights and JSON"), ("vlm", "--padding_side left", "right-padded"),
+    ("vlm", "--apply_diagonal_block_attention False --packed True", "never see each other"),
+    ("vlm", "--loss_reduction_all_gather False", "several ranks"),
+    ("vlm", "--remove_unused_columns True", "no columns"),
+])  # fmt: skip
+def test_upstream_refusals_give_their_reason(capsys, monkeypatch, kind, flags, reason):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert re.search(
+        f"{flags.split()[0].replace('_', '.')}.* is refused.*{reason}",
+        refusal(capsys, TRAINERS[kind], words("--data x", flags)),
+    )
+
+
+@pytest.mark.parametrize(("kind", "context", "changes"), [
+    ("gpt2", "--optimizer muon", "--seed 1; --weight-decay 0.5; --lr-schedule cosine; --muon-momentum 0.5; "
+     "--ns-steps 2; --matched-adamw-rms 0.4; --stride 8"),
+    ("vlm", "--lora-rank 2 --steps 2", "--lora-alpha 1; --lora-dropout 0.5; --fps 0.5; --max_frames 3; "
+     "--downcast-to-bf16; --video_target_size 8; --image_target_size 32"),
+    ("vlm", "--dynamic-batching --max-seq-len 150 --batch-size 1 --steps 2",
+     "--dynamic-batch-buffer-size 1; --max-seq-len 400"),
+    pytest.param("video", "--steps 1", "--time_sampling_mean 0.3; --time_sampling_std 0.3; --seed 42", marks=slow),
+])  # fmt: skip
+def test_upstream_settings_reach_the_result(request, tmp_path, kind, context, changes):
+    argv, losses = request.getfixturevalue(kind), set()
+    for number, change in enumerate(["", *changes.split(";")]):
+        TRAINERS[kind].main(argv(tmp_path / str(number), context, change))
+        losses.add(tuple(metric(tmp_path / str(number))))
+        assert len(losses) == number + 1, change
+
+
+@pytest.mark.parametrize(("flags", "shape"), [
+    ("--enable-sequence-serialized true", (128, 257)),
+    ("--enable-sequence-serialized --serialized-seq-len 7", (7, 257)),
+    ("--enable-sequence-serialized false --serialized-seq-len 7", (160, 257)),
+    ("--embedding-serialization-factor 4", (40, 257)), ("--padded-vocab-size 320", (160, 320)),
+])  # fmt: skip
+def test_upstream_ways_to_shape_the_logits_leave_the_result_alone(gpt2, tmp_path, monkeypatch, flags, shape):
+    train_gpt2.main(gpt2(tmp_path / "plain", "--batch-size 10"))
+    seen, twin = [], kernels.cross_entropy_twin
+    monkeypatch.setattr(kernels, "cross_entropy_twin", lambda z, *rest: seen.append(z.shape) or twin(z, *rest))
+    train_gpt2.main(gpt2(tmp_path / "other", "--batch-size 10", flags))
+    assert_same_run(tmp_path / "other", tmp_path / "plain", 1e-5)
+    assert max(seen) == shape and open_gpt2(tmp_path / "other").head.shape == (257, 32)
+
+
+def test_upstream_schedule_holdout_and_saving_flags(gpt2, text, tmp_path, capsys):
+    flags = "--lr 1 --optimizer sgd --lr-schedule linear --lr-warmup 0.34 --lr-decay-steps 6 --val-num 4 --epochs 3"
+    train_gpt2.main(gpt2(tmp_path, flags, "--steps 99 --batch-size 60 --save-per-epochs 1 --keep-last 0"))
+    assert (
+        metric(tmp_path, "lr") == pytest.approx([0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0])
+        and "65 held out" in capsys.readouterr().out
+    )
+    windows = math.ceil((text.stat().st_size - 66) / 16)
+    assert [path.name for path in dist.checkpoints(tmp_path)] == [
+        f"checkpoint-{math.ceil(n * windows / 60)}" for n in (3, 2, 1)
+    ]
+
+
+def test_upstream_device_iterations_put_off_reading_the_device_and_nothing_else(gpt2, tmp_path, monkeypatch):
+    train_gpt2.main(gpt2(tmp_path / "plain"))
+    steps, check = [], dist.Run._check_finite
+    monkeypatch.setattr(dist.Run, "_check_finite", lambda run: steps.append(run.step) or check(run))
+    train_gpt2.main(gpt2(tmp_path / "other", "--device-iterations 4"))
+    assert_same_run(tmp_path / "other", tmp_path / "plain")
+    assert steps == [4, 6]
+
+
+def test_upstream_resumes_from_the_input_folder_into_another(gpt2, tmp_path):
+    for name, steps in ("whole", 6), ("half", 3):
+        train_gpt2.main(gpt2(tmp_path / name, "--lr-schedule constant --steps", steps))
+    flags = "--lr-schedule constant --resume-training-from-checkpoint true --checkpoint-input-dir", tmp_path / "half"
+    train_gpt2.main(gpt2(tmp_path / "rest", *flags))
+    assert metric(tmp_path / "rest") == metric(tmp_path / "whole")[3:]
+
+
+def test_upstream_generated_tokens_are_uniform_and_need_no_files(tmp_path):
+    train, _ = token_windows(tmp_path, "--dataset generated")
+    tokens = train.read(0, train.size)
+    assert (tokens.min(), tokens.max()) == (1, 70000) and tokens.mean() == pytest.approx(35000, rel=0.01)
+
+
+@pytest.mark.parametrize(("flags", "scale"), [("--auto-loss-scaling true", 512), ("", 1024)])
+def test_upstream_loss_scaling_adapts_only_when_asked(gpt2, tmp_path, monkeypatch, flags, scale):
+    poison(monkeypatch, [2], math.inf)
+    train_gpt2.main(gpt2(tmp_path, "--dtype fp16 --loss-scaling 1024 --steps 3", flags))
+    assert load_file(final(tmp_path) / "optimizer.safetensors")["counters"][1] == scale
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_upstream_gpu_switches_reach_torch(monkeypatch, on):
+    matmul = SimpleNamespace()
+    names = ["allow_tf32", *(f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))]
+    assert all(hasattr(torch.backends.cuda.matmul, name) for name in names)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", matmul)
+    args = train_gpt2.parse_args(words("--allow-tf32", on, "--enable-half-partials", on, "--pin_memory", on))
+    dist.set_switches(args, dist.Mesh(device=torch.device("cuda")))
+    assert [getattr(matmul, name) for name in names] == [on] * 3
+    pinned, mesh = [], dist.dataclasses.replace(dist.setup(args), device=torch.device("cuda"))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x) or x)
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, *_, **__: x)
+    mesh.put(train_gpt2.Batch(*torch.zeros(4, 1)))
+    assert len(pinned) == 4 * on
+
+
+@needs_triton
+@pytest.mark.parametrize(("flags", "launched"), [
+    ("", {"attention", "cross_entropy", "gram"}), ("--disable_flash_attn2 True", {"cross_entropy", "gram"}),
+    ("--custom-ops false", set()),
+])  # fmt: skip
+def test_upstream_flags_switch_our_kernels_off(vlm, tmp_path, monkeypatch, flags, launched):
+    chosen = set()
+    monkeypatch.setattr(kernels, "switched_off", set())
+    monkeypatch.setattr(kernels, "can_run_triton", lambda x: True)
+    monkeypatch.setattr(
+        kernels, "pick", lambda kernel, twin, backend, *_: chosen.add((kernel.__name__, backend)) or twin
+    )
+    train_vlm.main(vlm(tmp_path, "--steps 1 --optimizer muon", flags))
+    assert {
+        re.sub("(_forward|_backward)?_triton", "", name) for name, backend in chosen if backend == "auto"
+    } == launched
+
+
+@pytest.mark.parametrize(("workers", "in_main_thread"), [(0, True), (1, False)])
+def test_upstream_num_workers_moves_loading_to_threads(gpt2, tmp_path, monkeypatch, workers, in_main_thread):
+    where, batch, threading = set(), train_gpt2.Windows.batch, dist.threading
+    note = lambda: where.add(threading.current_thread() is threading.main_thread())  # noqa: E731
+    monkeypatch.setattr(train_gpt2.Windows, "batch", lambda *given: note() or batch(*given))
+    train_gpt2.main(gpt2(tmp_path, "--num_workers", workers))
+    assert where == {in_main_thread}
+
+
+def test_upstream_vlm_logging_debugging_and_moved_bases(vlm, tiny_vlm, chats, tmp_path, monkeypatch, capsys):
+    shutil.copytree(tiny_vlm, tmp_path / "base")
+    train_vlm.main(vlm(tmp_path / "run", "--log-tps --batch-size 6 --lora-rank 2 --model", tmp_path / "base"))
+    lengths = [len(sample.tokens) for sample in vlm_samples(open_vlm(tiny_vlm), chats)]
+    assert metric(tmp_path / "run", "tokens_per_sample") == pytest.approx([np.mean(lengths)] * 4)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    train_vlm.main(
+        vlm(tmp_path / "again", "--eval-only --model", tmp_path / "run", "--load-base-model", tmp_path / "moved")
+    )
+    assert metric(tmp_path / "again", "val_loss") == pytest.approx(metric(tmp_path / "run", "val_loss")[-1:])
+    poison(monkeypatch, [2])
+    with pytest.raises(SystemExit):
+        train_vlm.main(vlm(tmp_path / "debugged", "--debug_e2e True --log-every 100"))
+    printed = capsys.readouterr()
+    assert "[[ Noise." in printed.out and "up to step 2 had gradients that were not finite" in printed.err
+
+
+@slow
+def test_upstream_compile_only_fills_the_cache_and_writes_no_run(tmp_path):
+    flags = (
+        "--model tiny --n-layer 1 --seq-len 8 --tokenizer byte --compile-only --executable-cache-dir",
+        tmp_path / "cache",
+    )
+    python(ROOT / "train_gpt2.py", *flags, cwd=tmp_path)
+    assert os.listdir(tmp_path) == ["cache"] and list(tmp_path.glob("cache/*/*.so"))
+
+
+@slow
+def test_upstream_profile_stage_picks_whose_blocks_are_timed(gpt2, tmp_path):
+    run_ranks(
+        2, train_gpt2, gpt2(tmp_path, "--n-layer 3 --layers-per-ipu 1 2 --profile-subgraph-seg --profile-stage 1")
+    )
+    assert re.findall(r"block \d", (tmp_path / "profile/table.txt").read_text()) == ["block 1", "block 2"]
+
+
+def test_upstream_every_flag_in_the_docs_is_in_a_test():
+    tables = (ROOT / "docs/upstream.md").read_text(encoding="utf-8").partition("## ")[2].partition("## accelerate")[0]
+    listed, tested = (re.findall(r"--[a-z][\w-]+", x.replace("_", "-")) for x in (tables, Path(__file__).read_text()))
+    assert len(set(listed)) > 150 and not set(listed) - set(tested)
+
+
+# ---- strangers: messy files, limits and faults -----------------------------------------------------------------------
+
+SAVED_AS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "blank lines": lambda text: f"\n{text}\n".replace("\n", "\n\n").encode(),
+}
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_strangers_files_as_people_save_them_give_the_clean_files_result(
+    tiny_vlm, pipelines, clips, tmp_path, saved_as
+):
+    (media := tmp_path / "mes données").mkdir()
+    shutil.copy(clips.parent / "cat.png", media / "é t é.PNG")
+    shutil.copy(clips.parent / "a.mp4", media / "é.MP4")
+    ours, video = open_vlm(tiny_vlm), open_cog(pipelines("1.5-i2v"), "--cache-dir", tmp_path)
+    video.args.control = video.args.do_validation = True
+
+    def read_all(folder, save, slash, role, ending, number):
+        (folder := tmp_path / folder).mkdir()
+        up, turns = (
+            f"..{slash}{media.name}{slash}",
+            [{"from": role("human"), "value": "Café <|im_start|>?"}, {"from": role("gpt"), "value": "Oui"}],
+        )
+        dump = functools.partial(json.dumps, ensure_ascii=False)
+        as_lines, as_list = (lambda rows: "\n".join(map(dump, rows))), functools.partial(dump, indent=1)
+        rows = as_lines if folder.name == "clean" else as_list  # whatever the name says
+        for name, content in {
+            "text.jsonl": rows([{"text": "café"}, {"text": "naïve"}]),
+            "chats.jsonl": rows([{"conversations": turns, "image": up + "é t é.PNG"}] * 2),
+            "mix.yaml": f"datasets:\n- json_path: {ending('chats.jsonl')}\n  source_fps: {number}\n",
+            "poses.txt": pose_text("pan-up", " " if folder.name == "clean" else ", "),
+            "clips.jsonl": rows([{"video_path": up + "é.MP4", "caption": "café", "pose_file": ending("poses.txt")}]),
+            "prompts.txt": "un café\n",
+            "images.txt": up + "é t é.PNG\n",
+        }.items():
+            (folder / ending(name)).write_bytes(save(content))
+        video.args.validation_prompts, video.args.validation_images = (
+            folder / ending(n) for n in ("prompts.txt", "images.txt")
+        )
+        (scene,) = cog.listed_scenes(video.pipe, video.args)
+        (clip,) = cog.read_clips(
+            folder / ending("clips.jsonl"), "", cog.Cache(video.pipe, video.args, video.mesh), video.args, video.mesh
+        )
+        texts = ["".join(pieces) for _, pieces in train_gpt2.documents([folder / ending("text.jsonl")], 0)]
+        chats = [
+            (x.tokens.tolist(), dist.content_hash(*x.media[0].files))
+            for x in vlm_samples(ours, folder / ending("mix.yaml"))
+        ]
+        return texts, chats, scene.prompt, scene.image.tolist(), clip.caption, clip.content, clip.poses.tolist()
+
+    clean = read_all("clean", str.encode, "/", str.lower, str.lower, 2)
+    assert read_all("messy", SAVED_AS[saved_as], "\\", str.upper, str.upper, '"2"') == clean
+    assert clean[0] == ["café", "naïve"] and clean[1][0][0].count(ours.chat.special("<|im_start|>")) == 1
+
+
+def refuse_under_a_memory_cap(folder):
+    """A sabotage that does its own work, with 1 GB to spare."""
+    import resource
+    import zipfile
+    import zlib
+
+    with open(folder / "line.jsonl", "wb") as file:
+        file.writelines([b"a" * 2**20] * 260)
+    (folder / "deep.json").write_text("[" * 101 + "]" * 101)
+    (folder / "deeper.json").write_text("[" * 10**6)
+    laughs = "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}}}\n" for n in range(60))
+    (folder / "laughs.yaml").write_text(f"a0: &a0 x\n{laughs}datasets:\n- json_path: *a60\n")
+    Image.new("1", (1, 1)).save(folder / "vast.png")
+    header = b"IHDR" + struct.pack(">IIBBBBB", 60000, 60000, 1, 0, 0, 0, 0)
+    png = (folder / "vast.png").read_bytes()
+    (folder / "vast.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    (folder / "memo.pkl").write_bytes(b"\x80\x04]r\xff\xff\xff\x7f.")
+    (folder / "bytes.pkl").write_bytes(b"\x80\x04\x8e" + struct.pack("<Q", 2**40) + b".")
+    member = zipfile.ZipFile(write_npz(folder / "a.npz", [{}])).read("arr_0.npy")
+    member = member[:128] + pickle.dumps(np.array([{}]), 3).replace(b"(K\x01K\x01\x85", b"(K\x01J\xff\xff\xff\x7f\x85")
+    with zipfile.ZipFile(folder / "shape.npz", "w") as archive:
+        archive.writestr("arr_0.npy", member)
+    (folder / "vast.safetensors").write_bytes(struct.pack("<Q", 2**40) + b"{}")
+
+    used = 4096 * int(Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
+    for name, read, message in [
+        ("line.jsonl", dist.read_lines, "268,435,456 characters at most"),
+        ("deep.json", dist.read_json, "100 deep at most"),
+        ("deeper.json", dist.read_json, "100 deep at most"),
+        ("laughs.yaml", lambda path: train_vlm.read_mixture(path, None), "a single value"),
+        ("vast.png", dist.read_picture, "limit is 300,000,000"),
+        ("memo.pkl", train_gpt2.read_pickle, "claims a size"),
+        ("bytes.pkl", train_gpt2.read_pickle, "only 1 remain"),
+        ("shape.npz", cog.read_npz, "claims the shape"),
+        ("vast.safetensors", dist.read_tensors, "is damaged"),
+    ]:
+        with pytest.raises(dist.UserError, match=f"{name}.*{message}"):
+            list(read(folder / name))
+    (folder / "line.jsonl").unlink()
+    os._exit(0)
+
+
+@slow
+def test_strangers_vast_claims_are_refused_under_a_memory_cap(tmp_path):
+    assert exit_codes(start_ranks(1, train_gpt2, [], functools.partial(refuse_under_a_memory_cap, tmp_path))) == [0]
+
+
+def test_strangers_a_200_megapixel_photo_is_within_the_limit(tmp_path):
+    Image.new("1", (16320, 12240)).save(tmp_path / "phone.tif", compression="group4")
+    assert dist.picture_size(tmp_path / "phone.tif") == (16320, 12240)
+
+
+MIXTURE = b"datasets:\n- json_path: chats.jsonl\n  path: .\n  sampling_strategy: random:50%\n  source_fps: 2\n"
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(["m.yaml", "sft", "dpo", "grpo"]), st.data())
+def test_strangers_damaged_mixtures_and_rows_give_samples_or_our_own_error(tiny_vlm, chats, pairs, kind, data):
+    path = chats.with_name("damaged.yaml" if kind == "m.yaml" else "damaged.json")
+    path.write_bytes(data.draw(mutated({"m.yaml": MIXTURE, "dpo": pairs.read_bytes()}.get(kind, chats.read_bytes()))))
+    args = train_vlm.parse_args(words("--data", path, "--stage", "sft" if kind == "m.yaml" else kind))
+    train_vlm.choose_defaults(args, source := dist.open_model(str(tiny_vlm)))
+    try:
+        assert train_vlm.read_samples(path, "--data", train_vlm.Chat(source, args), args)
+    except dist.UserError as error:
+        assert "damaged" in str(error)
+
+
+def limit_file_size(size):
+    """A sabotage: writes past this size fail, as they do on a full disk."""
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    save = dist.Run.save
+
+    def save_on_a_full_disk(*given):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        save(*given)
+
+    dist.Run.save = save_on_a_full_disk
+
+
+@slow
+def test_strangers_a_full_disk_under_two_ranks_loses_nothing(gpt2, tmp_path):
+    flags = "--batch-size 3 --shard full --lr-schedule constant --eval-every 3 --keep-last 1 --resume"
+    run_ranks(2, train_gpt2, gpt2(tmp_path / "whole", flags))
+    run_ranks(2, train_gpt2, gpt2(tmp_path / "hurt", flags, "--steps 3"))
+    ranks = start_ranks(2, train_gpt2, gpt2(tmp_path / "hurt", flags), functools.partial(limit_file_size, 200_000))
+    assert exit_codes(ranks)[0] == 2 and [path.name for path in tmp_path.glob("hurt/*checkpoint*")] == ["checkpoint-3"]
+    run_ranks(2, train_gpt2, gpt2(tmp_path / "hurt", flags))
+    assert_same_run(tmp_path / "hurt", tmp_path / "whole")
+
+
+@slow
+def test_strangers_of_two_runs_given_one_folder_one_is_refused(gpt2, tmp_path):
+    run_ranks(1, train_gpt2, gpt2(tmp_path / "alone"))
+    rivals = [rank for _ in range(2) for rank in start_ranks(1, train_gpt2, gpt2(tmp_path / "shared"))]
+    assert sorted(exit_codes(rivals)) == [0, 2]
+    assert_same_run(tmp_path / "shared", tmp_path / "alone")
+
+
+@slow
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_strangers_two_runs_fill_one_cache(request, tmp_path, kind):
+    argv = request.getfixturevalue(kind)
+    run_ranks(1, TRAINERS[kind], argv(tmp_path / "alone", "--cache-dir", tmp_path / "own"))
+    both = [
+        start_ranks(1, TRAINERS[kind], argv(tmp_path / name, "--cache-dir", tmp_path / "shared"))[0] for name in "ab"
+    ]
+    assert exit_codes(both) == [0, 0] and not list(tmp_path.rglob("*.partial"))
+    for name in "ab":
+        assert_same_run(tmp_path / name, tmp_path / "alone")
+
+
+@pytest.mark.parametrize(("kind", "change", "named"), [
+    ("vlm", "--image-target-size 32", "--data was"), ("vlm", "--lora-rank 2", "the adapter was"),
+    ("vlm", "--stage grpo", "--stage was"), ("video", "--train-resolution 9x32x32", "--train-resolution was"),
+])  # fmt: skip
+def test_strangers_a_resume_with_a_changed_model_or_data_is_refused(request, tmp_path, capsys, kind, change, named):
+    TRAINERS[kind].main(argv := request.getfixturevalue(kind)(tmp_path, "--steps 1 --resume"))
+    assert named in refusal(capsys, TRAINERS[kind], words(argv, change)) and len(dist.checkpoints(tmp_path)) == 1
+
+
+@slow
+def test_strangers_a_bad_sample_on_one_rank_costs_just_that_sample(vlm, tmp_path):
+    Image.open(photo("chelsea.png")).save(tmp_path / "cut.jpg")
+    os.truncate(tmp_path / "cut.jpg", 5000)
+    rows = [llava("q", "abc"), llava("<image>", "a", image="cut.jpg")]
+    train_vlm.main(vlm(tmp_path / "clean", "--batch-size 1 --data", write_rows(tmp_path / "a.json", rows[:1])))
+    flags = "--batch-size 1 --shard full --balance-tiles --data", write_rows(tmp_path / "b.json", rows)
+    run_ranks(2, train_vlm, vlm(tmp_path / "hurt", *flags))
+    assert_same_run(tmp_path / "hurt", tmp_path / "clean", 1e-4)
+
+
+def raise_on_last_rank(step):
+    schedule = dist.schedule
+    dist.schedule = lambda now, *rest: 1 / 0 if (now, os.environ["RANK"]) == (step, "1") else schedule(now, *rest)
+
+
+@slow
+def test_strangers_an_exception_on_one_rank_ends_all_and_loses_nothing(gpt2, tmp_path):
+    flags = "--pipeline-stages 2 --grad-accum 2 --save-every 2 --resume"
+    run_ranks(2, train_gpt2, gpt2(tmp_path / "whole", flags))
+    assert exit_codes(
+        start_ranks(2, train_gpt2, gpt2(tmp_path / "hurt", flags), functools.partial(raise_on_last_rank, 4))
+    ) == [1, 1]
+    run_ranks(2, train_gpt2, gpt2(tmp_path / "hurt", flags))
+    assert_same_run(tmp_path / "hurt", tmp_path / "whole")
+
+
+def test_strangers_with_no_network_local_work_runs_and_a_download_says_why_not(gpt2, tmp_path, monkeypatch, capsys):
+    def unreachable(*_, **__):
+        raise OSError(101, "Network is unreachable")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unreachable)
+    monkeypatch.setattr(socket.socket, "connect", unreachable)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", unreachable)  # nor does the CPU path touch CUDA
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    train_gpt2.main(gpt2(tmp_path / "local"))
+    assert "--model nobody/nothing: no such folder, and the Hugging Face hub" in refusal(
+        capsys, train_gpt2, gpt2(tmp_path / "out", "--model nobody/nothing")
+    )
+
+
+@pytest.mark.parametrize(
+    "fail", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: (_ for _ in ()).throw(torch.OutOfMemoryError())]
+)
+def test_strangers_out_of_memory_names_the_flags_that_help(gpt2, tmp_path, monkeypatch, capsys, fail):
+    monkeypatch.setattr(dist.Gradients, "clip", lambda *_: fail())
+    assert re.search("out of memory.*--batch-size.*--recompute.*--plan", refusal(capsys, train_gpt2, gpt2(tmp_path)))
+
+
+@slow
+def test_strangers_resuming_needs_no_more_memory_than_starting(gpt2, tmp_path):
+    for steps in 2, 4:
+        argv = gpt2(tmp_path / "run", "--n-embd 256 --num-workers 0 --resume --steps", steps)
+        assert exit_codes(
+            start_ranks(1, train_gpt2, argv, functools.partial(record_peak_memory, tmp_path / str(steps)))
+        ) == [0]
+    assert int((tmp_path / "40").read_text()) <= 1.001 * int((tmp_path / "20").read_text())
+
+
+def test_strangers_a_log_gets_plain_lines_and_a_terminal_a_bar(gpt2, tmp_path, monkeypatch, capsys):
+    list(dist.progress(range(2), "work", delay=0, mininterval=0))
+    train_gpt2.main(gpt2(tmp_path / "log", "--max-new-tokens 0"))
+    printed = capsys.readouterr()
+    assert re.search(r"^work: 1 of 2, \S+ left$", printed.err, re.MULTILINE) and "\r" not in printed.out + printed.err
+    assert re.search(
+        r"model: .*\ndata: .*\ndevice: .*\nplan: +6 steps of 6 .*step 5/6: .* left.*done: .*try: ",
+        printed.out,
+        re.DOTALL,
+    )
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    train_gpt2.main(gpt2(tmp_path / "watched"))
+    assert re.search(r"\rtraining: .*/6 \[.*<", capsys.readouterr().err)
+
+
+@slow
+def test_strangers_all_three_commands_train_from_a_wheel_under_torchrun(request, tmp_path):
+    python("-m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir", tmp_path, ROOT)
+    python("-m pip install --quiet --no-deps --target", tmp_path / "site", *tmp_path.glob("*.whl"))
+    assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "plaintrain"}
+    for kind, command in {
+        "gpt2": words("-m plaintrain.train_gpt2"),
+        "vlm": words("--no-python", tmp_path / "site/bin/plaintrain-vlm"),
+        "video": words("--no-python", tmp_path / "site/bin/plaintrain-cogvideox"),
+    }.items():
+        argv, torchrun = (
+            request.getfixturevalue(kind),
+            "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1",
+        )
+        python(
+            torchrun, command, argv(tmp_path / kind, "--batch-size 1"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")
+        )
+        TRAINERS[kind].main(argv(tmp_path / f"{kind}-one", "--batch-size 2"))
+        assert_same_run(tmp_path / kind, tmp_path / f"{kind}-one", 1e-4)
+
+
+@slow
+def test_bench_the_gpu_command_runs_every_part_on_a_cpu():
+    printed = python("bench/gpu.py --small --steps 1 --compile none --dtype fp32")
+    assert (
+        printed.count("relative error") == 4 and len(re.findall(r"ours +forward \S+ ms, backward \S+ ms", printed)) == 4
+    )
+    assert len(re.findall(r"FlexAttention +forward \S+ ms", printed)) == 4 and printed.count("x as fast") == 5

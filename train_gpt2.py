@@ -446,7 +446,7 @@ def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = 
         files += found
     if len({is_tokens(file, dataset) for file in files}) > 1:
         raise dist.UserError(f"{flag} mixes text with token files; name one kind, as in 'folder/*.bin'")
-    pairs = {file.with_suffix(".idx") for file in files if file.suffix == ".bin"}
+    pairs = {sibling(file, ".idx") for file in files if file.suffix.lower() == ".bin"}
     return [file for file in files if file not in pairs]  # a Megatron pair counts once
 
 
@@ -465,10 +465,15 @@ def files_in(folder: Path, dataset: str | None = None) -> list[Path]:
     return [path for path in files if path not in others]
 
 
+def sibling(path: Path, ending: str) -> Path:
+    """The other file of a Megatron pair, in the same letter case."""
+    return path.with_suffix(ending.upper() if path.suffix.isupper() else ending)
+
+
 def format_of(path: Path, dataset: str | None = None) -> str:
     """As --dataset says; else by the file's ending; else by its first bytes."""
     kind = dataset if dataset not in (None, "generated") else TOKEN_FORMATS.get(path.suffix.lower())
-    if kind == "bin" and path.suffix == ".bin" and path.with_suffix(".idx").exists():
+    if kind == "bin" and sibling(path, ".idx").exists():
         return "mmap"
     if kind:
         return kind
@@ -721,7 +726,7 @@ def map_tokens(path: Path) -> np.ndarray:
 
 def map_megatron(path: Path) -> np.ndarray:
     """The .bin holds bare tokens. The .idx gives their type, and each sequence's length and place."""
-    index, data = path.with_suffix(".idx"), path.with_suffix(".bin")
+    index, data = sibling(path, ".idx"), sibling(path, ".bin")
     if not (index.is_file() and data.is_file()):
         raise dist.UserError(f"{path}: Megatron's format needs both {index.name} and {data.name}")
     header, size = np.fromfile(index, np.uint8, count=34).tobytes(), index.stat().st_size

@@ -1093,9 +1093,10 @@ class Subset(NamedTuple):
 def read_mixture(path: Path, args: dist.Args) -> list[Subset]:
     import yaml
 
+    text = "".join(dist.read_text(path))
     try:
-        content = yaml.safe_load("".join(dist.read_text(path)))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        content = yaml.safe_load(text)
+    except Exception as error:  # besides its own errors, the library lets those of int() and the like through
         raise dist.UserError(f"{path} is not valid YAML: {error}") from error
     lists = content.values() if isinstance(content, dict) else [content]
     entries = [entry for entries in lists if isinstance(entries, list) for entry in entries]
@@ -1113,6 +1114,9 @@ def read_mixture(path: Path, args: dist.Args) -> list[Subset]:
 def read_subset(entry: Any, beside: Path, args: dist.Args) -> Subset:
     if not isinstance(entry, dict) or "json_path" not in entry:
         raise dist.UserError("it needs a json_path")
+    for key in "json_path", "path", "sampling_strategy", "source_fps", "modality":
+        if isinstance(entry.get(key), list | dict):  # by its aliases, a small YAML file can spell a vast one
+            raise dist.UserError(f"its {key} should be a single value")
     choices = [dist.media_path(folder, entry["json_path"]) for folder in (beside, Path())]
     if not (file := next((choice for choice in choices if choice.is_file()), None)):
         raise dist.UserError(f"json_path {entry['json_path']}: there is no such file")
@@ -1664,7 +1668,7 @@ def validate(
     if not val.rows:
         return
     if reward:  # GRPO's own loss is near 0 however good the answers are
-        run.log_validation(-(mean := held_out_reward(model, val, reward, args, mesh)), val_reward=mean)
+        run.log_validation(0 - (mean := held_out_reward(model, val, reward, args, mesh)), val_reward=mean)
     elif args.stage == "sft":
         run.log_validation(evaluate(model, val, args, mesh))
     else:

@@ -6,24 +6,14 @@ The lower bound on the heaviest rank is the mean load, or the heaviest sample if
 """
 
 import argparse
-import sys
-from pathlib import Path
 
 import numpy as np
+from vlm import SMOLVLM_256M
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 import train_vlm
 
 RANKS, BATCH = 8, 8  # as in SmolVLM2's own recipe, 8 samples a rank
-SMOLVLM_256M = {
-    "model_type": "smolvlm", "scale_factor": 4,
-    "vision_config": {"hidden_size": 768, "image_size": 512, "patch_size": 16, "num_attention_heads": 12},
-    "text_config": {
-        "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-        "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49280, "max_position_embeddings": 8192,
-    },
-}  # fmt: skip
 
 
 def skewed_mix(count: int) -> np.ndarray:

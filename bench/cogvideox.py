@@ -1,10 +1,10 @@
-"""A LoRA step at CogVideoX1.5-5B's width: train_cogvideox.py beside diffusers + peft, both recomputing each block.
+"""A LoRA step at CogVideoX1.5-5B's width: train_cogvideox.py beside diffusers + peft, both recomputing their blocks.
 
     python bench/cogvideox.py
 
 Two blocks with random weights, rank 128, 2,880 video tokens and 226 of text. Ours also reads its cache, draws
 noise and encodes the first frame (with a small VAE); the peer is handed its inputs ready made.
-Neither side compiles, so where a step takes minutes `--steps 0` will do: it times the first one.
+Ours recomputes all but attention (--keep-attention), which diffusers has no setting for.
 """
 
 import argparse
@@ -16,24 +16,29 @@ import harness
 import numpy as np
 import torch
 
-FRAMES, H, W, RANK = 17, 480, 512, 128  # 6 padded latent frames of 60 x 64
+RANK = 128
 CONFIG = {
     "num_layers": 2, "num_attention_heads": 48, "in_channels": 32, "patch_size_t": 2, "patch_bias": False,
     "ofs_embed_dim": 512, "use_rotary_positional_embeddings": True, "sample_height": 96, "sample_width": 170,
 }  # fmt: skip
 
 
-def write_inputs(folder: Path) -> None:
+def size(options: argparse.Namespace) -> tuple[int, int, int]:
+    return (17, 32, 32) if options.small else (17, 480, 512)  # 6 padded latent frames of 60 x 64
+
+
+def write_inputs(folder: Path, options: argparse.Namespace) -> None:
     from safetensors.torch import save_file
     from tokenizers import Tokenizer, models
 
     import dist
     import train_cogvideox as cog
 
+    stored = CONFIG | ({"num_attention_heads": 2} if options.small else {})
     vae = {"block_out_channels": [4, 4, 4, 4], "layers_per_block": 1, "norm_num_groups": 1}
     t5 = {"vocab_size": 3, "d_model": 4096, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
     for name, model, config in [
-        ("transformer", cog.Transformer(cog.transformer_config(CONFIG)), CONFIG),
+        ("transformer", cog.Transformer(cog.transformer_config(stored)), stored),
         ("vae", cog.Codec(cog.vae_config(vae), "encoder"), vae),
         ("text_encoder", cog.T5(t5), t5),
     ]:
@@ -45,7 +50,9 @@ def write_inputs(folder: Path) -> None:
     Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "?": 2}, "?")).save(str(folder / "tokenizer/tokenizer.json"))
     scheduler = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
     dist.write_json(folder / "scheduler/scheduler_config.json", scheduler)
-    cog.write_video(folder / "clip.mp4", np.random.default_rng(0).integers(256, size=(FRAMES, H, W, 3), dtype="u1"), 8)
+    cog.write_video(
+        folder / "clip.mp4", np.random.default_rng(0).integers(256, size=(*size(options), 3), dtype="u1"), 8
+    )
     (folder / "clips.jsonl").write_text(json.dumps({"video_path": "clip.mp4", "caption": "noise"}))
 
 
@@ -54,8 +61,8 @@ def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
 
     folder = options.folder
     argv = ["--model", folder, "--data", folder / "clips.jsonl", "--cache-dir", folder / "cache", "--lora-rank", RANK]
-    argv += ["--train-resolution", f"{FRAMES}x{H}x{W}", "--dtype", options.dtype, "--out-dir", folder / "out"]
-    harness.run_trainer(train_cogvideox, [*argv, "--recompute"], steps, options.steps + 1)
+    argv += ["--train-resolution", "x".join(map(str, size(options))), "--keep-attention", "--out-dir", folder / "out"]
+    harness.run_trainer(train_cogvideox, argv, options, steps, options.steps + 1)
 
 
 def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
@@ -69,26 +76,28 @@ def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
     model.add_adapter(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
     cast_training_params(model.train(), torch.float32)
     model.enable_gradient_checkpointing()
+    harness.compile_blocks(model.transformer_blocks, options)
+    _, H, W = size(options)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
     rope = get_3d_rotary_pos_embed(64, None, (H // 16, W // 16), 3, grid_type="slice", max_size=(48, 85), device=device)
     latent, text = (
-        torch.randn(size, dtype=dtype, device=device) for size in [(1, 6, 32, H // 8, W // 8), (1, 226, 4096)]
+        torch.randn(shape, dtype=dtype, device=device) for shape in [(1, 6, 32, H // 8, W // 8), (1, 226, 4096)]
     )
     t, ofs = torch.tensor([800], device=device), torch.tensor([2.0], device=device)
     for _ in steps(options.steps + 1):
         with harness.autocast(options):
             v = model(latent, text, t, ofs=ofs, image_rotary_emb=rope).sample
-        (v.float() - latent[:, :, :16]).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        harness.peer_step((v.float() - latent[:, :, :16]).square().mean(), optimizer)
+
+
+def run(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        options.folder = Path(name)
+        write_inputs(options.folder, options)
+        results = harness.race(ours, peer, "diffusers peft", options, options.steps + 1)
+    harness.report("CogVideoX LoRA, 2 blocks", results, slice(1, None), options)
 
 
 if __name__ == "__main__":
-    options = harness.parser(__doc__, steps=3).parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        options.folder = Path(name)
-        write_inputs(options.folder)
-        results = harness.race({"ours": ours, "diffusers + peft": peer}, options, options.steps + 1)
-    harness.report("CogVideoX LoRA", *((seconds[1:] or seconds, peak) for seconds, peak in results.values()))
+    run(harness.parser(__doc__, steps=3).parse_args())

@@ -7,28 +7,47 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import multiprocessing
+import os
 import platform
 import re
-import resource
+import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-Steps = Callable[[int], Iterator[int]]  # a contestant loops over this, and each pass of its loop is timed
+import dist
+
+ROOT = Path(dist.__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
+class Step(NamedTuple):
+    seconds: float
+    peak: int  # bytes, so far
+    flops: float = 0  # these two are known only for our trainers
+    loading: float = 0  # seconds
+
+
+Steps = Callable[[int], Iterator[dict]]  # a contestant loops over this; each pass is timed, and may fill in a Step
 
 
 def parser(doc: str | None, steps: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=steps, help="timed steps, after one that warms up")
-    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if HAS_BF16 else "fp32")
+    parser.add_argument("--compile", choices=["none", "ours", "peer", "both"], default="both", help="who compiles")
+    parser.add_argument("--peer-keeps-memory", action="store_true", help="give the peer our allocator setting too")
+    parser.add_argument("--small", action="store_true", help="toy sizes, only to see that it runs")
     return parser
 
 
@@ -36,74 +55,153 @@ def autocast(options: argparse.Namespace) -> torch.autocast:
     return torch.autocast(DEVICE, torch.bfloat16, enabled=options.dtype == "bf16")
 
 
-def run_trainer(trainer: Any, argv: list[Any], steps: Steps, count: int) -> None:
-    """Run the trainer's own `main`, pausing it between steps. It ends before validating or saving."""
-    import dist
+def compile_blocks(blocks: Sequence[torch.nn.Module], options: argparse.Namespace) -> None:
+    for block in blocks if options.compile in ("peer", "both") else []:
+        block.compile()
 
+
+def peer_step(loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def run_trainer(trainer: Any, argv: list[Any], options: argparse.Namespace, steps: Steps, count: int) -> None:
+    """Run the trainer's own `main`, pausing it between steps. It ends before validating or saving.
+
+    Batches are not made ahead, or they would be made during the pauses and cost nothing.
+    """
     batches = dist.Run.batches
 
     def paced(run: Any, *args: Any) -> Iterator:
-        stream = batches(run, *args)
-        for _ in steps(count):
-            yield next(stream)
-        raise SystemExit
+        stream, log_step = batches(run, *args), run.log_step
+        for notes in steps(count):
+            run.log_step = lambda *values, notes=notes: (notes.update(flops=values[4]), log_step(*values))
+            start, step = time.perf_counter(), next(stream)
+            notes["loading"] = time.perf_counter() - start
+            yield step
+        raise SystemExit(0)
 
     dist.Run.batches, dist.Run.eval_due = paced, False  # type: ignore[method-assign, assignment]
-    with contextlib.suppress(SystemExit):
-        trainer.main([*map(str, argv), "--steps", str(count + 1)])
+    argv = [*argv, "--steps", count + 1, "--dtype", options.dtype, "--compile", options.compile in ("ours", "both")]
+    trainer.main([*map(str, argv), "--num-workers", "0", "--val-fraction", "0"])
+
+
+def most_resident(status: str) -> int:
+    """From /proc/self/status. getrusage would also count the process that started this one."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+
+def peak_memory() -> int:
+    return (
+        torch.cuda.max_memory_allocated() if DEVICE == "cuda" else most_resident(Path("/proc/self/status").read_text())
+    )
 
 
 def _contestant(work: Callable, options: argparse.Namespace, pipe: Connection) -> None:
-    def steps(count: int) -> Iterator[int]:
+    def steps(count: int) -> Iterator[dict]:
         pipe.send("ready")
-        for step in range(count):
+        for _ in range(count):
             pipe.recv()
-            start = time.perf_counter()
-            yield step
-            if DEVICE == "cuda":
-                torch.cuda.synchronize()
-            resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            pipe.send(
-                (time.perf_counter() - start, torch.cuda.max_memory_allocated() if DEVICE == "cuda" else resident)
-            )
+            start, notes = time.perf_counter(), dict[str, float]()
+            yield notes
+            wait_for_device()
+            pipe.send(Step(time.perf_counter() - start, peak_memory(), **notes))
         pipe.recv()  # even tidying up would disturb the other's last step
 
+    if options.peer_keeps_memory:
+        dist.keep_freed_memory()
     with contextlib.redirect_stdout(sys.stderr):
         work(options, steps)
 
 
-def race(contestants: dict[str, Callable], options: argparse.Namespace, count: int) -> dict[str, tuple[list, float]]:
-    """For each name: the seconds of its `count` steps, and its peak memory in GB."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name, work in contestants.items():
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=_contestant, args=(work, options, theirs)).start()
+def race(ours: Callable, peer: Callable, needs: str, options: argparse.Namespace, count: int) -> list[list[Step]]:
+    """Our `count` steps and, if the packages that it `needs` are here, the peer's."""
+    missing = [name for name in needs.split() if not importlib.util.find_spec(name)]
+    if missing:
+        print(f"no peer: {' and '.join(missing)} not installed")
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    for work in [ours] if missing else [ours, peer]:
+        pipe, theirs = context.Pipe()
+        processes.append(context.Process(target=_contestant, args=(work, options, theirs)))
+        processes[-1].start()
         theirs.close()
-        pipes[name].recv()
-    seconds: dict[str, list] = {name: [] for name in pipes}
-    peaks = {}
-    for step in range(count):
-        for name, pipe in pipes.items():
-            pipe.send("go")
-            took, peaks[name] = pipe.recv()
-            seconds[name].append(took)
-            print(f"step {step}, {name}: {took:.2f} s, peak {peaks[name] / 1e9:.2f} GB", file=sys.stderr, flush=True)
-    for pipe in pipes.values():
-        pipe.send("done")
-    print(f"{hardware()}, torch {torch.__version__}, {options.dtype}")
-    return {name: (seconds[name], peaks[name] / 1e9) for name in pipes}
+        pipes.append(pipe)
+    try:
+        results: list[list[Step]] = [[] for pipe in pipes if pipe.recv()]
+        for number in range(count):
+            for name, pipe, steps in zip(["ours", "peer"], pipes, results, strict=False):
+                pipe.send("go")
+                steps.append(step := pipe.recv())
+                print(f"step {number}, {name}: {step.seconds:.3f} s, peak {step.peak / 1e9:.2f} GB", file=sys.stderr)
+        for pipe in pipes:
+            pipe.send("done")
+    finally:
+        for pipe, process in zip(pipes, processes, strict=True):
+            pipe.close()
+            process.join()
+    return results
+
+
+def wait_for_device() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def in_turn(works: Sequence[Callable[[], Any]], rounds: int, repeats: int = 1) -> list[float]:
+    """Each one's median seconds a call, in this process. They should be warm already."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(rounds):
+        for work, taken in zip(works, times, strict=True):
+            wait_for_device()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            wait_for_device()
+            taken.append((time.perf_counter() - start) / repeats)
+    return [statistics.median(taken) for taken in times]
+
+
+def run_command(script: str, *argv: Any) -> tuple[float, int]:
+    """A trainer's seconds and peak resident bytes, as a user would start it."""
+    code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    code += "; print(open('/proc/self/status').read())"
+    command, start = [sys.executable, "-c", code, str(ROOT / script), *map(str, argv)], time.perf_counter()
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
+    return time.perf_counter() - start, most_resident(printed)
+
+
+def ceiling(options: argparse.Namespace) -> tuple[float, str]:
+    """FLOP/s: the card's stated peak, or else the speed of one large matmul here and now."""
+    dtype, size = dist.DTYPES[options.dtype], 256 if options.small else 4096
+    if peak := dist.peak_flops(dist.Mesh(device=torch.device(DEVICE), dtype=dtype)):
+        return peak, "MFU"
+    x = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    speed = 2 * size**3 / in_turn([lambda: x @ x.T], rounds=5)[0]
+    return speed, f"of the matmul ceiling of {speed / 1e9:,.0f} GFLOP/s"
 
 
 def hardware() -> str:
     if DEVICE == "cuda":
-        return torch.cuda.get_device_name()
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    bf16 = "with" if torch.cpu._is_avx512_bf16_supported() else "without"
-    return f"{torch.get_num_threads()} threads of {name[1] if name else platform.machine()} ({bf16} bf16 instructions)"
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = f"{name[1] if name else platform.machine()} ({'with' if HAS_BF16 else 'without'} bf16 instructions)"
+    return f"{torch.get_num_threads()} threads of {cpu}, torch {torch.__version__}"
 
 
-def report(what: str, ours: tuple[list, float], peer: tuple[list, float]) -> None:
-    a, b = (float(torch.tensor(seconds).quantile(0.5)) for seconds, _ in (ours, peer))
-    print(f"{what}: {a:.2f} s against {b:.2f} s a step, {b / a:.2f}x as fast; ", end="")
-    print(f"{ours[1]:.2f} GB against {peer[1]:.2f} GB, {ours[1] / peer[1]:.2f}x the memory")
+def report(what: str, results: list[list[Step]], timed: slice, options: argparse.Namespace) -> None:
+    """Steps of the same number do the same work, so speed is the median of their ratios."""
+    (ours, *peers), (top, name), median = (
+        [steps[timed] or steps for steps in results],
+        ceiling(options),
+        statistics.median,
+    )
+    print(f"{what}, in {options.dtype} on {hardware()}")
+    print(f"  ours: {median(step.seconds for step in ours):.3f} s a step, {ours[-1].peak / 1e9:.2f} GB,", end=" ")
+    print(f"{median(step.flops / step.seconds for step in ours) / top:.0%} {name},", end=" ")
+    print(f"{median(step.loading / step.seconds for step in ours):.2%} of it loading")
+    for peer in peers:
+        speed = median(theirs.seconds / step.seconds for step, theirs in zip(ours, peer, strict=True))
+        print(f"  peer: {median(step.seconds for step in peer):.3f} s a step, {peer[-1].peak / 1e9:.2f} GB")
+        print(f"  {speed:.2f}x as fast, in {ours[-1].peak / peer[-1].peak:.2f}x the memory", flush=True)

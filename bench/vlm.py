@@ -1,68 +1,135 @@
-"""SmolVLM2-256M LoRA steps on 13-tile photos: train_vlm.py beside transformers + peft, training the same adapters.
+"""SmolVLM2-256M steps: train_vlm.py beside transformers, on the same samples in the same order.
 
-    python bench/vlm.py
+    python bench/vlm.py          LoRA of rank 64 (the peer's from peft), on one 13-tile photo a step
+    python bench/vlm.py --text   all of the decoder, on 8 text chats of log-normal length a step
 
-A photo a step. One step warms up, --steps more finish the first epoch, and as many again are timed in the second.
+The weights are random and each word is a token, so nothing is downloaded. The peer's batches are made beforehand.
+With photos, one step warms up, --steps more finish the first epoch, and as many again are timed in the second.
 """
 
 import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import harness
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-MODEL, RANK = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", 64
-QUESTION, ANSWER = "What is in this picture?", "A field of soft colours, with no clear object anywhere in it."
+import dist
+import train_vlm
+
+RANK, CHATS = 64, 8
+SMOLVLM_256M: dict[str, Any] = {
+    "model_type": "smolvlm", "scale_factor": 4, "image_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": False,
+    "vision_config": {"hidden_size": 768, "image_size": 512, "patch_size": 16, "num_attention_heads": 12},
+    "text_config": {
+        "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49280, "max_position_embeddings": 8192,
+    },
+}  # fmt: skip
+SMALL = {"hidden_size": 36, "intermediate_size": 16, "num_hidden_layers": 1}
+
+
+def write_model(folder: Path, small: bool) -> None:
+    config = SMOLVLM_256M | {
+        "vision_config": SMOLVLM_256M["vision_config"] | (SMALL | {"image_size": 64} if small else {}),
+        "text_config": SMOLVLM_256M["text_config"] | (SMALL | {"vocab_size": 64} if small else {}),
+    }
+    save_file(train_vlm.SmolVLM(config).state_dict(), folder / "model.safetensors", {"format": "pt"})
+    dist.write_json(folder / "config.json", config)
+    tokenizer = Tokenizer(models.WordLevel({"<pad>": 0, "word": 1}, "word"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    markers = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
+    frames = ["<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>"]
+    tokenizer.add_special_tokens(["<image>", *frames, *markers])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_chats(path: Path, count: int) -> None:
+    """The median is 200 tokens, the longest 2,000 at most, and the answer is two thirds of each."""
+    lengths = (
+        np.random.default_rng(0).lognormal(np.log(200), 0.8, count).clip(20, 2000).astype(int) - 7
+    )  # for the roles
+    with open(path, "w") as file:
+        for n in lengths:
+            turns = [{"from": "human", "value": "a " * (n // 3)}, {"from": "gpt", "value": "a " * (n - n // 3)}]
+            print(json.dumps({"conversations": turns}), file=file)
+
+
+def write_photos(path: Path, count: int) -> None:
+    for number in range(count):
+        blobs = np.random.default_rng(number).integers(256, size=(6, 9, 3), dtype=np.uint8)
+        Image.fromarray(blobs).resize((451, 300)).save(path.with_name(f"{number}.jpg"))
+    turns = [{"from": "human", "value": "<image>" + "a " * 10}, {"from": "gpt", "value": "a " * 14}]
+    path.write_text(json.dumps([{"image": f"{number}.jpg", "conversations": turns} for number in range(count)]))
+
+
+def flags(options: argparse.Namespace) -> list[str]:
+    folder = options.folder
+    argv = ["--model", folder, "--data", folder / "chats.json", "--cache-dir", folder, "--out-dir", folder / "out"]
+    return [*map(str, argv + (["--batch-size", CHATS] if options.text else ["--batch-size", 1, "--lora-rank", RANK]))]
 
 
 def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
-    import train_vlm
+    harness.run_trainer(train_vlm, flags(options), options, steps, options.count)
 
-    folder = options.folder
-    argv = ["--model", MODEL, "--data", folder / "chats.json", "--cache-dir", folder, "--out-dir", folder / "out"]
-    argv += ["--lora-rank", RANK, "--batch-size", 1, "--dtype", options.dtype, "--val-fraction", 0]
-    harness.run_trainer(train_vlm, argv, steps, 2 * options.steps + 1)
+
+def padded_batches(options: argparse.Namespace) -> list[dict]:
+    args = train_vlm.parse_args(flags(options))
+    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
+    samples, batches = train_vlm.read_samples(args.data, "--data", train_vlm.Chat(source, args), args), []
+    for numbers in dist.shuffled(np.arange(len(samples)), len(samples), args.seed).reshape(-1, args.batch_size):
+        rows = [samples[number] for number in numbers]
+        tokens, trained = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(getattr(row, name)) for row in rows], batch_first=True)
+            for name in ("tokens", "trained")
+        )
+        # Padding on the right needs no mask under causal attention, which lets the peer use SDPA's fastest path.
+        batch = {"input_ids": tokens.long(), "labels": tokens.long().where(trained, -100)}
+        if not options.text:
+            batch["pixel_values"] = train_vlm.load_tiles(rows[0].media[0])[None] / 127.5 - 1
+        batches.append({name: x.to(harness.DEVICE) for name, x in batch.items()})
+    return batches
 
 
 def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText
 
-    dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
-    base = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa")
-    lora = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=r".*text_model.*\.[qkvo]_proj")
-    model, processor = get_peft_model(base, lora).to(harness.DEVICE).train(), AutoProcessor.from_pretrained(MODEL)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, batches = torch.optim.AdamW(trained, 2e-4, fused=True), []
-    for photo in sorted(options.folder.glob("*.jpg")):  # prepared beforehand, as if by perfect loader workers
-        text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant: {ANSWER}<end_of_utterance>\n"
-        batch = processor(text=text, images=[Image.open(photo)], return_tensors="pt").to(harness.DEVICE)
-        batch["labels"] = batch.input_ids.clone()
-        batch["labels"][:, : -len(processor.tokenizer.encode(f" {ANSWER}")) - 2] = batch["labels"][:, -1] = -100
-        batches.append(batch)
-    for step in steps(2 * options.steps + 1):
+    dtype = torch.float32 if options.text else dist.DTYPES[options.dtype]  # weights that train stay fp32, as ours do
+    model = AutoModelForImageTextToText.from_pretrained(options.folder, dtype=dtype, attn_implementation="sdpa")
+    harness.compile_blocks([*model.model.text_model.layers, *model.model.vision_model.encoder.layers], options)
+    if not options.text:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=RANK, target_modules=r".*text_model.*\.[qkvo]_proj"))
+    trained = [parameter for parameter in model.to(harness.DEVICE).train().parameters() if parameter.requires_grad]
+    optimizer, batches = torch.optim.AdamW(trained, 2e-5, fused=True), padded_batches(options)
+    for number, _ in enumerate(steps(options.count)):
         with harness.autocast(options):
-            loss = model(**batches[step % len(batches)], use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+            loss = model(**batches[number % len(batches)], use_cache=False).loss
+        harness.peer_step(loss, optimizer)
+
+
+def run(options: argparse.Namespace, text: bool = False) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        options.folder, options.text, epoch = Path(name), text, options.steps + 1
+        options.count = epoch if text else 2 * epoch - 1
+        write_model(options.folder, options.small)
+        (write_chats if text else write_photos)(options.folder / "chats.json", epoch * (CHATS if text else 1))
+        results = harness.race(ours, peer, "transformers" if text else "transformers peft", options, options.count)
+    harness.report(f"SmolVLM2-256M, {'text chats' if text else 'LoRA, first epoch'}", results, slice(1, epoch), options)
+    if not text:
+        harness.report("SmolVLM2-256M, LoRA, later epochs", results, slice(epoch, None), options)
 
 
 if __name__ == "__main__":
-    options = harness.parser(__doc__, steps=2).parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        options.folder, photos = Path(name), options.steps + 1
-        for number in range(photos):
-            blobs = np.random.default_rng(number).integers(256, size=(6, 9, 3), dtype=np.uint8)
-            Image.fromarray(blobs).resize((451, 300)).save(options.folder / f"{number}.jpg")
-        turns = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": ANSWER}]
-        rows = [{"image": f"{number}.jpg", "conversations": turns} for number in range(photos)]
-        (options.folder / "chats.json").write_text(json.dumps(rows))
-        results = harness.race({"ours": ours, "transformers + peft": peer}, options, 2 * photos - 1).values()
-    harness.report("first epoch", *((seconds[1:photos], peak) for seconds, peak in results))
-    harness.report("later epochs", *((seconds[photos:], peak) for seconds, peak in results))
+    parser = harness.parser(__doc__, steps=3)
+    parser.add_argument("--text", action="store_true")
+    parser.set_defaults(compile="none")
+    options = parser.parse_args()
+    run(options, options.text)

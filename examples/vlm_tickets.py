@@ -49,7 +49,7 @@ def draw_ticket(path: Path, shape: str, rng: random.Random) -> None:
 def rows_for(stage: str, gate: str) -> list[dict]:
     """A ticket's data, less its picture."""
     if stage == "grpo":
-        return [{"prompt": "What shape is this?", "answer": GATES[gate]}]
+        return [{"prompt": "What shape is this? Answer in one word.", "answer": GATES[gate]}]
     if stage == "dpo":
         return [{"prompt": QUESTION, "chosen": gate, "rejected": other} for other in GATES if other != gate]
     return [{"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": gate}]}]
