@@ -2770,7 +2770,9 @@ LAYOUTS = {  # (trainer, what is trained, global batch): [(ranks, teams, layout)
     ("vlm", "--stage dpo --data PAIRS --val-data PAIRS", 4): [
         (2, 2, "--shard full"), (4, 1, f"--seq-parallel-size 4 {RING} 2"),
     ],
-    ("vlm", "GRPO --ref-model TUNED", 4): [(2, 2, "--shard none --balance-tiles"), (2, 2, "--shard full --grad-accum 1")],
+    ("vlm", "GRPO --ref-model TUNED", 4): [
+        (2, 2, "--shard none --balance-tiles"), (2, 2, "--shard full --grad-accum 1"),
+    ],
     ("video", "--do-validation --sampling-steps 2", 2): [
         (2, 1, "--seq-parallel-size 2 --recompute"), (4, 1, f"--seq-parallel-size 4 {RING} 2 --shard full"),
     ],
