@@ -14,7 +14,8 @@
 
 Each ruled section can be read alone; for one process, those on long rows, pipelines and planning can be skipped.
 One rule holds throughout: a step depends on the global batch alone. Each rank divides its summed loss by the weight
-of the whole step, and gradients are added, never averaged. To add an optimizer, add a method to `Optimizer`.
+of the whole step, and gradients are added, never averaged. To add an optimizer, add a method to `Optimizer`,
+name it in OPTIMIZERS and its state in `_state_names`, and give it a rate where a trainer chooses the default --lr.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -81,7 +82,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1  # of checkpoints and caches
 LONGEST_LINE, DEEPEST_NESTING, MOST_PIXELS = 1 << 28, 100, 300_000_000  # past these, a file is surely not what it seems
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-Args = argparse.Namespace
 T = TypeVar("T")
 
 
@@ -108,7 +108,7 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             message = "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, --lora-rank 16, "
             message += "--offload-optimizer or --shard full; --plan estimates what fits"
@@ -118,6 +118,12 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         raise SystemExit(2)
 
     return wrapped
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return True
+    return error is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps its stages' errors
 
 
 def is_first_rank() -> bool:
@@ -139,12 +145,12 @@ def is_watched() -> bool:
     return is_first_rank() and sys.stderr.isatty()
 
 
-def progress(items: Iterable | None, what: str, **options: Any) -> tqdm:
+def progress(items: Any, what: str, **options: Any) -> tqdm:
     """A bar with the time left, where a person is watching. A log gets a plain line every half minute instead."""
     if not is_watched():
         line = "{desc}: {n_fmt} of {total_fmt}, {remaining} left"
         options = {"file": PlainLines(), "bar_format": line, "delay": 30, "mininterval": 30, "position": 0} | options
-    return tqdm(items, desc=what, leave=False, **{"dynamic_ncols": is_watched()} | options)
+    return tqdm(items, desc=what, leave=False, dynamic_ncols=is_watched(), **options)
 
 
 class PlainLines(io.StringIO):
@@ -155,6 +161,24 @@ class PlainLines(io.StringIO):
 
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
+
+
+class Args(argparse.Namespace):
+    """The flags. Those that only some trainers declare, or that a stored run may lack, fall back to these values."""
+
+    FALLBACKS: ClassVar = {
+        **dict.fromkeys(["warmup_ratio", "lr_decay_steps", "keep_attention_layers", "save_per_epochs", "stage_layers"]),
+        **dict.fromkeys(["auto_loss_scaling", "compile_cache_dir", "enable_half_partials", "profile_stage"]),
+        **dict.fromkeys(["plan", "profile", "compile_only", "offload_optimizer"], False),
+        **dict.fromkeys(["pipeline_stages", "virtual_stages", "seq_parallel_size", "seq_parallel_ring_size"], 1),
+        "resume_training_from_checkpoint": None, "sync_every": 1, "kernels": True, "attention_kernel": True,
+        "patience": 5,  # steps in a row that are not finite, before the run stops
+    }  # fmt: skip
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.FALLBACKS:
+            raise AttributeError(name)
+        return self.FALLBACKS[name]
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -199,7 +223,9 @@ class Parser(argparse.ArgumentParser):
             self.sections[title] = self.add_argument_group(title)
 
         def flag(name: str, *spellings: str, **options: Any) -> None:
-            self.aliases.update(dict.fromkeys(spellings, name))
+            if name in self.aliases:  # the trainer's own flags come first, and win over shared ones
+                return
+            self.aliases = dict.fromkeys([name, *spellings], name) | self.aliases
             if options.get("type") is boolean:
                 options = {"nargs": "?", "const": True, "default": False, "metavar": "BOOL", **options}
             elif "choices" in options:
@@ -216,8 +242,9 @@ class Parser(argparse.ArgumentParser):
 
     def switch(self, name: str, true: dict | str | None = None, false: dict | str | None = None) -> None:
         """An upstream on/off flag. Each position stands for some of our settings, or is refused for a reason."""
-        self.hidden(name, type=boolean, default=None)
-        self.switches[name] = {True: true, False: false}
+        if name not in self.aliases:
+            self.hidden(name, type=boolean, default=None)
+            self.switches[name] = {True: true, False: false}
 
     def refuse(self, name: str, reason: str) -> None:
         self.refusals[name] = reason
@@ -232,7 +259,7 @@ class Parser(argparse.ArgumentParser):
                     raise UserError(f"{word} is refused: {self.refusals[name]}; leave it out")
                 given.append(name[2:].replace("-", "_"))
             words.append(name + equals + value)
-        args = self.parse_args(words, Args(given=given))
+        args = Args(**vars(self.parse_args(words)), given=given)
         for name, meanings in self.switches.items():
             position = getattr(args, name[2:].replace("-", "_"))
             apply_switch(args, f"{name} {str(position).lower()}", meanings.get(position) or {})
@@ -272,6 +299,7 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
     """Call this after the trainer's own flags. Where a default is None, the trainer or `setup` chooses one.
 
     `team` says how this trainer's ranks can work on the same samples: as a `pipeline`, or by sharing a `sequence`.
+    A trainer that gives it must also answer --plan.
     """
     flag = parser.section("everyday")
     flag("--out-dir", "--output-dir", "--checkpoint-output-dir", type=Path, help="default: a new folder under out/")
@@ -296,7 +324,7 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
     flag("--lr-schedule", "--lr-scheduler-type", choices=["constant", "linear", "cosine", "wsd"], default="wsd",
          help="shape after warm-up")  # fmt: skip
     flag("--warmup-steps", "--lr-warmup-steps", type=count, help="default: 5%% of the run")
-    flag("--warmup-ratio", "--lr-warmup", type=fraction, help="the same as a share of the run")
+    flag("--warmup-ratio", "--lr-warmup", type=fraction, help="the same as a share of the schedule")
     flag("--lr-decay-steps", type=positive, help="the step at which the schedule ends (default: the last)")
     flag("--decay-fraction", type=fraction, default=0.6, help="wsd: the last part of the run, where the rate falls")
     flag("--min-lr-ratio", type=fraction, default=0.0, help="where the schedule ends, as a share of --lr (default: 0)")
@@ -343,12 +371,9 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
     flag = parser.section("ranks")
     flag("--shard", choices=["none", "optimizer", "full"], default="none", help="what the ranks split between them")
     flag("--replication-factor", type=positive, help="copies of the model; with --shard full, each is sharded")
-    add_team_flags(parser, team)
     flag("--timeout", "--nccl-timeout", type=positive, default=1800, help="seconds to wait for another rank")
-    flag("--plan", type=boolean, help="estimate each layout's memory with no weights and no GPU, and stop")
-    flag("--simulated-nnodes", type=positive, default=1, help="machines to plan for")
-    flag("--simulated-nproc-per-node", type=positive, default=1, help="GPUs in each")
-    flag("--gpu-memory", type=number(float, 1e-6), default=80.0, metavar="GB", help="of each of those")
+    if team:
+        add_team_flags(parser, team)
 
     flag = parser.section("logs and checkpoints")
     flag(
@@ -377,15 +402,19 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
     parser.switch("--fp16", true={"dtype": "fp16"})
 
 
-def add_team_flags(parser: Parser, team: str | None) -> None:
+def add_team_flags(parser: Parser, team: str) -> None:
     flag = parser.section("ranks")
+    flag("--plan", type=boolean, help="estimate each layout's memory with no weights and no GPU, and stop")
+    flag("--simulated-nnodes", type=positive, default=1, help="machines to plan for")
+    flag("--simulated-nproc-per-node", type=positive, default=1, help="GPUs in each")
+    flag("--gpu-memory", type=number(float, 1e-6), default=80.0, metavar="GB", help="of each of those")
     if team == "pipeline":
         flag("--pipeline-stages", "--ipus-per-replica", type=positive, help="ranks that share one copy's blocks")
         flag("--stage-layers", "--layers-per-ipu", type=count, nargs="+", help="blocks in each stage (default: even)")
         flag("--virtual-stages", "--virtual-pipeline-model-parallel-size", type=positive, help="stages a rank holds")
         flag("--profile-stage", type=count, help="whose time --profile records (default: 0)")
         parser.refuse("--seq-parallel-size", "this model's rows are short enough for one rank; see --pipeline-stages")
-    elif team == "sequence":
+    else:
         flag("--seq-parallel-size", type=number(int, -1), help="ranks that share each row's tokens")
         flag("--seq-parallel-ring-size", type=number(int, -1), help="how many of them form a ring; the rest swap heads")
         flag("--seq-parallel-ring-type", choices=["zigzag_ring_varlen", "ring_varlen"], default="zigzag_ring_varlen",
@@ -422,7 +451,9 @@ def check_shared_flags(args: Args) -> None:
     if args.compile_only and (args.compile is False or args.eval_only or args.prompt is not None):
         raise UserError("--compile-only compiles a training step; leave out --compile false, --eval-only and --prompt")
     args.compile = args.compile_only or args.compile
-    args.plan |= "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given
+    if getattr(args, "bf16", None) is False and "dtype" not in args.given:  # as transformers' Trainer reads it
+        args.dtype = "fp32"
+    args.plan = args.plan or "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given
     args.training = not args.eval_only and args.prompt is None
     if args.plan and not args.training:
         raise UserError("--plan is for training; leave out --eval-only and --prompt")
@@ -433,7 +464,7 @@ def check_shared_flags(args: Args) -> None:
     training_only += "warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs"
     warn_unused(
         args,
-        (args.training, "when nothing is trained", f"{training_only} sync_every"),
+        (args.training, "when nothing is trained", f"{training_only} sync_every compile"),
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
         (not args.val_data, "with --val-data", "val_fraction"),
         (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
@@ -445,9 +476,9 @@ def check_shared_flags(args: Args) -> None:
         ("lr_mult" in args.given, "without --lr-mult", "lr_scale_modules"),
         ("wandb" in args.report_to, "without --report-to wandb", "tracker_name sub_tracker_name"),
         (args.plan, "without --plan", "gpu_memory"),
-        (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile"),
-        (not args.compile_only, "with --compile-only", "out_dir steps epochs resume"),
-        (args.compile is not False, "with --compile false", "compile_cache_dir"),
+        (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile kernels timeout"),
+        (not args.plan, "with --plan", "deterministic loss_scaling dropout log_every eval_every save_every keep_last"),
+        (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )
 
@@ -484,18 +515,20 @@ class Team:
         arrivals = x.new_empty(sum(received), *x.shape[1:])
         if self.hosts is None:
             return lambda: arrivals
-        transfer: Any = comm.all_to_all_single(arrivals, x.contiguous(), received, sent, self.group, async_op=True)
+        transfer: Any = comm.all_to_all_single(
+            arrivals, x.contiguous(), [*received], [*sent], self.group, async_op=True
+        )
         return lambda: (transfer.wait(), arrivals)[1]
 
     def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send and wait. Gradients go back the way that the rows came."""
         return x if self.size == 1 else _Exchange.apply(x, self, sent, received)
 
-    def concat(self, x: Tensor) -> Tensor:
-        """Every member's rows, in order, on every member."""
+    def concat(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        """Every member's rows, in order, on every member. Their `sizes`, if known, save asking."""
         if self.size == 1:
             return x
-        return self.exchange(torch.cat([x] * self.size), [len(x)] * self.size, self.gather(len(x)))
+        return self.exchange(torch.cat([x] * self.size), [len(x)] * self.size, sizes or self.gather(len(x)))
 
     def spread(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """function(x), where it treats each row on its own, with all members' rows evened out for the work."""
@@ -570,10 +603,7 @@ class Mesh:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            comm.all_gather_object(values, value, group=self.hosts)
-        return values
+        return Team(range(self.size), self.rank, hosts=self.hosts).gather(value)
 
     def first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone. Every rank gets its result, or its error."""
@@ -592,12 +622,14 @@ class Mesh:
             comm.all_reduce(partial, group=self.shards.get_group("shard"))
         return partial
 
+    def move(self, x: Tensor) -> Tensor:
+        """To the device, without making the host wait."""
+        pin = self.device.type == "cuda" and self.pin_memory and x.is_cpu
+        return (x.pin_memory() if pin else x).to(self.device, non_blocking=True)
+
     def put(self, batch: Any) -> Any:
-        """Move a named tuple's tensors to the device, without making the host wait."""
-        tensors = {name: x for name, x in batch._asdict().items() if isinstance(x, Tensor)}
-        if self.device.type == "cuda" and self.pin_memory:
-            tensors = {name: x.pin_memory() if x.is_cpu else x for name, x in tensors.items()}
-        return batch._replace(**{name: x.to(self.device, non_blocking=True) for name, x in tensors.items()})
+        """Move a named tuple's tensors."""
+        return batch._replace(**{name: self.move(x) for name, x in batch._asdict().items() if isinstance(x, Tensor)})
 
 
 def setup(args: Args) -> Mesh:
@@ -624,8 +656,9 @@ def setup(args: Args) -> Mesh:
     if args.shard == "full":
         grid = copies, mesh.size // copies
         mesh.shards = init_device_mesh(mesh.device.type, grid, mesh_dim_names=("copy", "shard"))
+        set_timeout = getattr(comm, "set_timeout", None) or comm.distributed_c10d._set_pg_timeout  # its older name
         for name in "copy", "shard":  # they were made with torch's own timeout
-            comm.distributed_c10d._set_pg_timeout(timeout, mesh.shards.get_group(name))
+            set_timeout(timeout, mesh.shards.get_group(name))
     return mesh
 
 
@@ -637,7 +670,7 @@ def choose_device(args: Args, mesh: Mesh) -> None:
         torch.cuda.set_device(mesh.device)
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels disable_flash_attn2"
+        gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels attention_kernel"
         unused(args, "without a GPU", *gpu_only.split())
         keep_freed_memory()
         has_bf16 = torch.cpu._is_avx512_bf16_supported()
@@ -652,6 +685,8 @@ def set_switches(args: Args, mesh: Mesh) -> None:
     if args.enable_half_partials is not None:
         matmul.allow_fp16_reduced_precision_reduction = args.enable_half_partials
         matmul.allow_bf16_reduced_precision_reduction = args.enable_half_partials
+    if mesh.dtype == torch.float32 and mesh.device.type == "cuda":
+        unused(args, "in fp32", "enable_half_partials")
     if mesh.dtype != torch.float16:
         unused(args, "without --dtype fp16", "loss_scaling", "auto_loss_scaling")
     if args.deterministic:
@@ -660,19 +695,22 @@ def set_switches(args: Args, mesh: Mesh) -> None:
         torch.use_deterministic_algorithms(True)
     if args.compile_cache_dir:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(args.compile_cache_dir.resolve())
-    kernels.switched_off = {"attention"} if getattr(args, "disable_flash_attn2", None) else set()
+    kernels.switched_off = set() if args.attention_kernel else {"attention"}
     kernels.switched_off |= set() if args.kernels else {"attention", "cross_entropy", "gram"}
 
 
+def ring_size(args: Args) -> int:
+    return max(1, args.seq_parallel_ring_size or 1)  # upstream writes -1 for none
+
+
 def sequence_size(args: Args) -> int:
-    """Ranks that share a row. Upstream writes -1 for none, and a ring on its own is the whole team."""
-    size, ring = (max(1, getattr(args, name, None) or 1) for name in ("seq_parallel_size", "seq_parallel_ring_size"))
-    return size if size > 1 else ring
+    """Ranks that share a row. A ring on its own is the whole team."""
+    return args.seq_parallel_size if (args.seq_parallel_size or 1) > 1 else ring_size(args)
 
 
 def check_layout(args: Args, ranks: int) -> tuple[int, int, int]:
     """The size of a team, the size of its ring, and the number of copies of the model."""
-    stages, ring = getattr(args, "pipeline_stages", None) or 1, max(1, getattr(args, "seq_parallel_ring_size", 1) or 1)
+    stages, ring = args.pipeline_stages, ring_size(args)
     team, flag = (stages, "--pipeline-stages") if stages > 1 else (sequence_size(args), "--seq-parallel-size")
     if ranks % team:
         raise UserError(f"{flag} {team} must divide the {ranks} ranks; start it with torchrun --nproc-per-node {team}")
@@ -683,6 +721,8 @@ def check_layout(args: Args, ranks: int) -> tuple[int, int, int]:
     if stages > 1 and args.shard == "full":
         reason = "it would gather every block again for each of the many micro-batches that keep a pipeline full"
         raise UserError(f"--shard full does not go with --pipeline-stages: {reason}; use --shard optimizer")
+    if stages == ranks > 1:
+        unused(args, "on one pipeline, whose stages have their own state already", "shard")
     copies = args.replication_factor or (1 if args.shard == "full" else ranks // stages)
     if ranks % copies or (args.shard != "full" and copies != ranks // stages):
         raise UserError(f"--replication-factor must be {ranks // stages} here or, with --shard full, divide the ranks")
@@ -710,8 +750,9 @@ def name_this_attempt(store: Any, mesh: Mesh, timeout: timedelta) -> str:
     while store.add(f"told/{mine}", 0) < mesh.size - 1:  # at first, some of those who asked may be the dead
         if time.monotonic() > deadline:
             raise UserError(f"not all {mesh.size} ranks arrived within --timeout {timeout.total_seconds():.0f}")
-        for rank in range(1, mesh.size):
-            store.set(f"answer/{store.get(f'asker/{rank}').decode()}", mine)
+        for key in (f"asker/{rank}" for rank in range(1, mesh.size)):
+            if store.check([key]):
+                store.set(f"answer/{store.get(key).decode()}", mine)
         time.sleep(0.01)
     return mine
 
@@ -1421,6 +1462,10 @@ def prepare(
         if not parameter.requires_grad and parameter.dtype == torch.float32 and parameter.ndim > 1:
             parameter.data = parameter.data.to(mesh.dtype)  # autocast would only round it again at every use
     chosen, compiled = blocks_to_recompute(args, len(blocks)), should_compile(args, mesh, flops)
+    if not compiled:
+        unused(args, "as nothing is compiled", "compile_cache_dir")
+    elif mesh.device.type == "cpu":  # just under 1, it redoes norms and activations in backward, but no matmul
+        _cleanup.enter_context(importlib.import_module("torch._functorch.config").patch(activation_memory_budget=0.99))
     for index, block in enumerate(blocks):
         if index in chosen:
             block.forward = recomputed(block.forward, keep_attention=chosen[index])
@@ -1529,7 +1574,7 @@ class Split:
         return [[torch.searchsorted(keys, bound, out_int32=True) for bound in bounds] for keys in held]
 
     def put(self, places: Any) -> Tensor:
-        return torch.as_tensor(places).to(self.mesh.device, non_blocking=True)
+        return self.mesh.move(torch.as_tensor(places))
 
     def take(self, x: Tensor, start: int = 0) -> Tensor:
         """My tokens of x (B, tokens, ...), which is the stretch of the row from `start` on."""
@@ -1538,7 +1583,7 @@ class Split:
     def gather(self, x: Tensor) -> Tensor:
         """The whole row (B, tokens, ...) from everyone's share."""
         order = self.put(np.concatenate(self.places).argsort())
-        return self.mesh.team.concat(x.transpose(0, 1))[order].transpose(0, 1)
+        return self.mesh.team.concat(x.transpose(0, 1), [len(part) for part in self.places])[order].transpose(0, 1)
 
     def among(self, places: np.ndarray) -> Split:
         """Who has which of just these tokens, which are numbered anew from 0."""
@@ -1636,35 +1681,38 @@ def check_pipeline_flags(args: Args) -> None:
 
 def plan_stages(args: Args, blocks: int) -> list[Stage]:
     """By default as even as can be, with the fewest blocks last, where the head is."""
-    count = args.pipeline_stages * args.virtual_stages
-    sizes = args.stage_layers or [len(part) for part in np.array_split(range(blocks), count)]
-    sizes = sizes * count if len(sizes) == 1 else sizes
+    n = args.pipeline_stages * args.virtual_stages
+    sizes = args.stage_layers or [len(part) for part in np.array_split(range(blocks), n)]
+    sizes = sizes * n if len(sizes) == 1 else sizes
     if sum(sizes) != blocks:
         raise UserError(f"--stage-layers (--layers-per-ipu) adds up to {sum(sizes)} blocks; the model has {blocks}")
     starts = [0, *itertools.accumulate(sizes)]
-    return [Stage(range(starts[j], starts[j + 1]), j == 0, j == count - 1) for j in range(count)]
+    return [Stage(range(starts[j], starts[j + 1]), j == 0, j == n - 1) for j in range(n)]
 
 
 def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
     """Note who holds each parameter. A tied weight is among both of the model's `ends`, so two stages hold it."""
-    members: dict[Tensor, set[int]] = {}
-    for number, stage in enumerate(plan_stages(args, len(model.blocks))):
+    stages, members = plan_stages(args, len(model.blocks)), dict[Tensor, set[int]]()
+    if len(stages) == 1:
+        return
+    for j, stage in enumerate(stages):
         layers = [*model.ends[0] * stage.first, *(model.blocks[i] for i in stage.blocks), *model.ends[1] * stage.last]
         for parameter in nn.ModuleList(layers).parameters():
-            members.setdefault(parameter, set()).add(number % mesh.team.size)
+            members.setdefault(parameter, set()).add(j % mesh.team.size)
 
     @functools.cache
     def team_of(*places: int) -> Team:
         ranks = [rank for rank in range(mesh.size) if rank % mesh.team.size in places]
         return new_team(ranks, mesh, timedelta(seconds=args.timeout))
 
-    if mesh.team.size > 1:
-        mesh.homes = {name: team_of(*sorted(members[parameter])) for name, parameter in model.named_parameters()}
+    mesh.homes = {name: team_of(*sorted(members[parameter])) for name, parameter in model.named_parameters()}
 
 
 def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[int], mesh: Mesh) -> Tensor | None:
     """Forward only: `run(stage=, x=)` for each stage in turn, where x has this shape. The last rank gets the result."""
     team = mesh.team
+    if team.size == 1:
+        return run()
     x: Any = None
     for stage in stages[team.me :: team.size]:
         if not stage.first:
@@ -1682,16 +1730,14 @@ class Pipeline:
         """`shape` is that of x between any two stages, for every micro-batch."""
         from torch.distributed import pipelining
 
-        self.model, self.mesh, ranks, mine = model, mesh, mesh.team.size, []
+        self.model, self.mesh, ranks, mine = model, mesh, mesh.team.size, list[Any]()
         stages = plan_stages(args, len(model.blocks))
-        x, scalar = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, [1]))
-        for number in range(mesh.team.me, len(stages), ranks):
-            module, stage = nn.Module(), stages[number]
+        x, loss = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, [1]))
+        for j in range(mesh.team.me, len(stages), ranks):
+            module, stage = nn.Module(), stages[j]
             module.forward = functools.partial(self._forward, stage)
-            examples = scalar.detach() if stage.first else x, scalar if stage.last else x
-            mine.append(
-                pipelining.PipelineStage(module, number, len(stages), mesh.device, *examples, group=mesh.team.group)
-            )
+            examples = loss.detach() if stage.first else x, loss if stage.last else x  # what goes in and comes out
+            mine.append(pipelining.PipelineStage(module, j, len(stages), mesh.device, *examples, group=mesh.team.group))
         options: dict[str, Any] = {"loss_fn": lambda loss, scale: (loss * scale).sum(), "scale_grads": False}
         if len(mine) == 1 and args.grad_accum >= ranks:  # one forward, one backward: few micro-batches are in flight
             self.schedule: Any = pipelining.Schedule1F1B(mine[0], args.grad_accum, **options)
@@ -1712,8 +1758,10 @@ class Pipeline:
     def run(self, batches: Sequence[Any], total: float, loss_scale: Tensor) -> Tensor:
         """Add the gradient of the batches' summed loss over `total`. Returns that loss on the last stage, else 0."""
         self.batches, self.loss, n = batches, torch.zeros((), device=self.mesh.device), len(batches)
-        start = [torch.zeros(n, device=self.mesh.device)] * (self.mesh.team.me == 0)
-        self.schedule.step(*start, number=torch.arange(n), target=(loss_scale / total).repeat(n))
+        # The schedule cuts each of these in n. It insists on an input for the first stage, which ours does not need,
+        # and its `target` is how the loss's scale reaches `loss_fn`.
+        dummy_input = [torch.zeros(n, device=self.mesh.device)] if self.mesh.team.me == 0 else []
+        self.schedule.step(*dummy_input, number=torch.arange(n), target=(loss_scale / total).repeat(n))
         return self.loss / total
 
 
@@ -1822,7 +1870,9 @@ class Slot:
     lr: float
     decay: float
     owner: int | None = None  # the one rank that keeps its state and updates it; None if each rank does its part
-    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # for this rank's part of the tensor
+    state: dict[str, Tensor] = dataclasses.field(
+        default_factory=dict
+    )  # shaped like it, or like its shard if on the host
 
 
 class Optimizer:
@@ -1839,11 +1889,12 @@ class Optimizer:
         lr = lr or (lambda name: args.lr)
         self.args, self.mesh, self.slots = args, mesh, self._plan(model, blocks, args, lr)
         self.lr = max(map(lr, self.slots))  # the one that is logged
+        self.shards = mesh.shards  # of the group that is being updated, for methods that need whole tensors
         self._choose_owners()
         self.groups: dict[tuple, list[Slot]] = {}  # this rank's work; one call updates a whole group
         for name, slot in self.slots.items():
             if mesh.holds(name) and slot.owner in (None, mesh.rank):
-                slot.state = {key: self._zeros(local(slot.parameter)) for key in self._state_names(slot)}
+                slot.state = {key: self._zeros(slot.parameter) for key in self._state_names(slot)}
                 shape, sharded = slot.parameter.shape if slot.method == "muon" else (), type(slot.parameter) is DTensor
                 self.groups.setdefault((slot.method, slot.lr, slot.decay, shape, sharded), []).append(slot)
         scale = (args.loss_scaling or 2.0**16) if mesh.dtype == torch.float16 else 1.0
@@ -1865,7 +1916,7 @@ class Optimizer:
 
     def _zeros(self, like: Tensor) -> Tensor:
         if self.args.offload_optimizer:
-            return torch.zeros(like.shape, pin_memory=like.is_cuda)
+            return torch.zeros(local(like).shape, pin_memory=like.is_cuda)
         return torch.zeros_like(like)
 
     @staticmethod
@@ -1899,7 +1950,7 @@ class Optimizer:
         """Update the weights at this share of their peak rates, and drop the gradients."""
         ok = grad_norm.isfinite().float()
         for (method, lr, decay, shape, sharded), slots in self.groups.items():
-            self.shards = self.mesh.shards if sharded else None  # for methods that need whole tensors
+            self.shards = self.mesh.shards if sharded else None
             sizes = [slot.parameter.numel() for slot in slots]
             # State that lives on the host visits the device a part at a time.
             for part in kernels.pack(sizes, 2**26, 1 << 10) if self.args.offload_optimizer else [range(len(slots))]:
@@ -1917,7 +1968,7 @@ class Optimizer:
 
     def _update(self, slots: list[Slot], method: str, *settings: Any) -> None:
         weights, grads = [local(slot.parameter) for slot in slots], [grad(slot.parameter) for slot in slots]
-        kept = [[slot.state[name] for slot in slots] for name in self._state_names(slots[0])]
+        kept = [[local(slot.state[name]) for slot in slots] for name in self._state_names(slots[0])]
         away = self.args.offload_optimizer
         states = [[x.to(self.mesh.device, non_blocking=True, copy=away) for x in kind] for kind in kept]
         for g in grads if method != "adamw" else []:
@@ -2002,7 +2053,9 @@ class Optimizer:
             slot, (parameter, _, key) = slots[name], name.rpartition(".")
             value = torch.empty_like(slot.parameter, device=self.mesh.device, requires_grad=False)
             if slot.state:
-                local(value).copy_(slot.state[key].to(self.mesh.device))  # in the device's turn, after its last write
+                local(value).copy_(
+                    local(slot.state[key]).to(self.mesh.device)
+                )  # in the device's turn, after its last write
             if slot.owner is None:
                 return self.mesh.whole(parameter, value)
             comm.broadcast(value, slot.owner)
@@ -2021,7 +2074,7 @@ class Optimizer:
             self.loss_scale.copy_(scale)
         for name, slot in self.slots.items():
             for key, state in slot.state.items():
-                state.copy_(my_rows(stored[f"{name}.{key}"](), slot.parameter))
+                local(state).copy_(my_rows(stored[f"{name}.{key}"](), slot.parameter))
 
 
 # ---- Data order ------------------------------------------------------------------------------------------------------
@@ -2126,24 +2179,33 @@ def checksum(path: Path) -> int:
     return value
 
 
+class Damaged(UserError):
+    """A checkpoint that is not as it was written."""
+
+
+def checked_state(path: Path) -> dict:
+    try:
+        state = read_json(path / "trainer_state.json")
+        is_newer = state["format_version"] > FORMAT_VERSION
+        for name, value in {}.items() if is_newer else state["checksums"].items():
+            if checksum(path / name) != value:
+                raise UserError(f"{name} has changed")
+    except (UserError, FileNotFoundError, KeyError, TypeError) as error:
+        raise Damaged(f"{path} is damaged ({error})") from error
+    if is_newer:
+        raise UserError(f"{path} was written by a newer plaintrain; upgrade to resume it")
+    return state
+
+
 def newest_whole_checkpoint(folder: Path) -> tuple[Path | None, dict]:
     """Its path and state. Damaged ones on the way are set aside under another name, never deleted."""
     for path in checkpoints(folder):
         try:
-            state = read_json(path / "trainer_state.json")
-            if state["format_version"] > FORMAT_VERSION:
-                break
-            damaged = [name for name, value in state["checksums"].items() if checksum(path / name) != value]
-            if not damaged:
-                return path, state
-            reason = f"{damaged[0]} has changed"
-        except (UserError, FileNotFoundError, KeyError, TypeError) as error:
-            reason = str(error)
-        aside = path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))
-        warn(f"{path} is damaged ({reason}). It is now {aside.name}; going on from before it")
-    else:
-        return None, {}
-    raise UserError(f"{path} was written by a newer plaintrain; upgrade to resume it")
+            return path, checked_state(path)
+        except Damaged as damage:
+            aside = path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))
+            warn(f"{damage}. It is now {aside.name}; going on from before it")
+    return None, {}
 
 
 def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
@@ -2222,7 +2284,7 @@ class Metrics:
 
 def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
     """Milliseconds by block and by operator. torch gives a backward node the number of its forward operator."""
-    whole, own = (
+    overall, own = (
         ("device_time_total", "self_device_time_total") if on_gpu else ("cpu_time_total", "self_cpu_time_total")
     )
     times: dict[str, Counter] = {"forward": Counter(), "backward": Counter(), "operator": Counter()}
@@ -2235,13 +2297,13 @@ def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
 
     for event in events:
         if event.name.startswith("block "):
-            times["forward"][event.name] += getattr(event, whole) / 1e3
+            times["forward"][event.name] += getattr(event, overall) / 1e3
             claim(event, event.name)
         else:
             times["operator"][event.name] += getattr(event, own) / 1e3
     for event in events:
         if event.name.startswith("autograd::engine") and event.sequence_nr >= 0 and event.sequence_nr in block_of:
-            times["backward"][block_of[event.sequence_nr]] += getattr(event, whole) / 1e3
+            times["backward"][block_of[event.sequence_nr]] += getattr(event, overall) / 1e3
     lines, total = [f"{'block':<12}{'forward ms':>12}{'backward ms':>13}"], times["operator"].total()
     lines += [f"{name:<12}{ms:>12.2f}{times['backward'][name]:>13.2f}" for name, ms in times["forward"].items()]
     lines += ["", f"{'operator':<60}{'own ms':>12}{'share':>8}"]
@@ -2282,22 +2344,31 @@ class Run:
             raise UserError(f"--out-dir {self.folder} already holds a run; add --resume to go on, or name another")
         self._lock()
         path, state = newest_whole_checkpoint(self.folder)
+        if change := self._change_since(state):
+            advice = f"Use the same flags, or start a new run with --model {path} and another --out-dir"
+            raise UserError(f"--resume: {change}. {advice}")
+        return self.folder, path, state
+
+    def _change_since(self, state: dict) -> str | None:
         for name, now in self.identity.items():
             if (before := state.get("identity", {}).get(name, now)) != now:
-                advice = f"Use the same flags, or start a new run with --model {path} and another --out-dir"
-                raise UserError(f"--resume: {name} was {before} and is now {now}. {advice}")
-        return self.folder, path, state
+                return f"{name} was {before} and is now {now}"
+        return None
 
     def _resume_from_elsewhere(self) -> tuple[Path | None, dict]:
         """Graphcore's trainer resumes from its input folder, which need not be its output folder."""
         if not self.args.resume_training_from_checkpoint or not Path(self.args.model).is_dir():
             return None, {}
-        path = find_folder(self.args.model, "--model")
-        state = read_json(path / "trainer_state.json") if (path / "trainer_state.json").exists() else {}
-        if state.get("identity") == self.identity:
-            return path, state
-        warn(f"{path} is no checkpoint of this model, data, seed and optimizer, so only its weights are taken")
-        return None, {}
+        if not stored_flags(path := find_folder(self.args.model, "--model")):
+            warn(f"{path} holds no optimizer state, so only its weights are taken")
+            return None, {}
+        state = checked_state(path)
+        length = self.args.epochs or (math.inf if self.args.steps else 1)
+        is_over = state["step"] >= (self.args.steps or math.inf) or state["position"] >= length * self.samples
+        if reason := self._change_since(state) or (is_over and "its run is over"):
+            warn(f"only the weights of {path} are taken, as {reason}")
+            return None, {}
+        return path, state
 
     def _lock(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -2330,6 +2401,8 @@ class Run:
             return
         self.optimizer, size = optimizer, sum(p.numel() for p in trained(model).values())
         say(f"plan:   {self.steps:,} steps of {self.global_batch} samples, {size:,} weights trained, in {self.folder}")
+        if self.steps > (self.args.lr_decay_steps or math.inf) and not schedule(self.steps, self.steps, self.args):
+            warn(f"the rate is 0 after --lr-decay-steps {self.args.lr_decay_steps}; see --min-lr-ratio")
         if self.checkpoint:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
             say(f"resuming from {self.checkpoint}")
@@ -2377,7 +2450,7 @@ class Run:
         # Dropout restarts from the step's own seed, so a checkpoint need not hold any random state.
         seed = generator(self.args.seed, self.step, self.mesh.rank).initial_seed()
         (torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        if self.step == self.profiled_step and self.mesh.rank == (getattr(self.args, "profile_stage", 0) or 0):
+        if self.step == self.profiled_step and self.mesh.rank == (self.args.profile_stage or 0):
             self.profiler = torch.profiler.profile(acc_events=True)
             self.profiler.start()
 
@@ -2424,7 +2497,7 @@ class Run:
             self._write_rows()
 
     def _check_finite(self) -> None:
-        if (bad := int(self.optimizer.bad_streak)) >= (1 if getattr(self.args, "debug_e2e", False) else 5):
+        if (bad := int(self.optimizer.bad_streak)) >= self.args.patience:
             advice = "The weights never took them, and earlier checkpoints stand. Try a lower --lr, or --dtype bf16"
             raise UserError(f"the {bad} steps up to step {self.step} had gradients that were not finite. {advice}")
 
@@ -2551,11 +2624,10 @@ def operator_cost(operator: Any, inputs: Any, options: dict, result: Any) -> tup
         (N, C), V, (chunk, dtype, *wanted) = inputs[0].shape, len(inputs[1]), inputs[5:9]
         logits, copies = min(N, chunk or kernels.default_chunk(V, on_gpu=True)), 2 * C * (dtype != torch.float32)
         return 2 * N * C * V * (1 + sum(wanted)), (logits + copies) * V * dtype.itemsize
-    if (
-        "flash_attention" in operator.name()
-    ):  # q and k are (B, H, tokens, D); backward has five matmuls to forward's two
-        q, k, matmuls = (*inputs[1:3], 5) if "backward" in operator.name() else (*inputs[:2], 2)
-        return 2 * matmuls * q.numel() * k.shape[2] / (2 if any(x is True for x in inputs) else 1), 0  # if causal
+    if "flash_attention" in operator.name():  # backward has five matmuls to forward's two
+        is_backward, is_causal = "backward" in operator.name(), any(x is True for x in inputs)
+        q, k = inputs[1:3] if is_backward else inputs[:2]  # (B, H, tokens, D)
+        return (5 if is_backward else 2) * (1 if is_causal else 2) * q.numel() * k.shape[2], 0
     formula = flop_registry.get(getattr(operator, "overloadpacket", None))
     return formula(*inputs, **options, out_val=result) if formula else 0, 0
 
@@ -2589,7 +2661,7 @@ class Rehearsal:
             return sum(x.numel() * (min(x.itemsize, mesh.dtype.itemsize) if in_use else x.itemsize) for x in tensors)
 
         everything, in_blocks = set(model.parameters()), set(nn.ModuleList(model.blocks).parameters())
-        shardable, slots = everything - set(apart.parameters()), Optimizer._plan(model, model.blocks, args, len)
+        shardable, slots = everything - set(apart.parameters()), Optimizer._plan(model, model.blocks, args, lambda _: 0)
         self.parameters, self.trained = sum(x.numel() for x in everything), size(trained(model).values())
         self.shardable, self.apart, self.in_blocks = size(shardable), size(apart.parameters()), size(in_blocks)
         self.state = sum(size([slot.parameter]) * len(Optimizer._state_names(slot)) for slot in slots.values())
@@ -2599,7 +2671,7 @@ class Rehearsal:
         leaving = max(size(x for x in part if x.requires_grad) for part in (rest, block))
         self.gathered = size(rest, in_use=True) + 2 * size(block, in_use=True) + 2 * leaving
 
-    def memory(self, layout: Layout, ranks: int, args: Args) -> tuple[float, float, float]:
+    def memory(self, layout: Layout, ranks: int, between_stages: int, args: Args) -> tuple[float, float, float]:
         """Bytes on the fullest rank at its fullest moment: weights, optimizer state, and all the rest."""
         shards, holders = ranks // layout.copies if layout.shard == "full" else 1, ranks // layout.stages
         share = (1 - self.in_blocks / (self.shardable + self.apart) * (1 - 1 / layout.stages)) / shards
@@ -2610,16 +2682,18 @@ class Rehearsal:
             gradients = np.full_like(gradients, self.trained)
         # A pipeline's first rank has 1/n of the blocks but n micro-batches in flight, so its activations stay the same.
         rest = (activations + share * gradients + (casts if shards == 1 else self.gathered)).max()
+        if layout.stages > 1:  # torch keeps a buffer for each micro-batch's input, and one for its gradient
+            rest += 2 * args.grad_accum * layout.stages * between_stages
         return share * self.shardable + self.apart, min(state, 2**29) if args.offload_optimizer else state, rest
 
 
-def candidate_layouts(args: Args, team: str) -> list[Layout]:
+def candidate_layouts(args: Args, pipelines: bool) -> list[Layout]:
     nodes, ranks = args.simulated_nnodes, args.simulated_nnodes * args.simulated_nproc_per_node
     sharding = [Layout(), *[Layout("optimizer"), Layout("full")] * (ranks > 1)]
     sharding += [Layout("full", nodes)] * (1 < nodes < ranks)  # shards within a machine, copies across machines
     layouts = [x._replace(recompute=flag) for flag in ("", "--keep-attention", "--recompute") for x in sharding]
     for size in (size for size in (2, 4, 8) if args.simulated_nproc_per_node % size == 0):
-        if team == "pipeline":
+        if pipelines:
             layouts += [Layout("optimizer", recompute=flag, stages=size) for flag in ("", "--recompute")]
         else:
             layouts += [x._replace(recompute="--recompute", sequence=size) for x in sharding if x.shard == "full"]
@@ -2629,9 +2703,10 @@ def candidate_layouts(args: Args, team: str) -> list[Layout]:
 def layout_flags(layout: Layout, args: Args) -> str:
     """A team takes the place of several ranks, so more micro-steps keep the global batch the same."""
     team, flags = layout.sequence * layout.stages, [f"--shard {layout.shard}"]
-    flags += [f"--replication-factor {layout.copies}"] * (layout.copies > 1) + [layout.recompute] * bool(
-        layout.recompute
-    )
+    if layout.copies > 1:
+        flags += [f"--replication-factor {layout.copies}"]
+    if layout.recompute:
+        flags += [layout.recompute]
     if team > 1:
         flags += [f"--{'pipeline-stages' if layout.stages > 1 else 'seq-parallel-size'} {team}"]
         flags += [f"--grad-accum {args.grad_accum * team}"]
@@ -2645,22 +2720,28 @@ def waiting(layout: Layout, args: Args) -> float:
     return sharding * 1.05 ** math.log2(layout.sequence) * (1 + (1 - 1 / layout.stages) / args.grad_accum)
 
 
-def plan(build: Callable, step: Callable, team: str, args: Args, mesh: Mesh) -> None:
+def plan(build: Callable, step: Callable, args: Args, mesh: Mesh, between_stages: int = 0) -> None:
     """Print what each layout would need, and the flags of the fastest that fits.
 
     `build(args)` gives the model on the meta device, and the modules that every rank keeps whole, in it or beside it.
     `step(model, those modules, mesh)` gives the loss of one full micro-batch.
+    A model that can form a pipeline gives the bytes that pass `between_stages`; any other shares its rows.
     """
     layout_names = "shard replication_factor recompute keep_attention recompute_layers keep_attention_layers "
     layout_names += "seq_parallel_size seq_parallel_ring_size stage_layers virtual_stages pipeline_stages"
     unused(args, "with --plan, which tries every layout", *layout_names.split())
     ranks, room, rows = args.simulated_nnodes * args.simulated_nproc_per_node, 0.9 * args.gpu_memory * 1e9, []
     rehearse = functools.cache(lambda layout: Rehearsal(build, step, layout, args, mesh))
-    for layout in progress(candidate_layouts(args, team), "rehearsing"):
+    for layout in progress(candidate_layouts(args, bool(between_stages)), "rehearsing"):
         seen = rehearse(Layout(recompute=layout.recompute, sequence=layout.sequence))
         flops = seen.tally.flops * args.grad_accum * layout.sequence
         rows.append(
-            (flops * waiting(layout, args), flops, seen.memory(layout, ranks, args), layout_flags(layout, args))
+            (
+                flops * waiting(layout, args),
+                flops,
+                seen.memory(layout, ranks, between_stages, args),
+                layout_flags(layout, args),
+            )
         )
     dtype = str(mesh.dtype).removeprefix("torch.")
     say(f"Estimates for {ranks} GPUs of {args.gpu_memory:g} GB in {dtype}, from shapes alone. Nothing was measured.")

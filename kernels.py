@@ -141,15 +141,22 @@ def attention(
     backend = allowed(backend, "attention")
 
     # Dense rows stay with PyTorch until a measurement favours our kernel. Packed rows can go there a segment at a
-    # time, but that reads the offsets on the host, which would stall a GPU and break a compiled graph.
+    # time, but that reads the offsets on the host, which stalls a GPU and breaks a compiled graph.
+    must_use_torch = dropout or "attention" in switched_off
     on_host_is_fine = not torch.compiler.is_compiling() and (backend == "torch" or not can_run_triton(q))
-    if backend in ("auto", "torch") and not return_lse and (not packed or on_host_is_fine or dropout):
+    if backend in ("auto", "torch") and not return_lse and (not packed or on_host_is_fine or must_use_torch):
         if cu_seqlens is None:
             return _sdpa(q, k, v, causal, dropout)
-        segments = zip(*(x.split(cu_seqlens.diff().tolist(), dim=1) for x in (q, k, v)), strict=True)
-        return torch.cat([_sdpa(q, k, v, causal, dropout) for q, k, v in segments], dim=1)
+        return _sdpa_by_segment(q, k, v, cu_seqlens, causal, dropout)
     out, lse = ranged_attention(q, k, v, *key_ranges(T, S, causal, cu_seqlens, q.device), backend)
     return (out, lse) if return_lse else out
+
+
+@torch.compiler.disable
+def _sdpa_by_segment(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, causal: bool, dropout: float) -> Tensor:
+    lengths = cu_seqlens.diff().tolist()
+    segments = zip(*(x.split(lengths, dim=1) for x in (q, k, v)), strict=True)
+    return torch.cat([_sdpa(q, k, v, causal, dropout) for q, k, v in segments], dim=1)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
@@ -502,8 +509,10 @@ def _head_loss(
     loss, dx, dhead, losses = _head_loss_outputs(x, head, targets, weights, softcap, chunk, dtype, want_dx, want_dhead)
     V, head, chunk = len(head), head.to(dtype), chunk or default_chunk(len(head), x.is_cuda)
     # Tensor cores want round sizes. Padding this copy keeps the padding out of the checkpoint.
-    if padding := padded_size - V if padded_size else -V % 64 * x.is_cuda:
-        head = F.pad(head, (0, 0, 0, padding))
+    if x.is_cuda and not padded_size:
+        padded_size = 64 * math.ceil(V / 64)
+    if padded_size > V:
+        head = F.pad(head, (0, 0, 0, padded_size - V))
 
     def trial(function: Callable) -> tuple[Tensor, ...]:
         logits = 3 * noise_like(head, 8, len(head))
@@ -649,9 +658,17 @@ def _gram(X: Tensor, add: Tensor | None, alpha: float, beta: float, backend: str
 _gram.register_fake(lambda X, *_: X.new_empty(len(X), X.shape[1], X.shape[1]))
 
 
-def gram_twin(X: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
-    """alpha * X X^T + beta * add, where `add` is symmetric."""
-    return (X @ X.mT).mul_(alpha) if add is None else torch.baddbmm(add, X, X.mT, alpha=alpha, beta=beta)
+def gram_twin(X: Tensor, add: Tensor | None, alpha: float, beta: float, band: int = 192) -> Tensor:
+    """alpha * X X^T + beta * add, where `add` is symmetric. Then so is the result, and half of it is just mirrored."""
+    out = X.new_empty(len(X), X.shape[1], X.shape[1])
+    for start in range(0, X.shape[1], band):
+        rows, left = slice(start, start + band), slice(0, start + band)
+        addend = out if add is None else add  # with a beta of 0 it is not read
+        part = torch.baddbmm(
+            addend[:, rows, left], X[:, rows], X[:, left].mT, alpha=alpha, beta=0 if add is None else beta
+        )
+        out[:, rows, left], out[:, :start, rows] = part, part[:, :, :start].mT
+    return out
 
 
 @jit

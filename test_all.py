@@ -357,6 +357,7 @@ def check_orthogonalize(shape, backend, dtype, tolerance):
         ((200, 135), torch.float16, 2e-2),
         ((40, 170), torch.float32, 1e-4),
         ((170, 40), torch.float16, 2e-2),
+        ((200, 410), torch.float32, 1e-4),
     ],
 )
 def test_kernels_newton_schulz_matches_float64(backend, shape, dtype, tolerance):
@@ -466,6 +467,15 @@ def test_kernels_on_a_gpu_reach_past_2_to_the_31_logits():
 def test_dist_flags_read_underscores_aliases_and_booleans():
     args = train_gpt2.parse_args(words("--grad_accum=3 --learning_rate 0.5 --optimizer AdamW --compile --recompute No"))
     assert (args.grad_accum, args.lr, args.optimizer, args.compile, args.recompute) == (3, 0.5, "adamw", True, False)
+
+
+def test_dist_a_forks_own_flags_win_over_shared_ones():
+    flag = (parser := dist.Parser("")).section("everyday")
+    for name in "--data", "--val-data", "--max-steps", "--warmup-ratio", "--bf16":
+        flag(name, help="the fork's")
+    dist.add_shared_flags(parser)
+    args = parser.parse(words("--max-steps a --warmup-ratio b --bf16 c"))
+    assert (args.max_steps, args.warmup_ratio, args.bf16, args.steps, args.dtype) == ("a", "b", "c", None, "auto")
 
 
 def test_dist_a_flag_that_cannot_apply_says_so(capsys):
@@ -816,6 +826,8 @@ def test_gpt2_every_format_gives_the_same_tokens(tmp_path):
     (tmp_path / "folder" / "sub").mkdir(parents=True)
     for name, document in zip(["a.txt", "b.md", "sub/c", ".hidden", "x.png"], [*documents, "no", "\0"], strict=True):
         (tmp_path / "folder" / name).write_text(document, encoding="utf-8")
+    (tmp_path / "folder" / "stray.pkl").write_bytes(pickle.dumps({}))
+    (tmp_path / "folder" / "events.out").write_bytes(bytes(8) + train_gpt2.masked_crc(bytes(8)))
     (tmp_path / "rows.JSONL").write_text("\n\n".join(json.dumps({"text": document}) for document in documents))
     (tmp_path / "list.jsonl").write_text(json.dumps([{"text": document} for document in documents], indent=1))
     np.array(tokens, "<u2").tofile(tmp_path / "raw.bin")
@@ -1858,6 +1870,8 @@ def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capa
     (llava("q", "a"), "--lora-rank 2 --target-modules qproj", "--lora-target-modules qproj matches no layer"),
     (llava("q", "a"), "--bits 4", "--lora-rank"),
     (llava("q", chosen="a"), "--stage dpo", 'row 1: .*"rejected"'),
+    ({"query": "q", "chosen": "a", "rejected": "b"}, "--stage dpo", "row 1: it needs a prompt"),
+    (llava("q", chosen="a", rejected="b"), "--stage dpo --eval-only", "needs a --ref-model"),
     (llava("q"), "--stage grpo", 'row 1: --reward exact needs an "answer"'),
     (llava("q", "a"), "--stage grpo --reward gone.py:score", "--reward gone.py:score"),
     (llava("q", "a"), "--connector-lr 0 --language-model-lr 0", "every part is frozen"),
@@ -2142,7 +2156,8 @@ def test_vlm_a_group_shares_one_prompt_pass_and_draws_as_transformers_would(tiny
 ])  # fmt: skip
 def test_vlm_built_in_rewards(answer, exact, form):
     reward = train_vlm.load_rewards(SimpleNamespace(reward=["exact", "format"], reward_weights=[0.9, 0.1]))
-    for row in llava("2 + 2?", "four"), {"prompt": "2 + 2?", "reward_model": {"ground_truth": "four"}}:
+    typed = llava("2 + 2?", [{"type": "text", "text": "four"}])
+    for row in llava("2 + 2?", "four"), typed, {"prompt": "2 + 2?", "reward_model": {"ground_truth": "four"}}:
         assert reward(answer, train_vlm.without_answer(row)) == pytest.approx(0.9 * exact + 0.1 * form)
 
 
@@ -3028,7 +3043,8 @@ ALIASES = {  # upstream's words = ours
         --executable-cache-dir a = --compile-cache-dir a; --profile-subgraph-seg = --profile
         --virtual-pipeline-model-parallel-size 2 --ipus-per-replica 2 = --virtual-stages 2 --pipeline-stages 2
         --simulated-nnodes 2 = --plan --simulated-nnodes 2; --remap-logit false = --arch gpt2""",
-    "vlm": """--lora-r 4 = --lora-rank 4; --lora-target-modules q_proj = --lora-rank 8 --lora-target-modules q_proj
+    "vlm": """--lora-target-parameters a = --lora-rank 8 --lora-target-parameters a; --bf16 False = --dtype fp32
+        --lora-r 4 = --lora-rank 4; --lora-target-modules q_proj = --lora-rank 8 --lora-target-modules q_proj
         --use-deter-comp = --deterministic; --jit-compile = --compile; --encoder-dp-balance = --balance-tiles
         --calculate-per-sample-loss = --loss-reduction sample; --calculate-square-loss = --loss-reduction square
         --loss_reduction sample --calculate-token-loss = --loss-reduction token; --loss_reduction none = --stage sft

@@ -885,13 +885,13 @@ class Denoiser(nn.Module):
             text, video, rope = row.take(text), frames.take(video), rope if rope is None else row.take(rope)
             if control:
                 side, side_rope = frames.take(side), frames.take(side_rope)
-        attend, side_attend = (split.attend if split else kernels.attention for split in (row, frames))
+        attend, side_attend = ([split.attend] if split else [] for split in (row, frames))
         for i, block in enumerate(self.transformer.transformer_blocks):
             if control and i < len(control.up_projectors):
                 side = side + control.down_projectors[i](video, side_time)
-                side = control.transformer.transformer_blocks[i](side, side_time, side_rope, side_attend)
+                side = control.transformer.transformer_blocks[i](side, side_time, side_rope, *side_attend)
                 video = video + control.up_projectors[i](side, side_time)
-            text, video = block(text, video, time, rope, attend)
+            text, video = block(text, video, time, rope, *attend)
         return self.transformer.unembed(video, time, latent.shape, frames).float()
 
 
@@ -1290,6 +1290,7 @@ class Diffusion:
     def __init__(self, pipe: Pipeline, args: dist.Args, mesh: dist.Mesh) -> None:
         self.pipe, self.args, self.mesh, self.a = pipe, args, mesh, signal_shares(pipe)
         self.encode = load_vae("encoder", pipe, args, mesh) if pipe.config.takes_image else None
+        self.sharing = {"mesh": mesh} if mesh.team.size > 1 else {}  # for the model, under --seq-parallel-size
 
     def condition(self, pixels: Tensor, like: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
         """Channels to go beside a latent of this shape: the picture's latent in slot 0, and zeros after it."""
@@ -1311,7 +1312,7 @@ class Diffusion:
         pixels = batch.images / 127.5 - 1 + blur * noise(batch.images.shape, generators, device)
         x = torch.cat([signal * clean + rest * eps, self.condition(pixels, clean.shape, generators)], dim=2)
         camera = Camera(batch.poses, batch.intrinsics, generators)
-        v = model(x, batch.texts, t.to(device, non_blocking=True), camera, mesh=self.mesh)
+        v = model(x, batch.texts, t.to(device, non_blocking=True), camera, **self.sharing)
         share = bool(batch.numbers) / self.mesh.team.size  # every member of a team has the whole of v
         return (v - (signal * eps - rest * clean)).square().flatten(1).mean(1) * share
 
@@ -1330,7 +1331,7 @@ class Diffusion:
             latents = torch.cat([x, image], dim=2).expand(len(texts), -1, -1, -1, -1)
             times = torch.full((len(texts),), t, device=device)
             steered = t >= args.camera_condition_start_timestep
-            v = model(latents, texts, times, camera if steered else None, mesh=self.mesh)
+            v = model(latents, texts, times, camera if steered else None, **self.sharing)
             v = v[:1] + args.guidance_scale * (v[-1:] - v[:1])
 
             a, a_next = self.a[t], self.a[t - 1000 // steps] if t >= 1000 // steps else self.a.new_ones(())
@@ -1492,7 +1493,7 @@ def plan(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh)
         return model(pad_front(latent, config), text, torch.zeros(B), camera, mesh).square().mean()
 
     dist.say(f"micro-batch: {B} x {count_tokens(pipe, args)[0]:,} video tokens")
-    dist.plan(build, step, "sequence", args, mesh)
+    dist.plan(build, step, args, mesh)
 
 
 @dist.entrypoint

@@ -125,17 +125,25 @@ def check_flags(args: dist.Args) -> None:
         (args.model in PRESETS, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
         (args.prompt is None, "with --prompt", f"out_dir doc_attention loss_chunk dropout {data_flags}"),
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
-        (args.eval_task != "lambada", "on LAMBADA's passages", f"batch_size doc_attention {data_flags}"),
+        (args.eval_task != "lambada", "on LAMBADA's passages", f"batch_size {data_flags}"),
         (args.dataset != "generated", "with --dataset generated", "data"),
         (not args.val_data, "with --val-data", "val_num"),
         (args.val_num is None, "with --val-num", "val_fraction"),
         (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
-        (not args.plan, "with --plan, which needs no data", f"data val_data doc_attention {data_flags}"),
+        (not args.plan, "with --plan", "doc_attention stride val_num"),
+        (not args.eval_task, "with --eval-task", "data doc_attention"),
+        (
+            args.prompt is None,
+            "with --prompt",
+            "padded_vocab_size embedding_serialization_factor enable_sequence_serialized",
+        ),
     )
 
 
 def choose_defaults(args: dist.Args, config: Config) -> None:
     """What depends on the model, checked against it."""
+    if args.resume_training_from_checkpoint and Path(args.model).is_dir():  # not the default for fine-tuning
+        dist.remember_flags(args, dist.find_folder(args.model, "--model"), "lr")
     dist.fill_defaults(args, seq_len=config.n_positions, lr=default_lr(args, config))
     if args.seq_len > config.n_positions:
         raise dist.UserError(f"--seq-len {args.seq_len} is more than the model's context of {config.n_positions}")
@@ -193,6 +201,7 @@ class LanguageModel(nn.Module):
     blocks: Any
     final_norm: Any
     head: Any
+    first_value: Any
     ends: Any  # the layers before the blocks and those after them, for a pipeline to place
     loss_chunk: int | None = None
     padded_vocab_size: int | None = None
@@ -207,7 +216,8 @@ class LanguageModel(nn.Module):
             tokens, positions = tokens.view(1, -1), positions.view(1, -1)
         dropout = self.config.dropout * self.training
         attend = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens, dropout=dropout)
-        x = self.hidden(tokens, positions, caches or [attend] * len(self.blocks), stage, x)
+        inputs = tokens, positions, caches or [attend] * len(self.blocks)
+        x = self.hidden(*inputs, stage, x) if stage else self.hidden(*inputs)
         if stage and not stage.last:
             return x.view(*batch.tokens.shape, -1)
         if caches:
@@ -429,7 +439,7 @@ def flops_per_token(config: Config, seq_len: int) -> int:
 
 
 TOKEN_FORMATS = {  # by a file's ending
-    ".bin": "bin", ".idx": "mmap", ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
+    ".bin": "bin", ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
     ".pkl": "pickle", ".pickle": "pickle",
 }  # fmt: skip
 
@@ -451,18 +461,21 @@ def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = 
 
 
 def files_in(folder: Path, dataset: str | None = None) -> list[Path]:
-    """What is not hidden, less the pictures, archives and indexes that folders collect."""
+    """What is not hidden, less the pictures, indexes and other strays that folders collect."""
     visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder)}"]
-    files = [path for path in visible if path.is_file() and path.name != "meta.pkl"]
-    kinds = {path: format_of(path) for path in files}
-    if dataset not in (None, "text") or {"mmap", "tfrecord"} & set(kinds.values()):
-        return [path for path in files if kinds[path] != "text"]
-    others = {path for path in files if kinds[path] == "text" and is_binary(path)}
-    if {"text", "bin"} & {kinds[path] for path in set(files) - others}:  # beside other data, a pickle is a stray
-        others |= {path for path in files if kinds[path] == "pickle"}
-    if others:
-        dist.warn(f"skipping {len(others)} files in {folder} that are not text, such as {min(others).name}")
-    return [path for path in files if path not in others]
+    kinds = {path: format_of(path) for path in visible if path.is_file() and path.name != "meta.pkl"}
+    if "tfrecord" in kinds.values():  # Graphcore's writer leaves an index beside each
+        kinds = {path: kind for path, kind in kinds.items() if path.suffix != ".index"}
+    kinds |= {path: "other" for path, kind in kinds.items() if kind == "text" and is_binary(path)}
+    # Text and .bin files come first: beside them, a pickle or a log in TFRecord's framing is a stray.
+    wanted = (
+        {dataset}
+        if dataset in kinds.values()
+        else {"text", "bin", "mmap"} & {*kinds.values()} or {"tfrecord", "pickle"}
+    )
+    if others := [path for path, kind in kinds.items() if kind not in wanted]:
+        dist.warn(f"skipping {len(others)} files in {folder} that are not data of this kind, such as {others[0].name}")
+    return [path for path, kind in kinds.items() if kind in wanted]
 
 
 def sibling(path: Path, ending: str) -> Path:
@@ -472,13 +485,16 @@ def sibling(path: Path, ending: str) -> Path:
 
 def format_of(path: Path, dataset: str | None = None) -> str:
     """As --dataset says; else by the file's ending; else by its first bytes."""
-    kind = dataset if dataset not in (None, "generated") else TOKEN_FORMATS.get(path.suffix.lower())
-    if kind == "bin" and sibling(path, ".idx").exists():
+    if dataset not in (None, "generated"):
+        return str(dataset)
+    if path.suffix.lower() in (".bin", ".idx") and all(sibling(path, end).exists() for end in (".bin", ".idx")):
         return "mmap"
-    if kind:
+    if kind := TOKEN_FORMATS.get(path.suffix.lower()):
         return kind
     with open(path, "rb") as file:
         start = file.read(12)
+    if start.startswith(b"MMIDIDX"):
+        return "mmap"
     if start[8:] == masked_crc(start[:8]):
         return "tfrecord"
     return "pickle" if re.match(rb"\x80[\x02-\x05]", start) else "text"
@@ -490,7 +506,7 @@ def is_tokens(path: Path, dataset: str | None = None) -> bool:
 
 def choose_files(args: dist.Args) -> tuple[list[Path], list[Path], Path | None]:
     """The training files, the held-out files, and nanoGPT's meta.pkl if they have one."""
-    if args.plan or args.dataset == "generated":
+    if args.dataset == "generated":
         return [], find_files(args.val_data, "--val-data"), None
     # A run begun by a version that did not know nanoGPT's folders goes on reading them as bare .bin files.
     earlier = (
@@ -498,6 +514,7 @@ def choose_files(args: dist.Args) -> tuple[list[Path], list[Path], Path | None]:
     )
     args.nanogpt, data, val_data = earlier.get("nanogpt", not earlier), args.data, args.val_data
     if args.nanogpt and len(data or []) == 1 and all(Path(data[0], f"{x}.bin").is_file() for x in ("train", "val")):
+        dist.unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
         data, val_data = [str(Path(data[0], "train.bin"))], val_data or [str(Path(data[0], "val.bin"))]
     files = demo_files() if args.demo else find_files(data, "--data", args.dataset)
     val_files = find_files(val_data, "--val-data", args.dataset)
@@ -813,9 +830,12 @@ def proto_fields(message: bytes) -> dict[int, list]:
     fields, stream = dict[int, list](), iter(message)
     for first in stream:
         number, kind = divmod(varint(first, stream), 8)
-        value: Any = varint(next(stream, 128), stream) if kind in (0, 2) else {1: 8, 5: 4}[kind]  # or the size of it
-        if kind != 0 and len(value := bytes(itertools.islice(stream, size := value))) < size:
-            raise ValueError("the message ends within a field")
+        if kind == 0:
+            value: Any = varint(next(stream, 128), stream)
+        else:
+            size = varint(next(stream, 128), stream) if kind == 2 else {1: 8, 5: 4}[kind]
+            if len(value := bytes(itertools.islice(stream, min(size, len(message))))) < size:
+                raise ValueError("the message ends within a field")
         fields.setdefault(number, []).append(value)
     return fields
 
@@ -1072,7 +1092,8 @@ def plan(config: Config, adapter: dict | None, args: dist.Args, mesh: dist.Mesh)
         tokens = torch.zeros(args.batch_size, args.seq_len, dtype=torch.long)
         return model(Batch(tokens, tokens, tokens.float(), tokens))
 
-    dist.plan(lambda args: (assemble(config, adapter, args), []), step, "pipeline", args, mesh)
+    between_stages = 4 * args.batch_size * args.seq_len * config.n_embd  # x, in fp32
+    dist.plan(lambda args: (assemble(config, adapter, args), []), step, args, mesh, between_stages)
 
 
 @dist.entrypoint

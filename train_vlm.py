@@ -146,9 +146,9 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
 
 
 def add_upstream_flags(parser: dist.Parser) -> None:
-    for name in "peft-enable", "disable-flash-attn2", "apply-diagonal-block-attention", "loss-reduction-all-gather":
+    for name in "peft-enable", "apply-diagonal-block-attention", "loss-reduction-all-gather":
         parser.hidden(f"--{name}", type=dist.boolean, default=None)
-    for name in "--downcast-to-bf16", "--log-tps", "--debug-e2e":
+    for name in "--downcast-to-bf16", "--log-tps":
         parser.hidden(name, type=dist.boolean)
     parser.hidden("--padding-side", choices=["right", "left"])
     parser.hidden("--dpo-loss-type", choices=["sigmoid"])
@@ -156,6 +156,8 @@ def add_upstream_flags(parser: dist.Parser) -> None:
     parser.hidden("--mbs-data-balance-sorting-algo", choices=["post_mbs_balancing_greedy_without_pad"])
     for name, reduction in {"token": "token", "square": "square", "per-sample": "sample"}.items():
         parser.switch(f"--calculate-{name}-loss", true={"loss_reduction": reduction})
+    parser.switch("--disable-flash-attn2", true={"attention_kernel": False})
+    parser.switch("--debug-e2e", true={"log_every": 1, "patience": 1})
     parser.switch("--trust-remote-code", true="only weights and JSON are read, and no model's code is ever run")
     parser.switch("--remove-unused-columns", true="there are no columns")
     parser.refuse("--lora-register-forward-hook", "recompute here is not re-entrant, so adapters need no such hook")
@@ -211,6 +213,7 @@ def check_flags(args: dist.Args) -> None:
         (not is_grpo, "with --stage grpo, where lengths are not known beforehand", "balance_samples"),
         (not is_grpo or args.steps_per_rollout > 1, "without --steps-per-rollout above 1", "clip_range"),
         (is_dpo or (is_grpo and args.kl_weight), "without --stage dpo, or grpo with a --kl-weight", "ref_model"),
+        (args.training or not is_grpo, "when only rewards are measured", "ref_model kl_weight steps_per_rollout"),
         (args.stage == "sft", "as only the last answer is trained", "mask_user_tokens mask_system_tokens"),
         (ranks > 1, "on one rank", "balance_tiles"),
         (ranks * args.grad_accum > 1, "on one rank without --grad-accum", "balance_samples"),
@@ -226,10 +229,11 @@ def follow_upstream(args: dist.Args) -> None:
     """Where an upstream flag stands for more than one setting of ours."""
     if args.peft_enable is False:
         args.lora_rank = 0
-    elif "lora_rank" not in args.given and (args.peft_enable or args.lora_target_modules):
+    elif "lora_rank" not in args.given and (
+        args.peft_enable or args.lora_target_modules or args.lora_target_parameters
+    ):
         args.lora_rank = 64 if args.peft_enable else 8  # SmolVLM's default, and MindSpeed's
     args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer
-    args.log_every = 1 if args.debug_e2e else args.log_every
     args.hetero_parallel |= args.hetero_encoder_mbs_scale > 1  # they then run apart from the decoder's forward pass
 
 
@@ -417,11 +421,12 @@ class SmolVLM(nn.Module):
         return decoder.norm(x)
 
     def forward(
-        self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None, temperature: float | None = None
+        self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None, logprobs_at: float | None = None
     ) -> Tensor:
         """The weighted sum of the losses of this rank's tokens.
 
-        With `caches`, the last token's logits (B, V). With a `temperature`, every trained token's log-probability.
+        With `caches`, the last token's logits (B, V). With `logprobs_at`, a temperature, each trained token's
+        log-probability instead.
         """
         x = self.hidden(batch, caches)
         if caches:
@@ -430,9 +435,9 @@ class SmolVLM(nn.Module):
         x, targets, weights, shares = x.flatten(0, 1)[batch.trained], batch.targets, batch.weights, batch.trained_split
         if shares:
             targets, weights = shares.take(targets[None])[0], shares.take(weights[None])[0]
-        if temperature is None:
+        if logprobs_at is None:
             return kernels.head_loss(x, self.lm_head.weight, targets, weights)
-        logp = kernels.token_logprobs(x / temperature, self.lm_head.weight, targets)
+        logp = kernels.token_logprobs(x / logprobs_at, self.lm_head.weight, targets)
         return shares.gather(logp[None])[0] if shares else logp
 
 
@@ -551,7 +556,8 @@ def sample_flops(config: dict, facts: np.ndarray, args: dist.Args, adapted: bool
 
 
 def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapted: bool) -> float:
-    return float(sample_flops(config, Samples.of(samples).facts, args, adapted).sum())
+    sizes = [(0, len(sample.tokens), sum(media.tiles for media in sample.media), b"") for sample in samples]
+    return float(sample_flops(config, np.array(sizes, FACTS), args, adapted).sum())
 
 
 FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
@@ -761,7 +767,7 @@ class Sight:
             return torch.cat([stages(part) for part in tiles.split(1 if tiles.is_cpu else 32)])
 
     def compute(self, media: Media, tiles: Tensor) -> Tensor:
-        """One picture's or video's features, without other ranks' help."""
+        """One picture's or video's features, for a program that has no batch."""
         return self.features({media: tiles}, dist.Team())
 
     def look_at_all(self, batches: Sequence[Batch]) -> Iterator[Batch]:
@@ -858,7 +864,7 @@ def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
 
 def prompt_turns(row: dict) -> list:
     """The turns of a DPO or GRPO row. Besides a conversation, it may give a "prompt", or Alpaca's "instruction"."""
-    turns = next((row[key] for key in ("conversations", "messages", "prompt") if row.get(key)), None)
+    turns = next((row[key] for key in ("conversations", "messages", "prompt", "question") if row.get(key)), None)
     turns = turns or "\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key)) or []
     return turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
 
@@ -879,6 +885,8 @@ def with_answer(row: dict, key: str) -> dict:
     )
     if not turns or not is_answer(turns[-1]):
         raise dist.UserError(f'its "{key}" should end in a turn of the assistant')
+    if not prompt and is_answer(turns[0]):
+        raise dist.UserError('it needs a prompt: "messages", "conversations", "prompt", "question" or "instruction"')
     return row | {"conversations": prompt + turns if is_answer(turns[0]) else turns}
 
 
@@ -888,7 +896,10 @@ def without_answer(row: dict) -> dict:
     last = turns.pop() if turns and is_answer(turns[-1]) else {}
     found = [row.get(key) for key in ("answer", "ground_truth", "solution")]
     found += [nested.get("ground_truth") if isinstance(nested, dict) else None, last.get("value", last.get("content"))]
-    return row | {"conversations": turns, "answer": next((answer for answer in found if answer is not None), None)}
+    answer = next((answer for answer in found if answer is not None), None)
+    if isinstance(answer, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in answer):
+        answer = "".join(text for part in answer for text in parse_part(part, "assistant"))
+    return row | {"conversations": turns, "answer": answer}
 
 
 def locate(name: Any, folder: Path, args: dist.Args) -> Path:
@@ -1049,9 +1060,13 @@ class Chat:
             return pair[0]._replace(rejected=pair[1])
         if self.args.stage == "grpo":
             row = without_answer(row)
-            if row["answer"] is None and "exact" in self.args.reward:
-                raise dist.UserError('--reward exact needs an "answer" in it, or a last turn of the assistant')
+            if not isinstance(row["answer"], str | int | float) and "exact" in self.args.reward:
+                raise dist.UserError(
+                    '--reward exact needs an "answer" that is text or a number, or a last turn of the assistant'
+                )
             sample = self.read(where, row, folder, folder_rate, ask=True)
+            if len(sample.tokens) + self.args.max_new_tokens > self.args.seq_len:
+                raise dist.UserError(f"with --max-new-tokens, it could grow past --seq-len {self.args.seq_len}")
             return sample._replace(trained=np.zeros_like(sample.trained), row=row)
         return self.read(where, row, folder, folder_rate)
 
@@ -1157,7 +1172,7 @@ def chosen_rows(subsets: list[Subset], skips: dist.Skips) -> Iterator[tuple[str,
 
 def read_samples(path: Path, flag: str, chat: Chat, args: dist.Args, first: int | None = None) -> list[Sample]:
     """Every usable conversation, or the `first` few, as tokens and planned media. Nothing is cached."""
-    skips, found = dist.Skips(args.skip_limit), list[Sample]()
+    skips, found = dist.Skips(1 if first else args.skip_limit), list[Sample]()  # a few rows say little of the share
     for origin in chosen_rows(find_subsets(path, flag, args), skips):
         with skips.sample(origin[0]):
             found.append(chat.read_for_stage(*origin))
@@ -1202,9 +1217,6 @@ class Samples(Sequence):
         """One sample by its number or, by a slice or a list of numbers, a shorter list."""
         chosen = self.facts[index]
         return Samples(chosen, self.read) if chosen.ndim else self.read(int(chosen["place"]))
-
-    def __add__(self, other: Sequence[Sample]) -> list[Sample]:
-        return [*self, *other]
 
 
 class Rows(Sequence):
@@ -1261,7 +1273,8 @@ class SampleFile:
             file.write(b"plaintrain samples\n")
             for origin in chosen_rows(subsets, skips):
                 if (sample := try_reading(origin, chat, skips)) is None:
-                    failed.append([*origin[:2], str(origin[2]), origin[3]])
+                    if "--seq-len" not in skips.reasons[origin[0]]:  # no file can mend that, and there may be many
+                        failed.append([*origin[:2], str(origin[2]), origin[3]])
                     continue
                 record = zlib.compress(
                     json.dumps([origin, media_stamp(sample), to_json(sample)], default=str).encode(), 1
@@ -1298,7 +1311,9 @@ def try_reading(origin: Sequence, chat: Chat, skips: dist.Skips) -> Sample | Non
 def cached_samples(path: Path, flag: str, chat: Chat, args: dist.Args) -> Samples:
     """Every usable conversation. Editing the data or this trainer makes them afresh."""
     subsets, skips = find_subsets(path, flag, args), dist.Skips(args.skip_limit)
-    settings = [getattr(args, name) for name in SHAPING.split()], "exact" in args.reward, vars(chat.vision)
+    settings: tuple = [getattr(args, name) for name in SHAPING.split()], vars(chat.vision)
+    if args.stage == "grpo":
+        settings += "exact" in args.reward, args.max_new_tokens
     name = dist.digest(path, Path.cwd(), settings, dist.content_hash(Path(str(chat.file))))
     key = dist.digest(subsets, [dist.stamp(subset.path) for subset in subsets], dist.content_hash(Path(__file__)))
     file = args.cache_dir / "samples" / f"{name}.bin"
@@ -1315,7 +1330,7 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: dist.Args) -> Sample
     return Samples(stored.facts, stored.read)
 
 
-def load_data(chat: Chat, args: dist.Args) -> tuple[Samples, Samples]:
+def open_data(chat: Chat, args: dist.Args) -> tuple[Samples, Samples]:
     train = cached_samples(args.data, "--data", chat, args) if args.data else Samples.of([])
     if args.val_data:
         val = cached_samples(args.val_data, "--val-data", chat, args)
@@ -1324,6 +1339,12 @@ def load_data(chat: Chat, args: dist.Args) -> tuple[Samples, Samples]:
     tiles, tokens = (train.facts[name].sum() for name in ("tiles", "tokens"))
     dist.say(f"data:   {len(train):,} conversations ({tiles:,} tiles, {tokens:,} tokens), {len(val):,} held out")
     return train, val
+
+
+def load_data(chat: Chat, args: dist.Args) -> tuple[list[Sample], list[Sample]]:
+    """The same as plain lists, for a program that wants to change them."""
+    train, val = open_data(chat, args)
+    return list(train), list(val)
 
 
 def plan_rows(samples: Sequence[Sample], args: dist.Args) -> Rows:
@@ -1435,13 +1456,13 @@ class Loader:
 
 
 def sft_loss(model: SmolVLM, batch: Batch, reference: Reference | None, args: dist.Args) -> dict[str, Tensor]:
-    """Cross-entropy: -(model(batch, temperature=1) * batch.weights).sum(), fused so that it is faster."""
+    """Cross-entropy: -(model(batch, logprobs_at=1) * batch.weights).sum(), fused so that it is faster."""
     return {"loss": model(batch)}
 
 
 def dpo_loss(model: SmolVLM, batch: Batch, reference: Any, args: dist.Args) -> dict[str, Tensor]:
     """Make the chosen answer gain on the rejected one, both measured against the reference (arXiv 2305.18290)."""
-    reference_logp, logp = reference(batch, temperature=1), model(batch, temperature=1)
+    reference_logp, logp = reference(batch, temperature=1), model(batch, logprobs_at=1)
 
     def by_sample(x: Any) -> Tensor:  # (2, pairs): the sums over chosen answers, and over rejected ones
         return x.new_zeros(len(batch.samples)).index_add(0, batch.owners, x).view(len(batch.samples) // 2, 2).T
@@ -1459,7 +1480,7 @@ def dpo_loss(model: SmolVLM, batch: Batch, reference: Any, args: dist.Args) -> d
 def grpo_loss(model: SmolVLM, batch: Any, reference: Reference | None, args: dist.Args) -> dict[str, Tensor]:
     """Favour the answers that scored above the others to the same prompt (arXiv 2402.03300), weighing tokens alike."""
     reference_logp = reference(batch, args.temperature) if reference else None
-    logp = model(batch, temperature=args.temperature)
+    logp = model(batch, logprobs_at=args.temperature)
     rewards = batch.rewards.view(len(batch.rewards) // args.group_size, args.group_size)
     above = rewards - rewards.mean(1, keepdim=True)
     deviation = (above.square().sum(1, keepdim=True) / (args.group_size - 1)).sqrt()
@@ -1468,7 +1489,8 @@ def grpo_loss(model: SmolVLM, batch: Any, reference: Reference | None, args: dis
     ratio = (logp - (logp.detach() if batch.drawn_logp is None else batch.drawn_logp)).exp()
     clipped = ratio.clamp(1 - args.clip_range, 1 + args.clip_range)
     losses = torch.maximum(-advantage * ratio, -advantage * clipped)
-    losses = torch.where(advantage < 0, losses.minimum(-3 * advantage), losses)  # nor may a bad token weigh without end
+    bound = -3 * advantage  # dual clipping (arXiv 1912.09729): a bad token that has grown likely cannot swamp the step
+    losses = torch.where(advantage < 0, losses.minimum(bound), losses)
     parts = {"loss": losses, "clipped": ratio != clipped}
     if reference_logp is not None:
         gap = (reference_logp - logp).clamp(max=20)  # far past the cap below, but exp stays finite
@@ -1480,26 +1502,42 @@ def grpo_loss(model: SmolVLM, batch: Any, reference: Reference | None, args: dis
 LOSSES = {"sft": sft_loss, "dpo": dpo_loss, "grpo": grpo_loss}
 
 
-class Reference:
-    """The model that DPO and GRPO measure against. It comes from --model or --ref-model, never from a checkpoint."""
+def open_reference(source: dist.Source, adapter: dict | None, args: dist.Args) -> dist.Source | None:
+    """Where the reference's weights are: in --model or --ref-model, never in a checkpoint of this run.
 
-    def __init__(
-        self, model: SmolVLM, source: dist.Source, adapter: dict | None, args: dist.Args, mesh: dist.Mesh
-    ) -> None:
-        self.model, self.mesh, self.sight = model, mesh, None
+    None if it needs no copy, because it is the model with its adapters off, or because there is no reference.
+    """
+    if not needs_reference(args):
+        return None
+    if not args.ref_model:
         only_adapters = adapter and not adapter.get("modules_to_save") and adapter.get("bias", "none") == "none"
-        self.is_base = only_adapters and not args.ref_model and not source.adapter  # then it needs no memory of its own
-        if self.is_base:
+        if args.eval_only and not only_adapters:
+            raise dist.UserError("--eval-only --stage dpo needs a --ref-model to measure --model against")
+        return None if only_adapters and (args.eval_only or not source.adapter) else source
+    other = dist.open_model(args.ref_model, "--ref-model", weights=not (args.plan or args.preview))
+    if (
+        len({(V.image_size, V.tile_tokens, L.vocab_size) for V, L in map(read_config, (source.config, other.config))})
+        > 1
+    ):
+        raise dist.UserError(f"--ref-model {args.ref_model} has other tiles or another vocabulary than --model")
+    return other
+
+
+def needs_reference(args: dist.Args) -> bool:
+    if args.stage == "grpo":
+        return bool(args.kl_weight and args.training)
+    return args.stage == "dpo" and (args.training or args.eval_only)
+
+
+class Reference:
+    """The model that DPO and GRPO measure against."""
+
+    def __init__(self, model: SmolVLM, source: dist.Source | None, args: dist.Args, mesh: dist.Mesh) -> None:
+        self.model, self.mesh, self.is_base, self.sight = model, mesh, source is None, None
+        if source is None:
             return
-        if args.ref_model:
-            source = dist.open_model(args.ref_model, "--ref-model")
         frozen = dist.Args(**vars(args) | {"training": False, "given": [], "recompute_layers": None, "compile": False})
         config = stretch_context(source.config, args.seq_len)
-        shapes = [
-            (V.image_size, V.tile_tokens, L.vocab_size) for V, L in (read_config(config), (model.vision, model.text))
-        ]
-        if shapes[0] != shapes[1]:
-            raise dist.UserError(f"--ref-model {args.ref_model} has other tiles or another vocabulary than --model")
         self.model = build_model(config, source.weights, source.adapter, frozen, mesh)
         if args.ref_model:  # its tower may see differently
             self.sight = Sight(self.model, frozen, mesh)
@@ -1514,7 +1552,7 @@ class Reference:
             again = collate(batch.samples, -1)._replace(loaded=self.sight.load_all(batch.samples))
             batch = batch._replace(tiles=self.sight.look(again).tiles)
         with dist.inference(self.model, self.mesh), kernels.adapters_off(self.model if self.is_base else nn.Module()):
-            return self.model(batch._replace(features=None), temperature=temperature)
+            return self.model(batch._replace(features=None), logprobs_at=temperature)
 
 
 # ---- Sampling and rewards --------------------------------------------------------------------------------------------
@@ -1600,12 +1638,12 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
     def group_of(prompt: Sample, loaded: dict) -> list[tuple[Sample, float]]:
         question = sight.look(loader.collate([prompt], [(media, loaded[media]) for media in prompt.media]), alone=True)
         generator = dist.generator(args.seed, step, prompt.where.rpartition(" ")[2])  # the same on any rank
-        group = []
+        scored = []
         for answer in draw_answers(model, question, args.group_size, 0, generator, chat, args, mesh):
             tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
             sample = prompt._replace(tokens=tokens, trained=np.arange(len(tokens)) >= len(prompt.tokens))
-            group.append((sample, reward(chat.tokenizer.decode(answer).strip(), prompt.row) if prompt.row else 0))
-        return group
+            scored.append((sample, reward(chat.tokenizer.decode(answer).strip(), prompt.row) if prompt.row else 0))
+        return scored
 
     def build(prompts: Batch) -> Batch:
         loaded = dict(prompts.loaded)
@@ -1618,7 +1656,7 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
         if args.steps_per_rollout == 1 or step is None:
             return batch
         with dist.inference(model, mesh):
-            return batch._replace(drawn_logp=model(sight.look(batch), temperature=args.temperature))
+            return batch._replace(drawn_logp=model(sight.look(batch), logprobs_at=args.temperature))
 
     return [build(prompts) for prompts in batches]
 
@@ -1688,14 +1726,16 @@ def validate(
 # ---- Training --------------------------------------------------------------------------------------------------------
 
 
-def identity(config: dict, adapter: dict | None, rows: Sequence[list], args: dist.Args) -> dict:
+def identity(
+    config: dict, adapter: dict | None, rows: Sequence[list], args: dist.Args, reference: dist.Source | None = None
+) -> dict:
     """What must be the same when a run is resumed."""
     samples = rows.samples if isinstance(rows, Rows) else Samples.of([sample for row in rows for sample in row])
     checksum = dist.digest([digest.hex() for digest in samples.facts["checksum"].tolist()])
     model = {"the model": dist.digest(config), "the adapter": dist.digest(adapter), "--bits": args.bits}
-    if args.stage != "sft":  # the reference is built from these again
-        model |= {"--model": args.model, "--ref-model": args.ref_model}
-    return model | {"--stage": args.stage, "--data": f"{len(rows)} rows (checksum {checksum[:8]})"}
+    if args.stage != "sft":
+        model |= {"the reference": reference and str(reference.folders[0].resolve())}
+    return {"--stage": args.stage} | model | {"--data": f"{len(rows)} rows (checksum {checksum[:8]})"}
 
 
 def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
@@ -1704,7 +1744,7 @@ def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Arg
     T = args.max_seq_len if args.dynamic_batching else args.seq_len
     tiles, trained = B * T * 3 // 4 // V.tile_tokens, B * T // 4
     if args.data:
-        rows = plan_rows(load_data(Chat(source, args), args)[0], args)
+        rows = plan_rows(open_data(Chat(source, args), args)[0], args)
         longest = [sample for row in rows.totals(rows.samples.facts["tokens"]).argsort()[-B:] for sample in rows[row]]
         facts, trained = Samples.of(longest).facts, sum(int(sample.trained.sum()) for sample in longest)
         T, tiles = math.ceil(facts["tokens"].sum() / B), int(facts["tiles"].sum())
@@ -1713,7 +1753,7 @@ def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Arg
 
     def build(args: dist.Args) -> tuple[SmolVLM, list[nn.Module]]:
         model, apart = assemble(config, adapter, args)
-        if args.stage != "sft" and (args.ref_model or not adapter):
+        if open_reference(source, adapter, args):
             apart = [*apart, assemble(config, None, args)[0].to(mesh.dtype).requires_grad_(False)]
         return model, apart
 
@@ -1729,7 +1769,7 @@ def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Arg
         return model(Batch(row, row, None, slots, places, places, places.float(), tiles=seen, split=split))
 
     dist.say(f"micro-batch: {B * T:,} tokens, with {tiles} tiles")
-    dist.plan(build, step, "sequence", args, mesh)
+    dist.plan(build, step, args, mesh)
 
 
 def merge(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
@@ -1771,18 +1811,16 @@ def main(argv: list[str] | None = None) -> None:
         return dist.say(generate(model, question, chat, Sight(model, args, mesh), args, mesh))
 
     reward = load_rewards(args) if args.stage == "grpo" else None
-    samples, val_samples = load_data(chat, args)
+    reference_source = open_reference(source, adapter, args)
+    samples, val_samples = open_data(chat, args)
     rows = plan_rows(samples, args)
-    run = dist.Run(args, mesh, len(rows), identity(config, adapter, rows, args), __file__)
+    run = dist.Run(args, mesh, len(rows), identity(config, adapter, rows, args, reference_source), __file__)
     costs = rows.totals(sample_flops(config, rows.samples.facts, args, adapted=bool(adapter)))
     work = costs.sum() * (run.end - run.position) / max(1, len(rows))
     model = build_model(config, source.weights | dist.read_weights(run.checkpoint), adapter, args, mesh, work)
     dist.say(f"model:  {args.model}\n{describe(model, args)}")
-    needs_reference = args.stage == "dpo" or (args.stage == "grpo" and args.kl_weight and args.training)
-    sight, reference = (
-        Sight(model, args, mesh),
-        Reference(model, source, adapter, args, mesh) if needs_reference else None,
-    )
+    reference = Reference(model, reference_source, args, mesh) if needs_reference(args) else None
+    sight = Sight(model, args, mesh)
     train = Loader(rows, chat, sight, args, LOSS_POWERS[args.loss_reduction])
     val = Loader(Rows(val_samples, np.arange(len(val_samples) + 1)), chat, sight, args)
     if args.eval_only:

@@ -34,6 +34,10 @@ def offsets_of(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=DEVICE)
 
 
+def heads_first(qkv: tuple[Tensor, ...]) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in qkv]
+
+
 def check(name: str, ours: Callable, exact: Callable, shapes: list[tuple], dtype: torch.dtype, limit: float) -> None:
     """Compare the output, and the gradients if it has any."""
     inputs = [torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True) for shape in shapes]
@@ -53,9 +57,8 @@ def check_kernels(dtype: torch.dtype) -> None:
     targets, weights = torch.arange(300, device=DEVICE), torch.ones(300, device=DEVICE)
 
     def attention(*qkv: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), visible, enable_gqa=True).transpose(
-            1, 2
-        )
+        q, k, v = heads_first(qkv)
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
 
     packed = functools.partial(kernels.attention, causal=True, cu_seqlens=offsets_of(lengths), backend=OURS)
     for D in 64, 128:
@@ -76,21 +79,21 @@ def attention_contestants(lengths: list[int], packed: bool, causal: bool) -> dic
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(DEVICE)
 
     def sdpa(backend: SDPBackend, *qkv: Tensor) -> Tensor:
-        parts = zip(*(x.transpose(1, 2).split(lengths, dim=2) for x in qkv), strict=True)
+        parts = zip(*(x.split(lengths, dim=2) for x in heads_first(qkv)), strict=True)
         with sdpa_kernel(backend):
-            outs = [F.scaled_dot_product_attention(*part, is_causal=causal, enable_gqa=True) for part in parts]
+            outs = [F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True) for q, k, v in parts]
         return torch.cat(outs, dim=2) if packed else outs[0]
 
     def sees(batch: Tensor, head: Tensor, t: Tensor, s: Tensor) -> Tensor:
         return (t >= s) & (segment[t] == segment[s]) if packed else t >= s
 
     mask = create_block_mask(sees, None, None, T, T, device=DEVICE) if causal else None
-    flex = torch.compile(flex_attention, dynamic=False) if DEVICE == "cuda" else flex_attention
+    flex: Callable = torch.compile(flex_attention, dynamic=False) if DEVICE == "cuda" else flex_attention
     return {
         "ours": functools.partial(kernels.attention, causal=causal, cu_seqlens=offsets, backend=OURS),
         "SDPA flash": functools.partial(sdpa, SDPBackend.FLASH_ATTENTION),
         "SDPA cuDNN": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-        "FlexAttention": lambda *qkv: flex(*(x.transpose(1, 2) for x in qkv), block_mask=mask, enable_gqa=True),
+        "FlexAttention": lambda *qkv: flex(*heads_first(qkv), block_mask=mask, enable_gqa=True),
     }
 
 
@@ -132,7 +135,7 @@ def main() -> None:
     if DEVICE != "cuda" and not options.small:
         parser.error("there is no GPU here; add --small to see it run on the CPU")
     check_kernels(dist.DTYPES[options.dtype])
-    parts = [
+    parts: list[Callable] = [
         time_attention,
         muon.run,
         functools.partial(gpt2.run, rows=2 if options.small else 32),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -135,6 +136,7 @@ def race(ours: Callable, peer: Callable, needs: str, options: argparse.Namespace
                 pipe.send("go")
                 steps.append(step := pipe.recv())
                 print(f"step {number}, {name}: {step.seconds:.3f} s, peak {step.peak / 1e9:.2f} GB", file=sys.stderr)
+            options.ceilings = [*getattr(options, "ceilings", []), matmul_speed(options)]
         for pipe in pipes:
             pipe.send("done")
     finally:
@@ -163,7 +165,7 @@ def in_turn(works: Sequence[Callable[[], Any]], rounds: int, repeats: int = 1) -
     return [statistics.median(taken) for taken in times]
 
 
-def run_command(script: str, *argv: Any) -> tuple[float, int]:
+def run_command(script: Any, *argv: Any) -> tuple[float, int]:
     """A trainer's seconds and peak resident bytes, as a user would start it."""
     code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
     code += "; print(open('/proc/self/status').read())"
@@ -172,14 +174,18 @@ def run_command(script: str, *argv: Any) -> tuple[float, int]:
     return time.perf_counter() - start, most_resident(printed)
 
 
+def matmul_speed(options: argparse.Namespace) -> float:
+    """FLOP/s of one large matmul. It is timed between the steps, as a shared machine's speed drifts."""
+    size = 256 if options.small else 4096
+    x = torch.randn(size, size, dtype=dist.DTYPES[options.dtype], device=DEVICE)
+    return 2 * size**3 / in_turn([functools.partial(torch.mm, x, x.T, out=torch.zeros_like(x))], rounds=1)[0]
+
+
 def ceiling(options: argparse.Namespace) -> tuple[float, str]:
-    """FLOP/s: the card's stated peak, or else the speed of one large matmul here and now."""
-    dtype, size = dist.DTYPES[options.dtype], 256 if options.small else 4096
-    if peak := dist.peak_flops(dist.Mesh(device=torch.device(DEVICE), dtype=dtype)):
+    """The card's stated peak, or else the best matmul of this run."""
+    if peak := dist.peak_flops(dist.Mesh(device=torch.device(DEVICE), dtype=dist.DTYPES[options.dtype])):
         return peak, "MFU"
-    x = torch.randn(size, size, dtype=dtype, device=DEVICE)
-    speed = 2 * size**3 / in_turn([lambda: x @ x.T], rounds=5)[0]
-    return speed, f"of the matmul ceiling of {speed / 1e9:,.0f} GFLOP/s"
+    return max(options.ceilings), f"of the matmul ceiling of {max(options.ceilings) / 1e9:,.0f} GFLOP/s"
 
 
 def hardware() -> str:

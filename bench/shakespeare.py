@@ -16,7 +16,8 @@ import harness
 
 SHARED = "--model tiny --tokenizer char --val-fraction 0.1 --eval-every 0 --save-every 0 --max-new-tokens 0"
 RECIPES = {
-    "ours": "--arch modern --optimizer muon --n-layer 2 --seq-len 32 --batch-size 32 --steps 250",
+    "ours": "--arch modern --optimizer muon --n-layer 2 --n-embd 96 --seq-len 48 --batch-size 24 --steps 220 "
+    "--lr 0.02 --muon-momentum 0.8 --weight-decay 0",
     "nanoGPT's": "--seq-len 64 --batch-size 12 --steps 2000 --lr 1e-3 --warmup-steps 100 --lr-schedule cosine "
     "--min-lr-ratio 0.1 --beta2 0.99 --dtype fp32 --compile false",
 }

@@ -101,7 +101,7 @@ def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
     from transformers import AutoModelForImageTextToText
 
     dtype = torch.float32 if options.text else dist.DTYPES[options.dtype]  # weights that train stay fp32, as ours do
-    model = AutoModelForImageTextToText.from_pretrained(options.folder, dtype=dtype, attn_implementation="sdpa")
+    model: Any = AutoModelForImageTextToText.from_pretrained(options.folder, dtype=dtype, attn_implementation="sdpa")
     harness.compile_blocks([*model.model.text_model.layers, *model.model.vision_model.encoder.layers], options)
     if not options.text:
         from peft import LoraConfig, get_peft_model
