@@ -172,6 +172,7 @@ class Args(argparse.Namespace):
         **dict.fromkeys(["plan", "profile", "compile_only", "offload_optimizer"], False),
         **dict.fromkeys(["pipeline_stages", "virtual_stages", "seq_parallel_size", "seq_parallel_ring_size"], 1),
         "resume_training_from_checkpoint": None, "sync_every": 1, "kernels": True, "attention_kernel": True,
+        "keep_large_blocks": True,
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }  # fmt: skip
 
@@ -376,14 +377,7 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
         add_team_flags(parser, team)
 
     flag = parser.section("logs and checkpoints")
-    flag(
-        "--log-every",
-        "--log-steps",
-        "--logging-steps",
-        type=positive,
-        default=10,
-        help="steps between rows of metrics.jsonl",
-    )
+    flag("--log-every", "--log-steps", "--logging-steps", type=positive, default=10, help="steps between metrics rows")
     flag("--eval-every", "--validation-steps", type=count, default=500, help="steps; 0: at the start and end only")
     flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, default=500, help="0: at the end")
     flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
@@ -515,10 +509,14 @@ class Team:
         arrivals = x.new_empty(sum(received), *x.shape[1:])
         if self.hosts is None:
             return lambda: arrivals
-        transfer: Any = comm.all_to_all_single(
-            arrivals, x.contiguous(), [*received], [*sent], self.group, async_op=True
-        )
-        return lambda: (transfer.wait(), arrivals)[1]
+        x, sent, received = x.contiguous(), list(sent), list(received)
+        transfer: Any = comm.all_to_all_single(arrivals, x, received, sent, self.group, async_op=True)
+
+        def wait() -> Tensor:
+            transfer.wait()
+            return arrivals
+
+        return wait
 
     def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send and wait. Gradients go back the way that the rows came."""
@@ -672,7 +670,7 @@ def choose_device(args: Args, mesh: Mesh) -> None:
     else:
         gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels attention_kernel"
         unused(args, "without a GPU", *gpu_only.split())
-        keep_freed_memory()
+        keep_freed_memory(args.keep_large_blocks)
         has_bf16 = torch.cpu._is_avx512_bf16_supported()
     mesh.dtype = DTYPES.get(args.dtype, torch.bfloat16 if has_bf16 else torch.float32)
 
@@ -771,11 +769,15 @@ def my_team(rows: np.ndarray, mesh: Mesh, timeout: timedelta) -> Team:
     return next(team for team in teams if team.me >= 0)
 
 
-def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system when freed, so each step would fault all its pages in again."""
+def keep_freed_memory(large_too: bool = True) -> None:
+    """glibc returns large blocks to the system when freed, so each step would fault all its pages in again.
+
+    Keeping those above 32 MB too is fastest, but the gaps that they leave make the process larger.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD: take blocks up to this size from the heap
+        mallopt(-4, 0 if large_too else 65536)  # M_MMAP_MAX: with 0, larger ones too
         mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
 
 
@@ -1870,9 +1872,7 @@ class Slot:
     lr: float
     decay: float
     owner: int | None = None  # the one rank that keeps its state and updates it; None if each rank does its part
-    state: dict[str, Tensor] = dataclasses.field(
-        default_factory=dict
-    )  # shaped like it, or like its shard if on the host
+    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # on the host, only this rank's shard
 
 
 class Optimizer:
@@ -2284,9 +2284,7 @@ class Metrics:
 
 def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
     """Milliseconds by block and by operator. torch gives a backward node the number of its forward operator."""
-    overall, own = (
-        ("device_time_total", "self_device_time_total") if on_gpu else ("cpu_time_total", "self_cpu_time_total")
-    )
+    overall = "device_time_total" if on_gpu else "cpu_time_total"
     times: dict[str, Counter] = {"forward": Counter(), "backward": Counter(), "operator": Counter()}
     events, block_of = [event for event in events if event.device_type.name == "CPU"], {}
 
@@ -2300,7 +2298,7 @@ def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
             times["forward"][event.name] += getattr(event, overall) / 1e3
             claim(event, event.name)
         else:
-            times["operator"][event.name] += getattr(event, own) / 1e3
+            times["operator"][event.name] += getattr(event, f"self_{overall}") / 1e3
     for event in events:
         if event.name.startswith("autograd::engine") and event.sequence_nr >= 0 and event.sequence_nr in block_of:
             times["backward"][block_of[event.sequence_nr]] += getattr(event, overall) / 1e3
@@ -2735,14 +2733,8 @@ def plan(build: Callable, step: Callable, args: Args, mesh: Mesh, between_stages
     for layout in progress(candidate_layouts(args, bool(between_stages)), "rehearsing"):
         seen = rehearse(Layout(recompute=layout.recompute, sequence=layout.sequence))
         flops = seen.tally.flops * args.grad_accum * layout.sequence
-        rows.append(
-            (
-                flops * waiting(layout, args),
-                flops,
-                seen.memory(layout, ranks, between_stages, args),
-                layout_flags(layout, args),
-            )
-        )
+        memory = seen.memory(layout, ranks, between_stages, args)
+        rows.append((flops * waiting(layout, args), flops, memory, layout_flags(layout, args)))
     dtype = str(mesh.dtype).removeprefix("torch.")
     say(f"Estimates for {ranks} GPUs of {args.gpu_memory:g} GB in {dtype}, from shapes alone. Nothing was measured.")
     say(f"{seen.parameters:,} parameters, {seen.trained // 4:,} trained. For each GPU and step, fastest first:\n")

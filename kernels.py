@@ -661,12 +661,10 @@ _gram.register_fake(lambda X, *_: X.new_empty(len(X), X.shape[1], X.shape[1]))
 def gram_twin(X: Tensor, add: Tensor | None, alpha: float, beta: float, band: int = 192) -> Tensor:
     """alpha * X X^T + beta * add, where `add` is symmetric. Then so is the result, and half of it is just mirrored."""
     out = X.new_empty(len(X), X.shape[1], X.shape[1])
+    addend, beta = (out, 0) if add is None else (add, beta)  # with a beta of 0 it is not read
     for start in range(0, X.shape[1], band):
         rows, left = slice(start, start + band), slice(0, start + band)
-        addend = out if add is None else add  # with a beta of 0 it is not read
-        part = torch.baddbmm(
-            addend[:, rows, left], X[:, rows], X[:, left].mT, alpha=alpha, beta=0 if add is None else beta
-        )
+        part = torch.baddbmm(addend[:, rows, left], X[:, rows], X[:, left].mT, alpha=alpha, beta=beta)
         out[:, rows, left], out[:, :start, rows] = part, part[:, :, :start].mT
     return out
 

@@ -122,6 +122,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     if args.precompute and not args.training:
         parser.error("--precompute, --eval-only and --prompt each do one thing and stop; give one")
     dist.fill_defaults(args, do_validation=bool(args.validation_prompts), batch_size=1, weight_decay=1e-4)
+    args.keep_large_blocks = False  # on a CPU; beside matmuls this wide, fresh pages cost little
     args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer  # as upstream means it
     if args.allow_switch_hw:  # clips of two shapes cannot be stacked; the global batch, and so the result, is the same
         args.batch_size, args.grad_accum = 1, args.batch_size * args.grad_accum
@@ -924,9 +925,8 @@ def open_pipeline(name: str, weights: bool = True) -> Pipeline:
     """A diffusers pipeline, or one of our checkpoints on top of the model that it names."""
     folder = dist.find_folder(name, "--model", ["*.json", *["*.safetensors", "*.model"] * weights])
     if (folder / "plaintrain.json").exists():
-        return add_checkpoint(
-            open_pipeline(str(dist.read_json(folder / "plaintrain.json").get("base")), weights), folder
-        )
+        base = str(dist.read_json(folder / "plaintrain.json").get("base"))
+        return add_checkpoint(open_pipeline(base, weights), folder)
     for part in "transformer", "vae", *["text_encoder"] * weights:
         if not (folder / part / "config.json").exists() or (weights and not any((folder / part).glob("*.safetensors"))):
             raise dist.UserError(

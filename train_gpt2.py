@@ -123,7 +123,11 @@ def check_flags(args: dist.Args) -> None:
     dist.warn_unused(
         args,
         (args.model in PRESETS, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
-        (args.prompt is None, "with --prompt", f"out_dir doc_attention loss_chunk dropout {data_flags}"),
+        (
+            args.prompt is None,
+            "with --prompt",
+            f"out_dir doc_attention loss_chunk padded_vocab_size dropout {data_flags}",
+        ),
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
         (args.eval_task != "lambada", "on LAMBADA's passages", f"batch_size {data_flags}"),
         (args.dataset != "generated", "with --dataset generated", "data"),
@@ -132,11 +136,7 @@ def check_flags(args: dist.Args) -> None:
         (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
         (not args.plan, "with --plan", "doc_attention stride val_num"),
         (not args.eval_task, "with --eval-task", "data doc_attention"),
-        (
-            args.prompt is None,
-            "with --prompt",
-            "padded_vocab_size embedding_serialization_factor enable_sequence_serialized",
-        ),
+        (args.prompt is None, "with --prompt", "embedding_serialization_factor enable_sequence_serialized"),
     )
 
 
@@ -153,11 +153,10 @@ def choose_defaults(args: dist.Args, config: Config) -> None:
         raise dist.UserError(f"--padded-vocab-size must be at least the vocabulary's {config.vocab_size}")
     tokens = args.batch_size * args.seq_len  # Graphcore's two ways to hold fewer logits both come down to a chunk
     if args.enable_sequence_serialized is not None:
-        args.loss_chunk = args.loss_chunk or 128 if args.enable_sequence_serialized else tokens
+        args.loss_chunk = (args.loss_chunk or 128) if args.enable_sequence_serialized else tokens
     if factor := args.embedding_serialization_factor:
-        args.loss_chunk = max(
-            1, min(args.loss_chunk or kernels.default_chunk(config.vocab_size, True), tokens // factor)
-        )
+        chunk = args.loss_chunk or kernels.default_chunk(config.vocab_size, on_gpu=True)
+        args.loss_chunk = max(1, min(chunk, tokens // factor))
 
 
 def default_lr(args: dist.Args, config: Config) -> float:
@@ -468,11 +467,9 @@ def files_in(folder: Path, dataset: str | None = None) -> list[Path]:
         kinds = {path: kind for path, kind in kinds.items() if path.suffix != ".index"}
     kinds |= {path: "other" for path, kind in kinds.items() if kind == "text" and is_binary(path)}
     # Text and .bin files come first: beside them, a pickle or a log in TFRecord's framing is a stray.
-    wanted = (
-        {dataset}
-        if dataset in kinds.values()
-        else {"text", "bin", "mmap"} & {*kinds.values()} or {"tfrecord", "pickle"}
-    )
+    wanted = {"text", "bin", "mmap"} & set(kinds.values()) or {"tfrecord", "pickle"}
+    if dataset in kinds.values():
+        wanted = {str(dataset)}
     if others := [path for path, kind in kinds.items() if kind not in wanted]:
         dist.warn(f"skipping {len(others)} files in {folder} that are not data of this kind, such as {others[0].name}")
     return [path for path, kind in kinds.items() if kind in wanted]
@@ -509,9 +506,8 @@ def choose_files(args: dist.Args) -> tuple[list[Path], list[Path], Path | None]:
     if args.dataset == "generated":
         return [], find_files(args.val_data, "--val-data"), None
     # A run begun by a version that did not know nanoGPT's folders goes on reading them as bare .bin files.
-    earlier = (
-        dist.stored_flags(dist.checkpoints(args.out_dir)[0]) if args.resume and dist.checkpoints(args.out_dir) else {}
-    )
+    resumed = dist.checkpoints(args.out_dir) if args.resume else []
+    earlier = dist.stored_flags(resumed[0]) if resumed else {}
     args.nanogpt, data, val_data = earlier.get("nanogpt", not earlier), args.data, args.val_data
     if args.nanogpt and len(data or []) == 1 and all(Path(data[0], f"{x}.bin").is_file() for x in ("train", "val")):
         dist.unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
@@ -946,9 +942,8 @@ def load_data(
         train, val = dataclasses.replace(train, parts=train.cut(0, split)), dataclasses.replace(train, parts=held_out)
     train.stride, val.stride, val.only_new = args.stride, args.stride if args.eval_only else None, True
     if not len(train if args.training else val):
-        raise dist.UserError(
-            f"too few tokens to {'train' if args.training else 'validate'} on; see --val-fraction and --val-num"
-        )
+        purpose = "train" if args.training else "validate"
+        raise dist.UserError(f"too few tokens to {purpose} on; see --val-fraction and --val-num")
     dist.say(f"data:   {train.size:,} tokens to train on, {val.size:,} held out, in rows of {args.seq_len}")
     return train, val
 

@@ -133,7 +133,8 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
 
     dist.add_shared_flags(parser, team="sequence")
     flag = parser.section("ranks")
-    flag("--balance-samples", "--use-data-balance", type=dist.boolean, default=True, help="deal by cost, not by count")
+    flag("--balance-samples", "--use-data-balance", type=dist.boolean, default=None,
+         help="deal samples by cost, not by count (default: when --packed)")  # fmt: skip
     flag("--balance-tiles", "--encoder-dp-balance", "--use-image-mbs-data-balance", type=dist.boolean,
          help="send tiles to other ranks, so that all towers have the same work")  # fmt: skip
     flag("--hetero-parallel", type=dist.boolean, help="keep tower and connector whole beside a sharded decoder")
@@ -166,7 +167,7 @@ def add_upstream_flags(parser: dist.Parser) -> None:
 
 
 def check_flags(args: dist.Args) -> None:
-    is_dpo, is_grpo, ranks = args.stage == "dpo", args.stage == "grpo", int(os.environ.get("WORLD_SIZE", 1))
+    is_grpo, ranks = args.stage == "grpo", int(os.environ.get("WORLD_SIZE", 1))
     jobs = args.merge + args.eval_only + args.plan + bool(args.preview) + (args.prompt is not None)
     for wrong, message in [
         (jobs > 1, "--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one"),
@@ -191,7 +192,15 @@ def check_flags(args: dist.Args) -> None:
     ]:  # fmt: skip
         if wrong:
             raise dist.UserError(message)
-    dist.fill_defaults(args, temperature=float(is_grpo and args.prompt is None))
+    dist.fill_defaults(args, temperature=float(is_grpo and args.prompt is None), balance_samples=args.packed)
+    name_unused_flags(args, ranks)
+    args.balance_samples &= not is_grpo
+    args.steps_per_rollout = args.steps_per_rollout if is_grpo else 1
+    follow_upstream(args)
+
+
+def name_unused_flags(args: dist.Args, ranks: int) -> None:
+    is_dpo, is_grpo = args.stage == "dpo", args.stage == "grpo"
     grpo_flags = "reward reward_weights group_size steps_per_rollout clip_range kl_weight"
     dist.warn_unused(
         args,
@@ -222,16 +231,14 @@ def check_flags(args: dist.Args) -> None:
         (args.shard == "full" or args.plan, "without --shard full, as the tower is whole anyway", "hetero_parallel"),
         (args.grad_accum > 1, "without --grad-accum", "hetero_encoder_mbs_scale"),
     )
-    follow_upstream(args)
 
 
 def follow_upstream(args: dist.Args) -> None:
     """Where an upstream flag stands for more than one setting of ours."""
+    wants_lora = args.peft_enable or args.lora_target_modules or args.lora_target_parameters
     if args.peft_enable is False:
         args.lora_rank = 0
-    elif "lora_rank" not in args.given and (
-        args.peft_enable or args.lora_target_modules or args.lora_target_parameters
-    ):
+    elif wants_lora and "lora_rank" not in args.given:
         args.lora_rank = 64 if args.peft_enable else 8  # SmolVLM's default, and MindSpeed's
     args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer
     args.hetero_parallel |= args.hetero_encoder_mbs_scale > 1  # they then run apart from the decoder's forward pass
@@ -550,9 +557,8 @@ def sample_flops(config: dict, facts: np.ndarray, args: dist.Args, adapted: bool
     per_token = L.num_hidden_layers * L.hidden_size * (passes * (attention + 3 * L.intermediate_size) + 12 * tokens)
     patches = (V.image_size // V.patch_size) ** 2
     per_patch = V.hidden_size * (passes * (4 * V.hidden_size + 2 * V.intermediate_size) + 12 * patches)
-    return tokens * per_token + facts["tiles"] * float(
-        args.tune_vision_tower * patches * V.num_hidden_layers * per_patch
-    )
+    per_tile = float(patches * V.num_hidden_layers * per_patch) if args.tune_vision_tower else 0.0
+    return tokens * per_token + facts["tiles"] * per_tile
 
 
 def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapted: bool) -> float:
@@ -878,11 +884,9 @@ def with_answer(row: dict, key: str) -> dict:
     if (answer := row.get(key)) is None:
         raise dist.UserError(f'--stage dpo needs a "{key}" answer in it')
     prompt = prompt_turns(row)
-    turns = (
-        answer
-        if isinstance(answer, list)
-        else [answer if isinstance(answer, dict) else {"from": "gpt", "value": answer}]
-    )
+    if not isinstance(answer, list | dict):
+        answer = {"role": "assistant", "content": answer}
+    turns = answer if isinstance(answer, list) else [answer]
     if not turns or not is_answer(turns[-1]):
         raise dist.UserError(f'its "{key}" should end in a turn of the assistant')
     if not prompt and is_answer(turns[0]):
@@ -1276,9 +1280,8 @@ class SampleFile:
                     if "--seq-len" not in skips.reasons[origin[0]]:  # no file can mend that, and there may be many
                         failed.append([*origin[:2], str(origin[2]), origin[3]])
                     continue
-                record = zlib.compress(
-                    json.dumps([origin, media_stamp(sample), to_json(sample)], default=str).encode(), 1
-                )
+                text = json.dumps([origin, media_stamp(sample), to_json(sample)], default=str)
+                record = zlib.compress(text.encode(), level=1)
                 facts += np.array(facts_of(file.tell(), sample), FACTS).tobytes()
                 file.write(len(record).to_bytes(8, "little") + record)
             file.write(facts)
@@ -1287,7 +1290,10 @@ class SampleFile:
     def record(self, place: int) -> tuple[list, Sample, bool]:
         """The row that it came from, the sample, and whether its media are still as they were."""
         size = int.from_bytes(self.data[place : place + 8].tobytes(), "little")
-        origin, stamp, stored = json.loads(zlib.decompress(self.data[place + 8 :][:size].tobytes()))
+        try:
+            origin, stamp, stored = json.loads(zlib.decompress(self.data[place + 8 :][:size].tobytes()))
+        except zlib.error as error:
+            raise OSError(f"{self.data.filename} is damaged; delete it, and it will be made again") from error
         return origin, (sample := from_json(*stored)), stamp == media_stamp(sample)
 
     def read(self, place: int) -> Sample:
@@ -1515,10 +1521,8 @@ def open_reference(source: dist.Source, adapter: dict | None, args: dist.Args) -
             raise dist.UserError("--eval-only --stage dpo needs a --ref-model to measure --model against")
         return None if only_adapters and (args.eval_only or not source.adapter) else source
     other = dist.open_model(args.ref_model, "--ref-model", weights=not (args.plan or args.preview))
-    if (
-        len({(V.image_size, V.tile_tokens, L.vocab_size) for V, L in map(read_config, (source.config, other.config))})
-        > 1
-    ):
+    both = read_config(source.config), read_config(other.config)
+    if len({(V.image_size, V.tile_tokens, L.vocab_size) for V, L in both}) > 1:
         raise dist.UserError(f"--ref-model {args.ref_model} has other tiles or another vocabulary than --model")
     return other
 
@@ -1577,9 +1581,8 @@ def draw_answers(
             if not (mesh.sum(going) if mesh.shards else going):  # while any rank goes on, it needs everyone's shards
                 break
             tokens = torch.tensor(drawn, device=mesh.device)[:, None]
-            logits = model(
-                question._replace(tokens=tokens, positions=torch.full_like(tokens, position), tiles=None), caches
-            )
+            latest = question._replace(tokens=tokens, positions=torch.full_like(tokens, position), tiles=None)
+            logits = model(latest, caches)
     return answers
 
 
@@ -1762,10 +1765,8 @@ def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Arg
         with torch.no_grad():
             seen = torch.cat([nn.Sequential(*model.stages[: model.frozen_stages])(part) for part in pixels.split(32)])
         row, slots = torch.zeros(B, T, dtype=torch.long), torch.arange(len(seen) * mesh.size * V.tile_tokens)
-        places, split = (
-            torch.arange(trained // mesh.size),
-            dist.split_row([0, T], True, mesh) if mesh.size > 1 else None,
-        )
+        places = torch.arange(trained // mesh.size)
+        split = dist.split_row([0, T], True, mesh) if mesh.size > 1 else None
         return model(Batch(row, row, None, slots, places, places, places.float(), tiles=seen, split=split))
 
     dist.say(f"micro-batch: {B * T:,} tokens, with {tiles} tiles")
@@ -1833,13 +1834,8 @@ def main(argv: list[str] | None = None) -> None:
     if run.eval_due:
         validate(model, val, run, args, mesh, reference, reward)
 
-    if reward:
-        stream = run.batches(
-            train, renew=functools.partial(roll_out, model, train, reward), every=args.steps_per_rollout
-        )
-    else:
-        stream = run.batches(train, costs if args.balance_samples else None)
-    for batches in stream:
+    rollouts = functools.partial(roll_out, model, train, reward) if reward else None  # GRPO makes its own answers
+    for batches in run.batches(train, costs if args.balance_samples else None, rollouts, args.steps_per_rollout):
         # Ranks hold unequal numbers of answer tokens, so averaging their means would skew the gradient.
         total = mesh.sum_teams(sum(batch.weights.sum().item() for batch in batches)) or 1
         means: dict[str, Any] = sample_means(batches, args, mesh)

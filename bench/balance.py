@@ -19,12 +19,8 @@ RANKS, BATCH = 8, 8  # as in SmolVLM2's own recipe, 8 samples a rank
 def skewed_mix(count: int) -> np.ndarray:
     """A fifth text, half pictures of 1 to 17 tiles, and the rest videos of log-normal length up to 64 frames."""
     rng, facts = np.random.default_rng(0), np.zeros(count, train_vlm.FACTS)
-    tiles = (
-        np.zeros(count, int),
-        rng.choice([1, 5, 10, 13, 17], count),
-        rng.lognormal(3, 1, count).clip(1, 64).astype(int),
-    )
-    facts["tiles"] = np.choose(rng.choice(3, count, p=[0.2, 0.5, 0.3]), tiles)
+    pictures, videos = rng.choice([1, 5, 10, 13, 17], count), rng.lognormal(3, 1, count).clip(1, 64).astype(int)
+    facts["tiles"] = np.choose(rng.choice(3, count, p=[0.2, 0.5, 0.3]), [0 * pictures, pictures, videos])
     facts["tokens"] = 67 * facts["tiles"] + rng.lognormal(np.log(200), 0.8, count).clip(10, 2000)
     return facts
 

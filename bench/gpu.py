@@ -101,9 +101,9 @@ def time_pass(attend: Callable, qkv: list[Tensor], backward: bool, repeats: int)
     try:
         inputs = [x.detach().requires_grad_(backward) for x in qkv]
         out = attend(*inputs)
-        work = (
-            (lambda: torch.autograd.grad(out, inputs, out, retain_graph=True)) if backward else lambda: attend(*inputs)
-        )
+        work: Callable = functools.partial(attend, *inputs)
+        if backward:
+            work = functools.partial(torch.autograd.grad, out, inputs, out, retain_graph=True)
         work()
         return f"{1e3 * harness.in_turn([work], 5, repeats)[0]:.3f} ms"
     except Exception as error:  # each back end has its own way to refuse a device or a shape
@@ -147,7 +147,10 @@ def main() -> None:
             print(f"No time is left for bench/{getattr(part, 'func', part).__module__}.py; run it on its own")
             continue
         torch.cuda.empty_cache()
-        part(options)
+        try:
+            part(options)
+        except EOFError:  # a contestant's process ended, and has said why
+            print("That race did not finish")
     print(f"All this took {time.monotonic() - start:.0f} s")
 
 

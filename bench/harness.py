@@ -198,11 +198,8 @@ def hardware() -> str:
 
 def report(what: str, results: list[list[Step]], timed: slice, options: argparse.Namespace) -> None:
     """Steps of the same number do the same work, so speed is the median of their ratios."""
-    (ours, *peers), (top, name), median = (
-        [steps[timed] or steps for steps in results],
-        ceiling(options),
-        statistics.median,
-    )
+    ours, *peers = [steps[timed] or steps for steps in results]
+    (top, name), median = ceiling(options), statistics.median
     print(f"{what}, in {options.dtype} on {hardware()}")
     print(f"  ours: {median(step.seconds for step in ours):.3f} s a step, {ours[-1].peak / 1e9:.2f} GB,", end=" ")
     print(f"{median(step.flops / step.seconds for step in ours) / top:.0%} {name},", end=" ")

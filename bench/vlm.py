@@ -52,11 +52,9 @@ def write_model(folder: Path, small: bool) -> None:
 
 def write_chats(path: Path, count: int) -> None:
     """The median is 200 tokens, the longest 2,000 at most, and the answer is two thirds of each."""
-    lengths = (
-        np.random.default_rng(0).lognormal(np.log(200), 0.8, count).clip(20, 2000).astype(int) - 7
-    )  # for the roles
+    lengths = np.random.default_rng(0).lognormal(np.log(200), 0.8, count).clip(20, 2000).astype(int)
     with open(path, "w") as file:
-        for n in lengths:
+        for n in lengths - 7:  # the roles and their markers take the rest
             turns = [{"from": "human", "value": "a " * (n // 3)}, {"from": "gpt", "value": "a " * (n - n // 3)}]
             print(json.dumps({"conversations": turns}), file=file)
 
