@@ -2661,8 +2661,10 @@ def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(
 )
 @slow
 def test_cogvideox_speed_flags_leave_the_result_alone(video, tmp_path, flags, tolerance):
-    cog.main(video(tmp_path / "plain"))
-    cog.main(video(tmp_path / "other", flags))
+    # AdamW's first step is the gradient's sign, so under bf16 it would turn rounding near zero into whole steps.
+    optimizer = "--optimizer sgd --lr 1" * ("bf16" in flags)
+    cog.main(video(tmp_path / "plain", optimizer))
+    cog.main(video(tmp_path / "other", optimizer, flags))
     assert_same_run(tmp_path / "other", tmp_path / "plain", tolerance)
 
 
@@ -2958,12 +2960,19 @@ def record_peak_memory(path):
     def measuring(main, argv):
         with torch.profiler.profile(profile_memory=True) as profiler:
             main(argv)
-        events = sorted(
-            (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-        )
+        profiler.export_chrome_trace(trace := f"{path}{os.environ['RANK']}.json")
+        events = [e for e in json.loads(Path(trace).read_text())["traceEvents"] if e.get("name") == "[memory]"]
         mapped = {file.stat().st_size for file in path.parent.rglob("*.safetensors")}  # it counts these too
-        sizes = [event.nbytes() for event in events if abs(event.nbytes()) not in mapped]
-        Path(f"{path}{os.environ['RANK']}").write_text(str(np.cumsum(sizes).max()))
+        alive, peak = {}, 0
+        for event in sorted(events, key=lambda event: event["ts"]):
+            start, size = event["args"]["Addr"], event["args"]["Bytes"]
+            # What gloo frees in its own threads is not recorded, and shows only when the place is used again.
+            alive = {at: n for at, n in alive.items() if at + n <= start or at >= start + abs(size)}
+            if size > 0 and size not in mapped:
+                alive[start] = size
+                peak = max(peak, sum(alive.values()))
+        Path(trace).unlink()
+        Path(trace.removesuffix(".json")).write_text(str(peak))
 
     for trainer in TRAINERS.values():
         trainer.main = functools.partial(measuring, trainer.main)
