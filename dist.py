@@ -148,8 +148,10 @@ def is_watched() -> bool:
 def progress(items: Any, what: str, **options: Any) -> tqdm:
     """A bar with the time left, where a person is watching. A log gets a plain line every half minute instead."""
     if not is_watched():
-        line = "{desc}: {n_fmt} of {total_fmt}, {remaining} left"
-        options = {"file": PlainLines(), "bar_format": line, "delay": 30, "mininterval": 30, "position": 0} | options
+        has_end = "total" in options or hasattr(items, "__len__")
+        line = "{desc}: {n_fmt} of {total_fmt}, {remaining} left" if has_end else "{desc}: {n_fmt} so far"
+        options = {"file": PlainLines(), "bar_format": line, "delay": 30, "mininterval": 30, "miniters": 1} | options
+        options["position"] = 0  # or a nested one would move the cursor
     return tqdm(items, desc=what, leave=False, dynamic_ncols=is_watched(), **options)
 
 
