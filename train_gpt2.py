@@ -214,9 +214,9 @@ class LanguageModel(nn.Module):
         if batch.cu_seqlens is not None:  # documents are segments of one long row
             tokens, positions = tokens.view(1, -1), positions.view(1, -1)
         dropout = self.config.dropout * self.training
-        attend = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens, dropout=dropout)
-        inputs = tokens, positions, caches or [attend] * len(self.blocks)
-        x = self.hidden(*inputs, stage, x) if stage else self.hidden(*inputs)
+        attend: Any = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens, dropout=dropout)
+        attends: Sequence[kernels.Attend] = caches or [attend] * len(self.blocks)
+        x = self.hidden(tokens, positions, attends, stage, x) if stage else self.hidden(tokens, positions, attends)
         if stage and not stage.last:
             return x.view(*batch.tokens.shape, -1)
         if caches:

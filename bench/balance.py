@@ -5,8 +5,6 @@
 The lower bound on the heaviest rank is the mean load, or the heaviest sample if that is more.
 """
 
-import argparse
-
 import numpy as np
 from vlm import SMOLVLM_256M
 
@@ -27,7 +25,7 @@ def skewed_mix(count: int) -> np.ndarray:
 
 def heaviest_over_bound(steps: int) -> dict[str, np.ndarray]:
     """For each way of dealing, one ratio a step."""
-    facts, tuned = skewed_mix(steps * RANKS * BATCH), argparse.Namespace(tune_vision_tower=True)
+    facts, tuned = skewed_mix(steps * RANKS * BATCH), dist.Args(tune_vision_tower=True)
     costs = train_vlm.sample_flops(SMOLVLM_256M, facts, tuned, adapted=False)
 
     def ratio(samples: list[int], known: np.ndarray | None) -> float:
