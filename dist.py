@@ -670,7 +670,7 @@ def choose_device(args: Args, mesh: Mesh) -> None:
         torch.cuda.set_device(mesh.device)
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels attention_kernel"
+        gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels disable_flash_attn2"
         unused(args, "without a GPU", *gpu_only.split())
         keep_freed_memory(args.keep_large_blocks)
         has_bf16 = torch.cpu._is_avx512_bf16_supported()

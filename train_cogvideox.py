@@ -1076,7 +1076,7 @@ def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
 
 
 ArraysOnly = dist.ArraysOnly  # all that a list's pickle may name
-LARGEST_LIST = 1 << 32  # bytes once unzipped; RealCam-Vid's 100,000 clips need a fraction of this
+LARGEST_LIST = 1 << 32  # bytes once unzipped: 100,000 clips of 300 poses in fp32 take under half of this
 
 
 def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
