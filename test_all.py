@@ -2929,7 +2929,9 @@ def test_layouts_two_machines_restart_after_a_kill_and_end_as_the_unbroken_run(g
     torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 --local-addr 127.0.0.1"
     torchrun += f" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --no-python"
     command = words([sys.executable], torchrun, [sys.executable, "-c", script], gpt2(tmp_path / "broken", flags))
-    agents = [subprocess.Popen(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) for _ in range(2)]
+    # One thread a rank, as in the unbroken run: torchrun sets no limit for a lone process, and threads reorder sums.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    agents = [subprocess.Popen(command, cwd=ROOT, env=environment) for _ in range(2)]
     try:
         assert [agent.wait(240) for agent in agents] == [0, 0] and (tmp_path / "killed").exists()
     finally:
