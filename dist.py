@@ -46,6 +46,7 @@ import sysconfig
 import tempfile
 import threading
 import time
+import unicodedata
 import weakref
 import zlib
 from collections import Counter, deque
@@ -66,6 +67,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.adamw import adamw
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -83,6 +85,7 @@ FORMAT_VERSION = 1  # of checkpoints and caches
 LONGEST_LINE, DEEPEST_NESTING, MOST_PIXELS = 1 << 28, 100, 300_000_000  # past these, a file is surely not what it seems
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 
 
 # ---- Errors and messages ---------------------------------------------------------------------------------------------
@@ -133,8 +136,10 @@ def is_first_rank() -> bool:
 def say(message: str, file: TextIO | None = None) -> None:
     """Print once for the whole job, above any progress bar."""
     if is_first_rank():
-        tqdm.write(message, file=file or sys.stdout)
-        (file or sys.stdout).flush()
+        file = file or sys.stdout
+        encoding = getattr(file, "encoding", None) or "utf-8"  # not every terminal can show every sample
+        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=file)
+        file.flush()
 
 
 def warn(message: str) -> None:
@@ -169,12 +174,13 @@ class Args(argparse.Namespace):
     """The flags. Those that only some trainers declare, or that a stored run may lack, fall back to these values."""
 
     FALLBACKS: ClassVar = {
-        **dict.fromkeys(["warmup_ratio", "lr_decay_steps", "keep_attention_layers", "save_per_epochs", "stage_layers"]),
-        **dict.fromkeys(["auto_loss_scaling", "compile_cache_dir", "enable_half_partials", "profile_stage"]),
-        **dict.fromkeys(["plan", "profile", "compile_only", "offload_optimizer"], False),
-        **dict.fromkeys(["pipeline_stages", "virtual_stages", "seq_parallel_size", "seq_parallel_ring_size"], 1),
-        "resume_training_from_checkpoint": None, "sync_every": 1, "kernels": True, "attention_kernel": True,
-        "keep_large_blocks": True,
+        "plan": False, "profile": False, "profile_stage": None, "compile_only": False, "compile_cache_dir": None,
+        "warmup_ratio": None, "lr_decay_steps": None, "auto_loss_scaling": None, "offload_optimizer": False,
+        "pipeline_stages": 1, "virtual_stages": 1, "stage_layers": None,
+        "seq_parallel_size": 1, "seq_parallel_ring_size": 1,
+        "kernels": True, "attention_kernel": True, "enable_half_partials": None, "keep_attention_layers": None,
+        "sync_every": 1, "save_per_epochs": None, "resume_training_from_checkpoint": None,
+        "keep_large_blocks": True,  # see `keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }  # fmt: skip
 
@@ -647,6 +653,7 @@ def setup(args: Args) -> Mesh:
     if not comm.is_initialized():
         join(mesh, timeout)
     mesh.hosts, ranks = comm.new_group(backend="gloo", timeout=timeout), np.arange(mesh.size)
+    # A group of its own, since its exchanges in backward would cross those of the gradients.
     mesh.everyone = Team(range(mesh.size), mesh.rank, comm.new_group(timeout=timeout), mesh.hosts)
     mesh.team = my_team(ranks.reshape(-1, team), mesh, timeout)
     if sequence_size(args) > 1:  # ranks that swap heads send most, so they are the closest neighbours
@@ -860,7 +867,9 @@ def parse_json(text: str, where: object) -> Any:
         if nesting(value := json.loads(text)) <= DEEPEST_NESTING:
             return value
     except ValueError as error:
-        raise UserError(f"{where}: not valid JSON ({error})") from error
+        at = getattr(error, "pos", 0)
+        near = " ".join(text[max(0, at - 30) : at + 30].split())
+        raise UserError(f"{where}: not valid JSON near {near!r} ({error})") from error
     except RecursionError:
         pass
     raise UserError(f"{where}: lists and objects may lie {DEEPEST_NESTING} deep at most")
@@ -1161,12 +1170,14 @@ def read_frames(path: Path, wanted: Sequence[int]) -> Iterator[Image]:
 
 
 def media_path(folder: Path, name: Any) -> Path:
-    """A file named in a data row, which may have been written on Windows."""
+    """A file named in a data row, which may have been typed by hand or written on another system."""
     if not isinstance(name, str) or not name or "\0" in name:
         raise UserError(f"{name!r} is not a file name")
     if re.match(r"https?://", name):
         raise UserError(f"{name} is a web address; download the file and give its path")
-    return folder / name if (folder / name).exists() else folder / name.replace("\\", "/")
+    tidy = name.strip().replace("\\", "/")
+    spellings = name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)  # macOS splits é
+    return next((folder / spelling for spelling in spellings if (folder / spelling).exists()), folder / tidy)
 
 
 @functools.lru_cache(maxsize=1 << 20)
@@ -1274,17 +1285,41 @@ def remember_flags(args: Args, folder: Path, *names: str) -> None:
     vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
 
 
+LAYERS = nn.Linear, kernels.TransposedLinear, nn.Embedding, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm
+
+
+def on_meta(build: Callable[[], M], seed: int = 0) -> M:
+    """The model that `build` makes, with its parameters on the meta device, where they cost nothing.
+
+    The weights of LAYERS never get values here. What a model writes out itself, such as a buffer or
+    nn.Parameter(torch.ones(C)), is made as written, the same on every rank, and kept for `load_weights`.
+    """
+
+    def hollow(parameter: Any) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    def on_new_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return hollow(parameter) if isinstance(owner, LAYERS) else parameter
+
+    with register_module_parameter_registration_hook(on_new_parameter), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = build()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.is_meta:
+                vars(module).setdefault("as_written", {})[name] = parameter.detach()
+                setattr(module, name, hollow(parameter))
+    return model
+
+
 def load_weights(
     model: nn.Module, weights: Weights, mesh: Mesh, seed: int, fresh: Callable[..., Tensor] | None = None
 ) -> None:
     """Give a model built on the meta device its values, a tensor at a time; each rank keeps just its shard.
 
-    A tensor that `weights` lacks comes from `fresh(name, shape, generator)`, so first weights do not depend on ranks.
+    A layer that `weights` lacks comes from `fresh(name, shape, generator)`, so first weights do not depend on ranks.
     """
-    for layer in {name.rpartition(".")[0] for name in mesh.homes if mesh.holds(name)}:
-        model.get_submodule(layer).to_empty(device=mesh.device, recurse=False)  # other stages' layers stay on meta
-    if not mesh.homes:
-        model.to_empty(device=mesh.device)
+    make_room(model, mesh)
     for name, parameter in model.named_parameters():
         if not mesh.holds(name):
             continue
@@ -1292,14 +1327,41 @@ def load_weights(
         if value is None and (make := first_adapter_value if ".lora_" in name else fresh):
             value = make(name, parameter.shape, generator(seed, name))
         if value is None:
-            raise UserError(f"the weights of --model lack {name}; is the folder complete?")
+            advice = "If the layer is one that you added, give `load_weights` a `fresh` function for it"
+            raise UserError(f"the weights of --model lack {name}; is the folder complete? {advice}")
         if value.shape != parameter.shape:
             raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {list(parameter.shape)}")
         assign(parameter, value)
+    if left := left_over(model, weights):
+        warn(f"--model has {len(left)} tensors that this script has no use for, such as {left[0]}. Is it a fork's?")
+
+
+def make_room(model: nn.Module, mesh: Mesh) -> None:
+    """Memory on the device for this rank's parameters. Those of other stages stay on meta."""
+    buffers = {name: x.to(mesh.device) for name, x in model.named_buffers(remove_duplicate=False) if not x.is_meta}
+    first_names = {x: name for name, x in model.named_parameters()}
+    same_as = {name: first_names[x] for name, x in model.named_parameters(remove_duplicate=False)}
+    if mesh.homes:
+        for layer in {name.rpartition(".")[0] for name in mesh.homes if mesh.holds(name)}:
+            model.get_submodule(layer).to_empty(device=mesh.device, recurse=False)
+    else:
+        model.to_empty(device=mesh.device)
+    tied = {name: model.get_parameter(first) for name, first in same_as.items() if name != first}
+    for name, value in (buffers | tied).items():  # `to_empty` wipes buffers, and gives tied weights a copy each
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, value)
+
+
+def left_over(model: nn.Module, weights: Weights) -> list[str]:
+    """Stored tensors of the model's blocks that none of its parameters answers to."""
+    blocks = set(getattr(model, "blocks", []))
+    places = tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
+    used = {name.replace(".base_layer", "").replace(".packed", ".weight") for name, _ in model.named_parameters()}
+    return [name for name in weights if name.startswith(places) and name.replace(".base_layer", "") not in used]
 
 
 def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
-    """A parameter as the files have it, or made from the weight that they have in its place."""
+    """A parameter as the files have it, or made from the weight that they have in its place, or as it was written."""
     if read := weights.get(name) or weights.get(name.replace(".base_layer", "")):
         return read()
     path, _, leaf = name.rpartition(".")
@@ -1313,7 +1375,7 @@ def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
         if weight is None:
             raise UserError(f"the weights of --model lack {path}.weight; is the folder complete?")
         return (kernels.dequantize(weight, *base.layout) if quantized else layer.rows_first(weight)).float().norm(dim=1)
-    return None
+    return getattr(layer, "as_written", {}).get(leaf)
 
 
 def first_adapter_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -1572,9 +1634,8 @@ class Split:
     def ranges(self) -> list[list[Tensor]]:
         """The mask, for each ring rank's keys. Places rise, so there too a query sees one unbroken range of keys."""
         T, held = self.offsets[-1], [self.put(places).int() for places in self.held]
-        bounds = [
-            x[held[self.mesh.ring.me]] for x in kernels.key_ranges(T, T, self.causal, self.cu_seqlens, held[0].device)
-        ]
+        queries = held[self.mesh.ring.me]
+        bounds = [x[queries] for x in kernels.key_ranges(T, T, self.causal, self.cu_seqlens, queries.device)]
         return [[torch.searchsorted(keys, bound, out_int32=True) for bound in bounds] for keys in held]
 
     def put(self, places: Any) -> Tensor:
@@ -1700,7 +1761,8 @@ def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
     if len(stages) == 1:
         return
     for j, stage in enumerate(stages):
-        layers = [*model.ends[0] * stage.first, *(model.blocks[i] for i in stage.blocks), *model.ends[1] * stage.last]
+        layers = [model.blocks[i] for i in stage.blocks]
+        layers += (model.ends[0] if stage.first else []) + (model.ends[1] if stage.last else [])
         for parameter in nn.ModuleList(layers).parameters():
             members.setdefault(parameter, set()).add(j % mesh.team.size)
 
@@ -1973,11 +2035,13 @@ class Optimizer:
         kept = [[local(slot.state[name]) for slot in slots] for name in self._state_names(slots[0])]
         away = self.args.offload_optimizer
         states = [[x.to(self.mesh.device, non_blocking=True, copy=away) for x in kind] for kind in kept]
-        for g in grads if method != "adamw" else []:
-            g.nan_to_num_(0, 0, 0)  # since 0 * NaN is NaN
+        if method != "adamw":  # its fused kernel skips a bad step; the others multiply by `ok`, and 0 * NaN is NaN
+            for g in grads:
+                g.nan_to_num_(0, 0, 0)
         getattr(self, method)(weights, grads, *states, *settings)
-        for home, visitor in zip(itertools.chain(*kept), itertools.chain(*states), strict=True) if away else []:
-            home.copy_(visitor, non_blocking=True)
+        if away:
+            for home, visitor in zip(itertools.chain(*kept), itertools.chain(*states), strict=True):
+                home.copy_(visitor, non_blocking=True)
 
     def _count(self, ok: Tensor) -> None:
         self.updates += ok
@@ -2054,10 +2118,8 @@ class Optimizer:
                 return self.counters
             slot, (parameter, _, key) = slots[name], name.rpartition(".")
             value = torch.empty_like(slot.parameter, device=self.mesh.device, requires_grad=False)
-            if slot.state:
-                local(value).copy_(
-                    local(slot.state[key]).to(self.mesh.device)
-                )  # in the device's turn, after its last write
+            if slot.state:  # state on the host is read through the device, so that its last write has finished
+                local(value).copy_(local(slot.state[key]).to(self.mesh.device))
             if slot.owner is None:
                 return self.mesh.whole(parameter, value)
             comm.broadcast(value, slot.owner)
@@ -2124,9 +2186,8 @@ def deal(samples: Sequence[int], micro_steps: int, mesh: Mesh, costs: np.ndarray
     Given the cost of every sample there is, shares are even in cost and not in number. No rank needs to ask another.
     """
     if costs is None:
-        return [
-            list(samples[i * mesh.teams + mesh.team_number :: micro_steps * mesh.teams]) for i in range(micro_steps)
-        ]
+        mine = samples[mesh.team_number :: mesh.teams]
+        return [list(mine[i::micro_steps]) for i in range(micro_steps)]
 
     def split(items: Sequence[int], bins: int) -> list[list[int]]:
         choices = balance([float(costs[item]) for item in items], bins)
@@ -2189,7 +2250,8 @@ def checked_state(path: Path) -> dict:
     try:
         state = read_json(path / "trainer_state.json")
         is_newer = state["format_version"] > FORMAT_VERSION
-        for name, value in {}.items() if is_newer else state["checksums"].items():
+        checksums = {} if is_newer else state["checksums"]
+        for name, value in checksums.items():
             if checksum(path / name) != value:
                 raise UserError(f"{name} has changed")
     except (UserError, FileNotFoundError, KeyError, TypeError) as error:
@@ -2325,6 +2387,7 @@ class Run:
         if args.compile_only:  # a run of one step that leaves nothing behind
             self.folder, args.steps = Path(_cleanup.enter_context(tempfile.TemporaryDirectory())), 1
         self.folder, self.checkpoint, state = mesh.first(self._inspect)
+        self.earlier_flags = state.get("flags", {})
         self.step, self.position, self.tokens = (state.get(name, 0) for name in ("step", "position", "tokens"))
         self.tokens *= mesh.rank == 0  # each rank counts its own, and they are added up when needed
         self.global_batch = args.batch_size * args.grad_accum * mesh.teams
@@ -2405,10 +2468,17 @@ class Run:
             warn(f"the rate is 0 after --lr-decay-steps {self.args.lr_decay_steps}; see --min-lr-ratio")
         if self.checkpoint:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
-            say(f"resuming from {self.checkpoint}")
+            say(f"resuming from {self.checkpoint}{self._changed_flags()}")
         if threading.current_thread() is threading.main_thread():
             for kind in signal.SIGTERM, signal.SIGINT:
                 _cleanup.callback(signal.signal, kind, signal.signal(kind, self._on_signal))
+
+    def _changed_flags(self) -> str:
+        """A resumed run takes only the flags that it is given now, and one is easily forgotten."""
+        now, before = json.loads(json.dumps(vars(self.args), default=str)), self.earlier_flags
+        typed = {*now.get("given", []), *before.get("given", [])} - {"resume", "out_dir"}
+        changed = [name for name in sorted(typed & set(now) & set(before)) if now[name] != before[name]]
+        return "".join(f"\n  --{name.replace('_', '-')} was {before[name]} and is now {now[name]}" for name in changed)
 
     def _on_signal(self, kind: int, frame: Any) -> None:
         if self.signal == kind == signal.SIGINT:  # a second Ctrl-C means now
@@ -2560,11 +2630,19 @@ class Run:
 
     def finish(self, *flags: str) -> None:
         """Say where the result is, and the command that tries it."""
-        command = ["python", "-m", f"{__package__}.{self.script.stem}"] if __package__ else ["python", self.script.name]
         if self.args.compile_only:
             say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
             return
-        say(f"done: {self.checkpoint}\ntry:  {shlex.join([*command, *flags])}")
+        is_activated = shutil.which("python") == str(Path(sys.executable).with_name("python"))
+        python = "python" if is_activated else from_here(sys.executable)
+        script = ["-m", f"{__package__}.{self.script.stem}"] if __package__ else [from_here(self.script)]
+        say(f"done: {self.checkpoint}\ntry:  {shlex.join([python, *script, *flags])}")
+
+
+def from_here(path: str | Path) -> str:
+    """As one would type it: from the working folder if it lies within that, and in full if not."""
+    path = Path(path).absolute()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 # ---- Planning --------------------------------------------------------------------------------------------------------

@@ -475,24 +475,27 @@ def head_loss(
     return _head_loss(x, head, targets, weights, *options)[0]
 
 
-def token_logprobs(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    """log p(target) for each token, (N,), to build any loss from. It costs one more pass through the head."""
-    return _TokenLogprobs.apply(x, head, targets, compute_dtype(x), allowed("auto", "cross_entropy"))
+def token_logprobs(
+    x: Tensor, head: Tensor, targets: Tensor, *, softcap: float = 0.0, chunk: int | None = None
+) -> Tensor:
+    """log p(target) for each token, (N,), for any loss that needs just that. One more pass through the head."""
+    options = softcap, chunk or 0, compute_dtype(x)
+    return _TokenLogprobs.apply(x, head, targets, options, allowed("auto", "cross_entropy"))
 
 
 class _TokenLogprobs(torch.autograd.Function):
     """Each token's weight in the loss is known only in backward, so the logits are made again there."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, options: tuple, backend: str) -> Tensor:
         ctx.save_for_backward(x, head, targets)
-        ctx.dtype, ctx.backend = dtype, backend
-        return -_head_loss(x, head, targets, x.new_ones(len(x)), 0.0, 0, dtype, False, False, backend, 0)[3]
+        ctx.options, ctx.backend = options, backend
+        return -_head_loss(x, head, targets, x.new_ones(len(x)), *options, False, False, backend, 0)[3]
 
     @staticmethod
     def backward(ctx: Any, dlogp: Tensor) -> tuple:
         wanted = ctx.needs_input_grad[:2]
-        grads = _head_loss(*ctx.saved_tensors, -dlogp, 0.0, 0, ctx.dtype, *wanted, ctx.backend, 0)[1:3]
+        grads = _head_loss(*ctx.saved_tensors, -dlogp, *ctx.options, *wanted, ctx.backend, 0)[1:3]
         return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), None, None, None
 
 

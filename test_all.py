@@ -5,6 +5,8 @@ Each test compares with something computed another way: a library, float64, one 
 
 import ast
 import functools
+import importlib.util
+import io
 import json
 import math
 import multiprocessing
@@ -12,6 +14,7 @@ import os
 import pickle
 import random
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -321,14 +324,12 @@ def test_kernels_head_loss_holds_one_chunk_and_makes_each_logit_once(monkeypatch
     assert seen == [32, 32, 32, 4]
 
 
-def test_kernels_token_logprobs_match_float64():
-    x, head, targets = (
-        torch.randn(19, 24, requires_grad=True),
-        torch.randn(99, 24, requires_grad=True),
-        torch.arange(19),
-    )
-    ours = kernels.token_logprobs(x, head, targets)
-    reference = -F.cross_entropy(x.double() @ head.double().T, targets, reduction="none")
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "chunk": 4}])
+def test_kernels_token_logprobs_match_float64(options):
+    x, head = (torch.randn(rows, 24, requires_grad=True) for rows in (19, 99))
+    targets, logits = torch.arange(19), x.double() @ head.double().T
+    ours = kernels.token_logprobs(x, head, targets, **options)
+    reference = -F.cross_entropy(5 * (logits / 5).tanh() if options else logits, targets, reduction="none")
     grads = [torch.autograd.grad(logp.sin().sum(), (x, head)) for logp in (ours, reference)]
     assert max(map(relative_error, (ours, *grads[0]), (reference, *grads[1]))) < 1e-5
 
@@ -3327,6 +3328,24 @@ def test_strangers_files_as_people_save_them_give_the_clean_files_result(
     assert clean[0] == ["café", "naïve"] and clean[1][0][0].count(ours.chat.special("<|im_start|>")) == 1
 
 
+@pytest.mark.parametrize(("on_disk", "typed"), [("é", "e\u0301"), ("e\u0301", "é"), ("a/b", " a\\b "), (" a", " a")])
+def test_strangers_a_file_is_found_however_its_name_was_typed(tmp_path, on_disk, typed):
+    (tmp_path / on_disk).mkdir(parents=True)
+    assert dist.media_path(tmp_path, typed).samefile(tmp_path / on_disk)
+
+
+def test_strangers_a_pose_file_survives_a_spreadsheet(tmp_path):
+    (tmp_path / "clean.txt").write_text(pose_text("orbit-left"))
+    quoted = [f'"{line}"' for line in pose_text("orbit-left", '";"').splitlines()]
+    (tmp_path / "sheet.csv").write_text("\n".join([*quoted[:3], ";;;", *quoted[3:]]))
+    assert_close(cog.read_pose_file(tmp_path / "sheet.csv"), cog.read_pose_file(tmp_path / "clean.txt"))
+
+
+def test_strangers_a_terminal_without_unicode_gets_escapes():
+    dist.say("Zoë", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert terminal.buffer.getvalue() == b"Zo\\xeb\n"
+
+
 def refuse_under_a_memory_cap(folder):
     """A sabotage that does its own work, with 1 GB to spare."""
     import resource
@@ -3544,6 +3563,103 @@ def test_strangers_all_three_commands_train_from_a_wheel_under_torchrun(request,
         )
         TRAINERS[kind].main(argv(tmp_path / f"{kind}-one", "--batch-size 2"))
         assert_same_run(tmp_path / kind, tmp_path / f"{kind}-one", 1e-4)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_strangers_the_command_that_a_run_prints_works(request, tmp_path, monkeypatch, capsys, kind):
+    monkeypatch.chdir(tmp_path)
+    TRAINERS[kind].main(request.getfixturevalue(kind)(Path("my run"), "--steps 1"))
+    interpreter, script, *flags = shlex.split(capsys.readouterr().out.partition("try: ")[2])
+    assert Path(shutil.which(interpreter)).parent == Path(sys.executable).parent and script == TRAINERS[kind].__file__
+    TRAINERS[kind].main(words(flags, "--sampling-steps 2" if kind == "video" else "--max-new-tokens 2"))
+    printed = capsys.readouterr()
+    assert printed.out and not printed.err
+
+
+def test_strangers_a_resume_names_the_flags_that_changed(gpt2, tmp_path, capsys):
+    train_gpt2.main(gpt2(tmp_path, "--steps 1 --grad-clip 0.5"))
+    train_gpt2.main(gpt2(tmp_path, "--steps 2 --resume"))
+    changes = re.findall(r"--(\S+) was (\S+) and is now (\S+)", capsys.readouterr().out)
+    assert changes == [("grad-clip", "0.5", "1.0"), ("steps", "1", "2")]
+
+
+# ---- forks -----------------------------------------------------------------------------------------------------------
+
+
+def fork(folder, *edits):
+    """train_gpt2.py with each (old, new) text replaced, as a module."""
+    source = (ROOT / "train_gpt2.py").read_text()
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (folder / "forked.py").write_text(source)
+    return import_fork(folder)
+
+
+def import_fork(folder):
+    spec = importlib.util.spec_from_file_location("forked", folder / "forked.py")
+    sys.modules["forked"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_forks_the_worked_one_applies_as_the_docs_give_it(gpt2, tmp_path):
+    hunks = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/step.md").read_text(), re.DOTALL)
+    edits = [["".join(re.findall(rf"(?m)^[ {side}](.*\n)", hunk)) for side in "-+"] for hunk in hunks]
+    focal, flags = fork(tmp_path, *edits), "--arch modern --loss-chunk 8"
+    train_gpt2.main(gpt2(tmp_path / "plain", flags))
+    for gamma in 0, 2:
+        focal.main(gpt2(tmp_path / str(gamma), flags, "--gamma", gamma))
+    assert_same_run(tmp_path / "0", tmp_path / "plain", 1e-4)
+    assert metric(tmp_path / "0", "plain") == pytest.approx(metric(tmp_path / "plain"), rel=1e-4)
+    # An untrained head gives each of the 257 tokens the same chance.
+    assert metric(tmp_path / "2")[0] == pytest.approx((256 / 257) ** 2 * math.log(257))
+
+
+def additions(*lines):
+    """An edit that adds these to GPT-2's block."""
+    last = "        self.n_head, self.drop = config.n_head, nn.Dropout(config.dropout)\n"
+    return last, last + "".join(f"        {line}\n" for line in lines)
+
+
+def test_forks_new_tensors_start_as_written(gpt2, tmp_path, capsys):
+    lines = "self.gate = nn.Parameter(torch.empty(3))", "nn.init.constant_(self.gate, 7)"
+    ours = fork(tmp_path, additions(*lines, "self.register_buffer('ramp', torch.arange(3))"))
+    train_gpt2.main(gpt2(tmp_path / "plain", "--steps 1"))
+    args, source = ours.parse_args([]), dist.open_model(str(tmp_path / "plain"))
+    for weights in {}, source.weights:
+        block = ours.build_model(ours.config_from_hf(source.config, ""), weights, None, args, dist.Mesh()).blocks[1]
+        assert block.gate.tolist() == [7, 7, 7] and block.ramp.tolist() == [0, 1, 2]
+    ours.main(gpt2(tmp_path / "fork", "--steps 1"))
+    assert not capsys.readouterr().err
+    open_gpt2(tmp_path / "fork")
+    assert "2 tensors that this script has no use for, such as transformer.h.0.gate" in capsys.readouterr().err
+
+
+@slow
+def test_forks_new_and_tied_tensors_train_alike_in_every_layout(gpt2, tmp_path):
+    lines = "self.gate = nn.Parameter(torch.rand(C))", "self.register_buffer('ramp', torch.rand(C))"
+    gated = "self.mlp.c_fc(self.ln_2(x))", "self.mlp.c_fc(self.ln_2(x) * self.gate + self.ramp)"
+    ours = fork(tmp_path, additions(*lines, "self.ln_2.weight = self.ln_1.weight"), gated)
+    ours.main(gpt2(tmp_path / "one"))
+    assert not any("ln_2.weight" in name for name in dist.read_weights(final(tmp_path / "one")))
+    for name, flags in {"sharded": "--shard full", "staged": "--pipeline-stages 2 --grad-accum 2"}.items():
+        argv = gpt2(tmp_path / name, "--batch-size 3", flags)
+        assert exit_codes(start_ranks(2, ours, argv, functools.partial(import_fork, tmp_path))) == [0, 0]
+        assert_same_run(tmp_path / name, tmp_path / "one", 1e-4)
+
+
+def test_forks_text_that_is_read_another_way_is_tokenised_again(gpt2, text, tmp_path):
+    ours = fork(tmp_path, ("yield str(path), dist.read_text(path)", "yield '', map(str.upper, dist.read_text(path))"))
+    (tmp_path / "upper.txt").write_text(text.read_text().upper())
+    flags = "--tokenizer char --steps 1 --cache-dir", tmp_path
+    train_gpt2.main(gpt2(tmp_path / "warm", *flags))
+    ours.main(gpt2(tmp_path / "fork", *flags))
+    train_gpt2.main(gpt2(tmp_path / "upper", *flags, "--data", tmp_path / "upper.txt"))
+    assert_same_run(tmp_path / "fork", tmp_path / "upper")
+
+
+# ---- bench -----------------------------------------------------------------------------------------------------------
 
 
 @slow

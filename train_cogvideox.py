@@ -20,6 +20,7 @@ import functools
 import itertools
 import json
 import math
+import mimetypes
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -97,7 +98,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--model-type", choices=["t2v", "i2v"], help="stop unless --model is this")
 
     flag = parser.section("sampling")
-    flag("--image", type=Path, help="the first frame for --prompt")
+    flag("--image", type=Path, help="the first frame for --prompt: a picture, or a video that opens with it")
     flag("--camera", nargs="+", default=["zoom-in"], help=f"RealEstate10K pose files, or of: {' '.join(MOVES)}")
     flag("--camera-scale", type=dist.amount, default=1.0, help="how far --camera moves")
     flag("--focal-length", type=dist.number(float, 1e-3), default=0.5, help="of --camera, as a share of the long side")
@@ -133,7 +134,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
         args,
         (args.prompt is not None, "without --prompt", "image"),
         (args.prompt is not None or args.do_validation, "without --prompt or --do-validation", sampling),
-        (args.do_validation, "with --do-validation false", "validation_prompts" * (args.prompt is None)),
+        (args.do_validation or args.prompt is not None, "with --do-validation false", "validation_prompts"),
         (args.prompt is None, "with --prompt", f"data_root enable_align_factor do_validation {lists}"),
         (args.prompt is not None or args.validation_prompts, "without --validation-prompts", f"{cameras} {lists}"),
         (not args.precompute, "with --precompute", "out_dir steps epochs lr batch_size grad_accum report_to resume"),
@@ -183,14 +184,12 @@ def check_model(args: dist.Args, pipe: Pipeline, own_size: list[int]) -> None:
     name = f"cogvideox{'1.5' if config.patch_size_t else ''}-{kind}"
     if args.model_name not in (None, name) or args.model_type not in (None, kind):
         raise dist.UserError(f"--model-name or --model-type does not fit --model, whose config says {name}")
-    if args.control and (args.control_width % 16 or args.control_layers > config.num_layers):
-        raise dist.UserError(
-            f"--control-width must be a multiple of 16, and --control-layers {config.num_layers} at most"
-        )
+    if args.control and args.control_width % 16:
+        raise dist.UserError("--control-width must be a multiple of 16")
+    if args.control and args.control_layers > config.num_layers:
+        raise dist.UserError(f"--control-layers is {config.num_layers} at most, the depth of --model")
     if args.control and pipe.vae.shrink != 8:
-        raise dist.UserError(
-            f"the camera branch shrinks frames 8 times, but this VAE shrinks them {pipe.vae.shrink} times"
-        )
+        raise dist.UserError(f"the camera branch shrinks frames 8 times, but this VAE {pipe.vae.shrink} times")
 
     (frames, *size), step = args.train_resolution, pipe.vae.shrink * config.patch_size
     nearest = [max(1, round((frames - 1) / 8)) * 8 + 1, *(max(1, round(side / step)) * step for side in size)]
@@ -251,9 +250,8 @@ class Attention(nn.Module):
         self.norm_q, self.norm_k = (kernels.LayerNorm(head_dim, 1e-6) for _ in range(2))
 
     def forward(self, x: Tensor, rope: Tensor | None, attend: kernels.Attend = kernels.attention) -> Tensor:
-        q, k, v = (
-            rearrange(to(x), "b n (h d) -> b n h d", d=self.head_dim) for to in (self.to_q, self.to_k, self.to_v)
-        )
+        projections = self.to_q, self.to_k, self.to_v
+        q, k, v = (rearrange(project(x), "b n (h d) -> b n h d", d=self.head_dim) for project in projections)
         q, k = self.norm_q(q), self.norm_k(k)
         if rope is not None:  # CogVideoX pairs neighbouring channels. Reordering q and k alike keeps their product.
             q, k = (kernels.rotate(rearrange(z, "b n h (d pair) -> b n h (pair d)", pair=2), rope) for z in (q, k))
@@ -588,18 +586,15 @@ def pad_front(latent: Tensor, config: Any) -> Tensor:
 
 # ---- The T5 text encoder ---------------------------------------------------------------------------------------------
 
+T5_DEFAULTS = {"relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6}
+
 
 class T5(nn.Module):
     """Tokens (B, L) -> (B, L, C), under the tensor names of transformers' T5EncoderModel. Padding is not masked."""
 
     def __init__(self, stored: dict) -> None:
         super().__init__()
-        defaults = {
-            "relative_attention_num_buckets": 32,
-            "relative_attention_max_distance": 128,
-            "layer_norm_epsilon": 1e-6,
-        }
-        self.config = config = SimpleNamespace(**defaults | stored)
+        self.config = config = SimpleNamespace(**T5_DEFAULTS | stored)
         C, inner, Linear = config.d_model, config.num_heads * config.d_kv, functools.partial(nn.Linear, bias=False)
         norm = functools.partial(kernels.RMSNorm, C, config.layer_norm_epsilon)
         ups = ["wi_0", "wi_1"] if "gated" in stored.get("feed_forward_proj", "relu") else ["wi"]
@@ -698,19 +693,19 @@ def numbers(value: Any, name: str) -> Tensor:
     try:
         found = torch.from_numpy(np.asarray(value, dtype=np.float64).copy())
     except (ValueError, TypeError, OverflowError) as error:
-        raise dist.UserError(f"{name} should be a regular array of numbers") from error
+        raise dist.UserError(f"{name} should be a regular array of numbers ({error})") from error
     if value is None or not found.isfinite().all():
         raise dist.UserError(f"{name} is missing, or holds numbers that are not finite")
     return found
 
 
-def relative_poses(world_to_camera: Any, scale: float = 1) -> Tensor:
+def relative_poses(world_to_camera: Any, scale: float = 1, name: str = "camera_extrinsics") -> Tensor:
     """World-to-camera matrices (n, 3 or 4, 4) -> poses (n, 4, 4), with distances multiplied by `scale`."""
-    given = numbers(world_to_camera, "camera_extrinsics")
+    given = numbers(world_to_camera, name)
     if given.shape[1:] not in ((3, 4), (4, 4)) or not len(given):
-        raise dist.UserError(f"camera_extrinsics should be a 4 x 4 matrix a frame, not of shape {list(given.shape)}")
+        raise dist.UserError(f"{name} should be a 4 x 4 matrix a frame, not of shape {list(given.shape)}")
     if not (given[:, :3, :3] @ given[:, :3, :3].mT - torch.eye(3)).abs().max() < 0.05:
-        raise dist.UserError("camera_extrinsics holds a matrix whose first three columns are not a rotation")
+        raise dist.UserError(f"{name} holds a matrix whose first three columns are not a rotation")
     full = torch.eye(4).double().repeat(len(given), 1, 1)
     full[:, :3] = given[:, :3]
     poses = full[0] @ full.inverse()
@@ -722,11 +717,13 @@ def read_pose_file(path: Path) -> tuple[Tensor, Tensor]:
     """RealEstate10K's text format -> (fx, fy, cx, cy) and world-to-camera matrices (n, 3, 4)."""
     rows = []
     for index, (row, line) in enumerate(dist.read_lines(path)):
-        fields = re.split(r"[\s,;]+", line.strip(",;"))
-        if line.startswith("#") or (index == 0 and not re.match(r"[-+.\d]", line)):  # the video's address, or titles
+        fields = re.findall(r'[^\s,;"]+', line)  # a spreadsheet adds quotes, and rows of bare commas
+        is_header = index == 0 and not re.match(r'"?[-+.\d]', line)  # the video's address, or titles
+        if not fields or is_header or line.startswith("#"):
             continue
         if len(fields) != 19:
-            raise dist.UserError(f"{path}, row {row}: expected 19 numbers (time, fx, fy, cx, cy, 0, 0, a 3 x 4 matrix)")
+            wanted = "expected 19 numbers (time, fx, fy, cx, cy, 0, 0, a 3 x 4 matrix)"
+            raise dist.UserError(f"{path}, row {row}: {wanted}, with decimal points; found {len(fields)}")
         rows.append(numbers(fields, f"{path}, row {row}"))
     if not rows:
         raise dist.UserError(f"{path} holds no poses")
@@ -739,7 +736,7 @@ def camera_path(name: str, args: dist.Args) -> Tensor:
         return named_path(move, frames, args.camera_scale)
     if not Path(name).is_file():
         raise dist.UserError(f"--camera {name} is neither a pose file nor one of: {' '.join(MOVES)}")
-    return interpolate_path(relative_poses(read_pose_file(Path(name))[1], args.camera_scale), frames)
+    return interpolate_path(relative_poses(read_pose_file(Path(name))[1], args.camera_scale, name), frames)
 
 
 class Crop(NamedTuple):
@@ -929,9 +926,7 @@ def open_pipeline(name: str, weights: bool = True) -> Pipeline:
         return add_checkpoint(open_pipeline(base, weights), folder)
     for part in "transformer", "vae", *["text_encoder"] * weights:
         if not (folder / part / "config.json").exists() or (weights and not any((folder / part).glob("*.safetensors"))):
-            raise dist.UserError(
-                f"--model {name} is not a diffusers pipeline: {part}/ needs config.json and .safetensors"
-            )
+            raise dist.UserError(f"--model {name} is not a diffusers pipeline: {part}/ lacks its config or weights")
     name, found = dist.lasting_name(name, folder), prefixed("transformer.", dist.read_weights(folder / "transformer"))
     return Pipeline(name, name, folder, dist.read_json(folder / "transformer/config.json"), found)
 
@@ -995,13 +990,18 @@ def assemble(pipe: Pipeline, adapter: dict | None, args: dist.Args) -> Denoiser:
     """The model on the meta device, where it costs nothing."""
     recompute = bool(args.recompute or args.keep_attention or args.keep_attention_layers)
     options = {"slicing": args.enable_slicing, "tiling": args.enable_tiling, "recompute": recompute}
-    with torch.device("meta"):
+
+    def build() -> Denoiser:
         control = ControlNet(pipe.config, args.control_layers, args.control_width, **options) if args.control else None
-        model = Denoiser(Transformer(pipe.config), control)
+        return Denoiser(Transformer(pipe.config), control)
+
+    model = dist.on_meta(build, args.seed)
     if adapter:
         dist.add_adapters(model.transformer, adapter)
-    if control or not args.training:
-        (model.transformer if args.training else model).requires_grad_(False)
+    if not args.training:
+        model.requires_grad_(False)
+    elif args.control:
+        model.transformer.requires_grad_(False)
     return model
 
 
@@ -1359,12 +1359,18 @@ class Scene(NamedTuple):
     intrinsics: Tensor
 
 
+def first_frame(path: Path) -> Image.Image:
+    if (mimetypes.guess_type(path.name)[0] or "").startswith("video/"):
+        return next(dist.read_frames(path, [0]))
+    return dist.read_picture(path)
+
+
 def plan_scenes(prompt: str, picture: Path | None, pipe: Pipeline, args: dist.Args) -> list[Scene]:
     """One for each --camera. A picture does not say what lens took it, so --focal-length stands in."""
     if pipe.config.takes_image and picture is None:
         raise dist.UserError("this model starts from a picture: give --image, or --validation-images")
     blank = Image.new("RGB", (args.train_resolution[2], args.train_resolution[1]))
-    image = dist.read_picture(picture) if picture and pipe.config.takes_image else blank
+    image = first_frame(picture) if picture and pipe.config.takes_image else blank
     crop, focal = Crop.plan(image.size, args), args.focal_length * max(image.size)
     intrinsics = crop.intrinsics(torch.tensor([focal / image.width, focal / image.height, 0.5, 0.5]))
     return [Scene(prompt, crop.pixels(image), camera_path(name, args), intrinsics) for name in args.camera]
@@ -1379,9 +1385,7 @@ def listed_scenes(pipe: Pipeline, args: dist.Args) -> list[Scene]:
         listing = args.validation_dir / args.validation_images
         pictures = [dist.media_path(listing.parent, line) for _, line in dist.read_lines(listing)]
     if len(pictures) != len(prompts):
-        raise dist.UserError(
-            f"--validation-prompts has {len(prompts)} lines, but --validation-images has {len(pictures)}"
-        )
+        raise dist.UserError(f"--validation-prompts has {len(prompts)} lines, but --validation-images {len(pictures)}")
     return [scene for pair in zip(prompts, pictures, strict=True) for scene in plan_scenes(*pair, pipe, args)]
 
 
@@ -1496,6 +1500,13 @@ def plan(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh)
     dist.plan(build, step, args, mesh)
 
 
+def example_flags(clip: Clip, pipe: Pipeline, args: dist.Args) -> list[str]:
+    """For trying the result on one of its own clips."""
+    image = ["--image", str(clip.video)] if pipe.config.takes_image else []
+    camera = ["--camera", "pan-left"] if args.control else []
+    return [*image, *camera, "--prompt", clip.caption[:60]]
+
+
 @dist.entrypoint
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
@@ -1548,8 +1559,7 @@ def main(argv: list[str] | None = None) -> None:
             run.save(lambda folder: export(folder, model, pipe, adapter, args))
         if run.eval_due:
             validate(model, diffusion, val, scenes, cache, run)
-    inputs = ["--image", "PICTURE"] * pipe.config.takes_image + ["--camera", "pan-left"] * args.control
-    run.finish("--model", str(run.checkpoint), *inputs, "--prompt", train[0].caption[:60])
+    run.finish("--model", str(run.checkpoint), *example_flags((val or train)[0], pipe, args))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@
 Data is text files, folders of them, JSONL with a "text" field, or tokens: .bin files (raw uint16, llm.c shards,
 nanoGPT folders, Megatron's with their .idx), TFRecords and pickles.
 
-To change it: new text goes in `documents` and new token files in `read_tokens`, a new block in `Block`, and a new
-loss in `LanguageModel.forward`.
+To change it: new text goes in `documents` and new token files in `read_tokens`, a new block in `Block` (its layers
+start from `first_value`), and a new loss in `LanguageModel.loss`. On a first reading, take "Model", then "Training".
 Shapes: B rows, T tokens a row, C width, H heads, D head size, V vocabulary.
 """
 
@@ -20,6 +20,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import glob
+import inspect
 import itertools
 import math
 import re
@@ -27,6 +28,7 @@ import struct
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -119,15 +121,12 @@ def check_flags(args: dist.Args) -> None:
     if not args.training and args.model in PRESETS:
         advice = "give a checkpoint or a hub id (openai-community/gpt2)"
         raise dist.UserError(f"--model {args.model} has random weights; {advice}")
-    data_flags = "dataset stride val_num"
-    dist.warn_unused(
+    data_flags, loss_flags = "dataset stride val_num", "doc_attention loss_chunk padded_vocab_size dropout"
+    loss_flags += " embedding_serialization_factor enable_sequence_serialized"
+    dist.warn_unused(  # (when the flags apply, why they otherwise do not, the flags)
         args,
         (args.model in PRESETS, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
-        (
-            args.prompt is None,
-            "with --prompt",
-            f"out_dir doc_attention loss_chunk padded_vocab_size dropout {data_flags}",
-        ),
+        (args.prompt is None, "with --prompt", f"out_dir {loss_flags} {data_flags}"),
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
         (args.eval_task != "lambada", "on LAMBADA's passages", f"batch_size {data_flags}"),
         (args.dataset != "generated", "with --dataset generated", "data"),
@@ -136,7 +135,6 @@ def check_flags(args: dist.Args) -> None:
         (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
         (not args.plan, "with --plan", "doc_attention stride val_num"),
         (not args.eval_task, "with --eval-task", "data doc_attention"),
-        (args.prompt is None, "with --prompt", "embedding_serialization_factor enable_sequence_serialized"),
     )
 
 
@@ -196,11 +194,11 @@ class LanguageModel(nn.Module):
     """What the two architectures share: `embed`, then `blocks`, then `final_norm`, then the `head` matrix."""
 
     config: Config
-    embed: Any
+    embed: Any  # (tokens, positions) -> (B, T, C)
     blocks: Any
     final_norm: Any
-    head: Any
-    first_value: Any
+    head: Any  # (V, C)
+    first_value: Any  # (name, shape, generator) -> what a layer's weight or bias starts from
     ends: Any  # the layers before the blocks and those after them, for a pipeline to place
     loss_chunk: int | None = None
     padded_vocab_size: int | None = None
@@ -216,14 +214,20 @@ class LanguageModel(nn.Module):
         dropout = self.config.dropout * self.training
         attend: Any = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens, dropout=dropout)
         attends: Sequence[kernels.Attend] = caches or [attend] * len(self.blocks)
-        x = self.hidden(tokens, positions, attends, stage, x) if stage else self.hidden(tokens, positions, attends)
-        if stage and not stage.last:
-            return x.view(*batch.tokens.shape, -1)
+        if stage is None:
+            x = self.hidden(tokens, positions, attends)
+        else:  # in a pipeline, x comes from the stage before, and all but the last hand it on
+            x = self.hidden(tokens, positions, attends, stage, x)
+            if not stage.last:
+                return x.view(*batch.tokens.shape, -1)
         if caches:
             return self.logits(x[:, -1])
+        return self.loss(x.flatten(0, 1), batch.targets.flatten(), batch.weights.flatten())
+
+    def loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """sum(weights * cross_entropy(self.logits(x), targets)) for x (B * T, C), never holding all the logits."""
         options: dict[str, Any] = {"chunk": self.loss_chunk, "padded_size": self.padded_vocab_size}
-        targets, weights = batch.targets.flatten(), batch.weights.flatten()
-        return kernels.head_loss(x.flatten(0, 1), self.head, targets, weights, softcap=self.config.softcap, **options)
+        return kernels.head_loss(x, self.head, targets, weights, softcap=self.config.softcap, **options)
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, attends: Sequence[kernels.Attend], stage: dist.Stage | None = None,
@@ -275,14 +279,17 @@ class GPT2(LanguageModel):
     blocks = property(lambda self: self.transformer.h)
     head = property(lambda self: self.transformer.wte.weight)  # tied: one table reads tokens and predicts them
     final_norm = property(lambda self: self.transformer.ln_f)
-    ends = property(lambda self: [[self.transformer.wte, other] for other in (self.transformer.wpe, self.final_norm)])
+
+    @property
+    def ends(self) -> list[list[nn.Module]]:
+        return [[self.transformer.wte, self.transformer.wpe], [self.transformer.ln_f, self.transformer.wte]]
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.drop(kernels.widen(self.transformer.wte(tokens)) + self.transformer.wpe(positions))
 
     def first_value(self, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        if len(shape) == 1:
-            return torch.full(shape, float(name.endswith("weight")))
+        if len(shape) == 1:  # a norm's gain, or a bias
+            return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)
         # Each block adds to the residual stream twice, so those layers start smaller the more of them there are.
         std = 0.02 / (2 * self.config.n_layer) ** 0.5 if "c_proj" in name else 0.02
         return std * torch.randn(shape, generator=generator)
@@ -335,6 +342,8 @@ class Modern(LanguageModel):
         return norm(x, self.config.eps)
 
     def first_value(self, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        if len(shape) == 1:  # a gain or a bias, should a fork add one
+            return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)
         if name.split(".")[-2] in ("o_proj", "fc2", "lm_head"):  # each block starts as the identity
             return torch.zeros(shape)
         return torch.randn(shape, generator=generator) / shape[1] ** 0.5
@@ -395,8 +404,7 @@ def config_to_hf(config: Config, end_of_text: int | None) -> dict:
 
 def assemble(config: Config, adapter: dict | None, args: dist.Args) -> LanguageModel:
     """The model on the meta device, where it costs nothing."""
-    with torch.device("meta"):
-        model = Modern(config) if config.arch == "modern" else GPT2(config)
+    model = dist.on_meta(lambda: Modern(config) if config.arch == "modern" else GPT2(config), args.seed)
     model.loss_chunk, model.padded_vocab_size = args.loss_chunk, args.padded_vocab_size
     if adapter:
         dist.add_adapters(model, adapter)
@@ -410,7 +418,9 @@ def build_model(
     model = assemble(config, adapter, args)
     dist.prepare(model, model.blocks, args, mesh, flops)
     dist.place_stages(model, args, mesh)
-    named = {f"transformer.{name}": read for name, read in weights.items()} | weights  # OpenAI's files omit the prefix
+    # OpenAI's files omit the prefix, and hold each block's causal mask.
+    named = {f"transformer.{name}": read for name, read in weights.items()} | weights
+    named = {name: read for name, read in named.items() if not name.endswith((".attn.bias", ".attn.masked_bias"))}
     dist.load_weights(model, named, mesh, args.seed, fresh=None if weights else model.first_value)
     return model
 
@@ -501,14 +511,18 @@ def is_tokens(path: Path, dataset: str | None = None) -> bool:
     return format_of(path, dataset) != "text"
 
 
+def knows_nanogpt(args: dist.Args) -> bool:
+    """False only when resuming a run from before nanoGPT's folders were understood: it read them as bare .bin files."""
+    resumed = dist.checkpoints(args.out_dir) if args.resume else []
+    earlier = dist.stored_flags(resumed[0]) if resumed else {}
+    return earlier.get("nanogpt", False) if earlier else True
+
+
 def choose_files(args: dist.Args) -> tuple[list[Path], list[Path], Path | None]:
     """The training files, the held-out files, and nanoGPT's meta.pkl if they have one."""
     if args.dataset == "generated":
         return [], find_files(args.val_data, "--val-data"), None
-    # A run begun by a version that did not know nanoGPT's folders goes on reading them as bare .bin files.
-    resumed = dist.checkpoints(args.out_dir) if args.resume else []
-    earlier = dist.stored_flags(resumed[0]) if resumed else {}
-    args.nanogpt, data, val_data = earlier.get("nanogpt", not earlier), args.data, args.val_data
+    args.nanogpt, data, val_data = knows_nanogpt(args), args.data, args.val_data
     if args.nanogpt and len(data or []) == 1 and all(Path(data[0], f"{x}.bin").is_file() for x in ("train", "val")):
         dist.unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
         data, val_data = [str(Path(data[0], "train.bin"))], val_data or [str(Path(data[0], "val.bin"))]
@@ -549,6 +563,17 @@ def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, I
             else:
                 skips.reasons[where] = 'needs a "text" field that holds valid text'
     skips.report(good)
+
+
+def cached(path: Path, files: Sequence[Path], build: Callable[[Path], dict]) -> AbstractContextManager[dict]:
+    """What is made of these files is made again when one of them changes, or when a fork edits `documents`."""
+    key, reader = dist.digest([dist.stamp(file) for file in files]), dist.digest(inspect.getsource(documents))
+    return dist.cached(
+        path,
+        key,
+        build=lambda partial: build(partial) | {"reader": reader},
+        is_stale=lambda notes: notes.get("reader", reader) != reader,
+    )
 
 
 def whole_words(pieces: Iterator[str]) -> Iterator[str]:
@@ -674,7 +699,7 @@ def char_vocabulary(files: Sequence[Path], args: dist.Args) -> Vocabulary:
         return {}
 
     path = args.cache_dir / "tokens" / f"{dist.digest([file.resolve() for file in files])}.chars"
-    with dist.cached(path, dist.digest([dist.stamp(file) for file in files]), build):
+    with cached(path, files, build):
         return Vocabulary(Tokenizer.from_file(str(path)))
 
 
@@ -690,7 +715,7 @@ def cached_tokens(name: str, files: Sequence[Path], dtype: str, pieces: Iterator
         return {"dtype": dtype}
 
     path = args.cache_dir / "tokens" / f"{name}.bin"
-    with dist.cached(path, dist.digest([dist.stamp(file) for file in files]), build) as notes:
+    with cached(path, files, build) as notes:
         return np.memmap(path, notes["dtype"], "r") if notes["bytes"] else np.empty(0, dtype)
 
 
@@ -877,8 +902,9 @@ class Windows:
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = self.cut(start, stop)
         for where, tokens in parts:
-            if not 0 <= (worst := int(tokens.min(initial=0)) or int(tokens.max(initial=0))) < self.vocab_size:
-                problem = f"{where} holds token id {worst}, but the model's vocabulary size is {self.vocab_size}"
+            low, high = int(tokens.min(initial=0)), int(tokens.max(initial=0))
+            if low < 0 or high >= self.vocab_size:
+                problem = f"{where} holds token id {low or high}, but the model's vocabulary size is {self.vocab_size}"
                 raise dist.UserError(f"{problem}; use the --tokenizer and --model that belong to this data")
         return np.concatenate([tokens for _, tokens in parts])
 
@@ -892,8 +918,10 @@ class Windows:
         B, T, stride = max(at_least, len(numbers)), self.seq_len, self.stride or self.seq_len
         rows, weights = np.zeros((B, T + 1), np.int64), np.zeros((B, T), np.float32)
         for row, number in enumerate(numbers):
-            window, seen = self.read(number * stride, number * stride + T + 1), (T - stride) * self.only_new
-            rows[row, : len(window)], weights[row, seen * (number > 0) : len(window) - 1] = window, 1
+            window = self.read(number * stride, number * stride + T + 1)
+            already_scored = T - stride if self.only_new and number > 0 else 0
+            rows[row, : len(window)] = window
+            weights[row, already_scored : len(window) - 1] = 1
         tokens, targets = torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())
         batch = Batch(tokens, targets, torch.from_numpy(weights), torch.arange(T).repeat(B, 1))
         if self.separator is None:
@@ -932,7 +960,7 @@ def load_data(
         if files and not len(found):
             raise dist.UserError(f"{flag} {files[0]} gives {found.size} tokens; there must be at least 2")
         if files:
-            found.fingerprint()
+            found.fingerprint()  # for its check of the ids
         return found
 
     train, val = windows(files, "--data"), windows(val_files, "--val-data")
@@ -940,7 +968,9 @@ def load_data(
         split = max(0, train.size - held_out_size(train, args))
         held_out = train.cut(split, train.size) if split < train.size else []
         train, val = dataclasses.replace(train, parts=train.cut(0, split)), dataclasses.replace(train, parts=held_out)
-    train.stride, val.stride, val.only_new = args.stride, args.stride if args.eval_only else None, True
+    train.stride = args.stride
+    if args.eval_only:  # during training, validation keeps to consecutive windows, which cost least
+        val.stride, val.only_new = args.stride, True
     if not len(train if args.training else val):
         purpose = "train" if args.training else "validate"
         raise dist.UserError(f"too few tokens to {purpose} on; see --val-fraction and --val-num")
@@ -971,7 +1001,8 @@ def next_logits(
 ) -> Tensor:
     """Read tokens that follow those in the caches. Every rank gets the logits (V,) of the one after them."""
     x, start = torch.tensor([unseen]), caches[0].length
-    logits = infer(model, Batch(x, x, x, start + torch.arange(len(unseen))[None]), args, mesh, caches)
+    batch = Batch(tokens=x, targets=x, weights=x, positions=start + torch.arange(len(unseen))[None])  # no loss is taken
+    logits = infer(model, batch, args, mesh, caches)
     for cache in caches:  # those of other ranks' blocks only keep count
         cache.length = start + len(unseen)
     return mesh.team.gather(logits if logits is None else logits[0].cpu())[-1]  # type: ignore[return-value]
@@ -1091,6 +1122,12 @@ def plan(config: Config, adapter: dict | None, args: dist.Args, mesh: dist.Mesh)
     dist.plan(lambda args: (assemble(config, adapter, args), []), step, args, mesh, between_stages)
 
 
+def example_prompt(train: Windows, vocabulary: Vocabulary) -> str:
+    """The data's first word, which the tokenizer is sure to know."""
+    word = re.search(r"\w+", vocabulary.tokenizer.decode(train.read(0, 64).tolist()))
+    return word[0] if word else ""
+
+
 @dist.entrypoint
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
@@ -1124,25 +1161,28 @@ def main(argv: list[str] | None = None) -> None:
         return validate(model, val, vocabulary, run, args, mesh)
 
     optimizer, gradients = dist.Optimizer(model, model.blocks, args, mesh), dist.Gradients(model, mesh)
-    pipeline = mesh.homes and dist.Pipeline(model, (args.batch_size, args.seq_len, config.n_embd), args, mesh)
+    pipeline, make_batch = None, train.batch
+    if args.pipeline_stages > 1:  # what passes between stages must always have the same shape
+        pipeline = dist.Pipeline(model, (args.batch_size, args.seq_len, config.n_embd), args, mesh)
+        make_batch = functools.partial(train.batch, at_least=args.batch_size)
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, val, vocabulary, run, args, mesh)
 
-    for batches in run.batches(functools.partial(train.batch, at_least=args.batch_size) if pipeline else train.batch):
+    for batches in run.batches(make_batch):
         # The last batch of the data is short, so a mean of the ranks' means would favour some tokens over others.
         tokens = int(sum(batch.weights.sum() for batch in batches))
         total = mesh.sum_teams(tokens)
         step_loss = torch.zeros((), device=mesh.device)
-        if pipeline:  # the same as below, with the micro-batches in flight together
-            step_loss += pipeline.run(batches, total, optimizer.loss_scale)
-            gradients.finish()
-        else:
+        if pipeline is None:
             for batch in batches:
                 with mesh.autocast():
                     loss = model(mesh.put(batch)) / total
                 gradients.backward(loss * optimizer.loss_scale, last=batch is batches[-1])
                 step_loss += loss.detach()
+        else:  # the same, with the micro-batches in flight together
+            step_loss += pipeline.run(batches, total, optimizer.loss_scale)
+            gradients.finish()
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)
@@ -1152,7 +1192,7 @@ def main(argv: list[str] | None = None) -> None:
             run.save(lambda folder: export(folder, model, vocabulary, adapter, mesh))
         if run.eval_due:
             validate(model, val, vocabulary, run, args, mesh)
-    run.finish("--model", str(run.checkpoint), "--prompt", "def " if args.demo else "The")
+    run.finish("--model", str(run.checkpoint), "--prompt", example_prompt(train, vocabulary))
 
 
 if __name__ == "__main__":

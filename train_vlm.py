@@ -20,6 +20,7 @@ Shapes: B rows, T tokens a row, N tiles, P patches a tile, S tokens a tile, C wi
 
 from __future__ import annotations
 
+import argparse
 import base64
 import functools
 import hashlib
@@ -240,7 +241,7 @@ def follow_upstream(args: dist.Args) -> None:
         args.lora_rank = 0
     elif wants_lora and "lora_rank" not in args.given:
         args.lora_rank = 64 if args.peft_enable else 8  # SmolVLM's default, and MindSpeed's
-    args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer
+    args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer  # as MindSpeed means it
     args.hetero_parallel |= args.hetero_encoder_mbs_scale > 1  # they then run apart from the decoder's forward pass
 
 
@@ -360,9 +361,8 @@ class DecoderBlock(nn.Module):
         C, inner, self.head_dim = config.hidden_size, config.intermediate_size, config.head_dim
         Q, KV = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
         Linear = functools.partial(nn.Linear, bias=False)
-        self.input_layernorm, self.post_attention_layernorm = (
-            kernels.RMSNorm(C, config.rms_norm_eps) for _ in range(2)
-        )
+        self.input_layernorm = kernels.RMSNorm(C, config.rms_norm_eps)
+        self.post_attention_layernorm = kernels.RMSNorm(C, config.rms_norm_eps)
         self.self_attn = group(q_proj=Linear(C, Q), k_proj=Linear(C, KV), v_proj=Linear(C, KV), o_proj=Linear(Q, C))
         self.mlp = group(gate_proj=Linear(C, inner), up_proj=Linear(C, inner), down_proj=Linear(inner, C))
 
@@ -501,8 +501,7 @@ def plan_adapter(config: dict, source: dist.Source, args: dist.Args) -> dict | N
 
 def assemble(config: dict, adapter: dict | None, args: dist.Args) -> tuple[SmolVLM, list[nn.Module]]:
     """The model on the meta device, where it costs nothing, and those of its parts that are never sharded."""
-    with torch.device("meta"):
-        model = SmolVLM(config)
+    model = dist.on_meta(lambda: SmolVLM(config), args.seed)
     if args.bits < 16:  # the decoder only: it is most of the weights, and the tower's features suffer more
         kind = args.quant_type if args.bits == 4 else "int8"
         for name, layer in list((decoder := model.model.text_model).named_modules()):
@@ -810,6 +809,11 @@ class Slot(NamedTuple):
 Turn = tuple[str, list]  # a role, and its parts: text, and Slots that later become Media
 
 
+def places_of(kind: type, turns: list[Turn]) -> list[tuple[list, int]]:
+    """Each (parts, i) for which parts[i] is of this kind."""
+    return [(parts, i) for _, parts in turns for i, part in enumerate(parts) if isinstance(part, kind)]
+
+
 def parse_turns(row: dict) -> list[Turn]:
     """Read either form of conversation, and give each placeholder its file."""
     messages = row.get("conversations", row.get("messages"))
@@ -840,9 +844,7 @@ def parse_part(part: Any, role: str) -> list:
     if isinstance(part, int | float):  # an answer typed without its quotes
         part = str(part)
     if not isinstance(part, str) or re.search("[\ud800-\udfff]", part):
-        raise dist.UserError(
-            f"a turn's content should be text, or parts of type text, image or video; got {part!r:.80}"
-        )
+        raise dist.UserError(f"a turn should hold text, or parts of type text, image or video; got {part!r:.80}")
     pieces = re.split(r"\s*<(image|video)>\s*", part) if role == "user" else [part]
     return [Slot(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
 
@@ -854,9 +856,7 @@ def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
         return [Slot("video" if is_video else kind, name) for name in (value if isinstance(value, list) else [value])]
 
     files = listed("image") + listed("video")
-    empty = [
-        (parts, i) for _, parts in turns for i, part in enumerate(parts) if isinstance(part, Slot) and not part.name
-    ]
+    empty = [(parts, i) for parts, i in places_of(Slot, turns) if not parts[i].name]
     questions = [parts for role, parts in turns if role == "user"]
     if files and questions and not empty:  # no placeholders at all: the media open the conversation
         questions[0][:0] = files
@@ -993,16 +993,13 @@ class Chat:
         else:
             intro = f"You are provided the following {in_words(len(times) // k)} clips sampled from a {duration}"
             intro += " The clips:\n"
-            labels = [
-                f"\nClip from {start} to {stop}:" for start, stop in zip(times[::k], times[k - 1 :: k], strict=True)
-            ]
+            labels = [f"\nClip from {times[i]} to {times[i + k - 1]}:" for i in range(0, len(times), k)]
         pieces = [piece for label in labels for piece in (label, *overview)]
         return pieces if self.args.add_media_intro_outro is False else [intro, *pieces, "\n\n"]
 
     def introduce(self, turns: list[Turn]) -> None:
         """The extra words that SmolVLM2 had around media when it was trained."""
-        places = [(parts, i) for _, parts in turns for i, part in enumerate(parts) if isinstance(part, Media)]
-        if places:
+        if places := places_of(Media, turns):
             (first, at), (last, end) = places[0], places[-1]
             last.insert(end + 1, "Now answer the following question: ")
             if at == 0 and not first[0].frames:
@@ -1048,10 +1045,8 @@ class Chat:
         turns = [(role, [plan(p) if isinstance(p, Slot) else p for p in parts]) for role, parts in parse_turns(row)]
         sample = self.sample(where, turns, ask)
         if len(sample.tokens) > self.args.seq_len:  # cutting would teach half answers, or split a picture
-            advice = "raise it, or lower --image-target-size or --max-frames"
-            raise dist.UserError(
-                f"its {len(sample.tokens)} tokens are more than --seq-len {self.args.seq_len}; {advice}"
-            )
+            problem = f"its {len(sample.tokens)} tokens are more than --seq-len {self.args.seq_len}"
+            raise dist.UserError(f"{problem}; raise it, or lower --image-target-size or --max-frames")
         if not ask and not sample.trained.any():
             raise dist.UserError("it has no assistant turn, so nothing in it would be trained")
         return sample
@@ -1065,9 +1060,7 @@ class Chat:
         if self.args.stage == "grpo":
             row = without_answer(row)
             if not isinstance(row["answer"], str | int | float) and "exact" in self.args.reward:
-                raise dist.UserError(
-                    '--reward exact needs an "answer" that is text or a number, or a last turn of the assistant'
-                )
+                raise dist.UserError('--reward exact needs an "answer" of text or a number, or a last assistant turn')
             sample = self.read(where, row, folder, folder_rate, ask=True)
             if len(sample.tokens) + self.args.max_new_tokens > self.args.seq_len:
                 raise dist.UserError(f"with --max-new-tokens, it could grow past --seq-len {self.args.seq_len}")
@@ -1075,11 +1068,8 @@ class Chat:
         return self.read(where, row, folder, folder_rate)
 
     def question(self, prompt: str, images: Sequence[Path] = (), videos: Sequence[Path] = ()) -> Sample:
-        row = {
-            "messages": [{"role": "user", "content": prompt}],
-            "images": [*map(str, images)],
-            "videos": [*map(str, videos)],
-        }
+        media = {"images": [*map(str, images)], "videos": [*map(str, videos)]}
+        row = {"messages": [{"role": "user", "content": prompt}], **media}
         try:
             return self.read("--prompt", row, Path(), ask=True)
         except dist.UserError as error:
@@ -1125,7 +1115,7 @@ def read_mixture(path: Path, args: dist.Args) -> list[Subset]:
     for number, entry in enumerate(entries, 1):
         try:
             subsets.append(read_subset(entry, path.parent, args))
-        except (dist.UserError, dist.argparse.ArgumentTypeError) as error:
+        except dist.UserError as error:
             raise dist.UserError(f"{path}, entry {number}: {error}") from error
     return subsets
 
@@ -1143,7 +1133,11 @@ def read_subset(entry: Any, beside: Path, args: dist.Args) -> Subset:
     if not re.fullmatch(r"all|(first|end|random):(\d+|\d*\.?\d+%)", strategy):
         raise dist.UserError(f"sampling_strategy {strategy!r} is not all, first:K, end:K or random:K (K as 500 or 20%)")
     root = args.data_folder or (beside if entry.get("path") else file.parent)
-    rate = dist.number(float, 1e-6)(str(entry.get("source_fps", 1)))
+    fps = entry.get("source_fps")
+    try:
+        rate = 1.0 if fps is None else dist.number(float, 1e-6)(str(fps))
+    except argparse.ArgumentTypeError as error:
+        raise dist.UserError(f"its source_fps {error}") from error
     folder = dist.media_path(root, str(entry.get("path") or "."))
     return Subset(file, folder, strategy, rate, str(entry.get("modality")))
 
@@ -1254,9 +1248,8 @@ def from_json(where: str, tokens: list, trained: list, media: list, rejected: li
 
 def media_stamp(sample: Sample) -> str | None:
     """Changes when a file that the sample's tokens were planned from does, or its folder of frames."""
-    files = [
-        file for media in sample.media for file in (*media.files, *[media.files[0].parent] * (len(media.files) > 1))
-    ]
+    files = [file for media in sample.media for file in media.files]
+    files += [media.files[0].parent for media in sample.media if len(media.files) > 1]
     try:
         return dist.digest([dist.stamp(file) for file in files])
     except OSError:
@@ -1431,7 +1424,7 @@ class Loader:
     def __init__(self, rows: Sequence[list], chat: Chat, sight: Sight, args: dist.Args, power: float = 0) -> None:
         self.rows, self.chat, self.sight, self.args, self.failed = rows, chat, sight, args, set[str]()
         self.size = len(rows.samples) if isinstance(rows, Rows) else sum(map(len, rows))
-        self.power = LOSS_POWERS["sample"] if args.stage == "dpo" else power
+        self.power = LOSS_POWERS["sample"] if args.stage == "dpo" else power  # so under DPO each answer weighs 1
 
     def __call__(self, numbers: list[int]) -> Batch:
         samples, loaded = [], []
@@ -1474,10 +1467,10 @@ def dpo_loss(model: SmolVLM, batch: Batch, reference: Any, args: dist.Args) -> d
         return x.new_zeros(len(batch.samples)).index_add(0, batch.owners, x).view(len(batch.samples) // 2, 2).T
 
     chosen, rejected = args.dpo_beta * by_sample(logp - reference_logp)  # the rewards that the model implies
-    margin, doubt = chosen - rejected, args.dpo_label_smoothing
-    losses = -(1 - doubt) * F.logsigmoid(margin) - doubt * F.logsigmoid(-margin)
+    margin, smoothing = chosen - rejected, args.dpo_label_smoothing
+    losses = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
     losses = losses - args.pref_ftx * by_sample(logp * batch.weights)[0]
-    # The step's weight counts both answers of a pair. And every member of a team has worked out all of this.
+    # The loop divides by the number of answers, two a pair. And every member of a team has worked out all of this.
     scale = 2 / (batch.split.mesh.team.size if batch.split else 1)
     parts = {"loss": losses, "reward_accuracy": margin > 0, "reward_margin": margin}
     return {name: scale * x.sum() for name, x in parts.items()}
@@ -1708,9 +1701,10 @@ def validate(
     """Log the held-out scores, and write the model's own last answer to one held-out conversation."""
     if not val.rows:
         return
-    if reward:  # GRPO's own loss is near 0 however good the answers are
-        run.log_validation(0 - (mean := held_out_reward(model, val, reward, args, mesh)), val_reward=mean)
-    elif args.stage == "sft":
+    if reward:  # GRPO's own loss is near 0 however good the answers are, so the reward's negative stands in
+        mean = held_out_reward(model, val, reward, args, mesh)
+        run.log_validation(-mean if mean else 0.0, val_reward=mean)
+    elif args.stage == "sft":  # plain cross-entropy, whatever a fork makes of `sft_loss`
         run.log_validation(evaluate(model, val, args, mesh))
     else:
         loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
@@ -1843,7 +1837,8 @@ def main(argv: list[str] | None = None) -> None:
             with mesh.autocast():
                 sums = LOSSES[args.stage](model, batch, reference, args)
             gradients.backward(sums["loss"] / total * optimizer.loss_scale, last=number == len(batches))
-            means |= {name: means.get(name, 0) + x.detach() / total for name, x in sums.items()}
+            for name, x in sums.items():
+                means[name] = means.get(name, 0) + x.detach() / total
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)
