@@ -25,6 +25,7 @@ import bisect
 import codecs
 import ctypes
 import dataclasses
+import difflib
 import fcntl
 import functools
 import hashlib
@@ -276,7 +277,9 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see --help)")
+        unknown = re.findall(r" (--[\w-]+)", message) if message.startswith("unrecognized") else []
+        similar = [name for word in unknown for name in difflib.get_close_matches(word, self.aliases, n=1)]
+        raise UserError(f"{message} ({'did you mean ' + ' and '.join(similar) + '?' if similar else 'see --help'})")
 
 
 def apply_switch(args: Args, typed: str, meaning: dict | str) -> None:
@@ -327,7 +330,7 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
 
     flag = parser.section("data")
     flag("--val-fraction", type=fraction, help="the share of --data to hold out (default: 5%%, up to a cap)")
-    flag("--skip-limit", type=amount, default=0.1, help="stop if more than this share of the samples is unusable")
+    flag("--skip-limit", type=amount, default=0.1, help="stop if over one sample, and over this share, is unusable")
 
     flag = parser.section("optimizer")
     flag("--lr-schedule", "--lr-scheduler-type", choices=["constant", "linear", "cosine", "wsd"], default="wsd",
@@ -824,15 +827,15 @@ def whole(x: Tensor) -> Tensor:
 
 def read_text(path: Path) -> Iterator[str]:
     """Stream a text file in pieces, however it was saved: UTF-8, UTF-16 or Windows-1252, with any line ending."""
-    encoding = text_encoding(path)
+    advice = "export it as plain text, in UTF-8"
     try:
-        with open(path, encoding=encoding) as file:
+        with open(path, encoding=text_encoding(path)) as file:
             while piece := file.read(1 << 16):
                 if "\0" in piece:
-                    raise UserError(f"{path} holds zero bytes, so it is not text; if it should be, save it as UTF-8")
+                    raise UserError(f"{path} holds zero bytes, so it is not text; {advice}")
                 yield piece
     except UnicodeError as error:
-        raise UserError(f"{path} is not valid {encoding} text; save it as UTF-8") from error
+        raise UserError(f"{path} is not text, or mixes encodings; {advice}") from error
 
 
 def text_encoding(path: Path) -> str:
@@ -869,7 +872,10 @@ def parse_json(text: str, where: object) -> Any:
     except ValueError as error:
         at = getattr(error, "pos", 0)
         near = " ".join(text[max(0, at - 30) : at + 30].split())
-        raise UserError(f"{where}: not valid JSON near {near!r} ({error})") from error
+        reason = str(error) if "\n" in text else getattr(error, "msg", error)  # "line 1" would not be the file's line
+        has_spare_comma = re.search(r",\s*([]}]|$)", text[max(0, at - 30) : at + 1])
+        advice = "; is there a comma too many?" if has_spare_comma else ""
+        raise UserError(f"{where}: not valid JSON near {near!r} ({reason}){advice}") from error
     except RecursionError:
         pass
     raise UserError(f"{where}: lists and objects may lie {DEEPEST_NESTING} deep at most")
@@ -895,6 +901,8 @@ def write_json(path: Path, value: Any) -> None:
 def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
     """Yield ("file, row n", object) from JSON lines or from one JSON document, whatever the file's name says."""
     opening = next(read_text(path), "").lstrip()
+    if opening and not re.search(r"[\[{]", opening):
+        raise UserError(f"{path} is not JSON: it starts with {opening[:40]!r}. docs/data.md shows the formats")
     document = bool(re.match(r"\[|\{\s*\n", opening))
     rows: Iterable[tuple[int, Any]] = read_lines(path)
     if document:
@@ -968,10 +976,13 @@ class Skips:
         return self
 
     def report(self, good: int) -> None:
-        lines = [f"{where}: {reason}" for where, reason in self.reasons.items()]
+        entries = itertools.pairwise([("", ""), *self.reasons.items()])
+        lines = [f"{where}: {'the same' if reason == last else reason}" for (_, last), (where, reason) in entries]
         listing = "\n  ".join(["", *lines[:20], *[f"... and {len(lines) - 20} more"] * (len(lines) > 20)])
         summary = f"{len(lines)} of {len(lines) + good} samples"
-        if lines and (not good or len(lines) > max(1, self.limit * (len(lines) + good))):
+        if lines and not good:
+            raise UserError(f"{summary} are unusable:{listing}")
+        if len(lines) > max(1, self.limit * (len(lines) + good)):
             raise UserError(f"{summary} are unusable, too many for --skip-limit {self.limit}:{listing}")
         if lines:
             warn(f"skipping {summary}:{listing}")
@@ -1298,7 +1309,7 @@ def on_meta(build: Callable[[], M], seed: int = 0) -> M:
     def hollow(parameter: Any) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    def on_new_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def on_new_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return hollow(parameter) if isinstance(owner, LAYERS) else parameter
 
     with register_module_parameter_registration_hook(on_new_parameter), torch.random.fork_rng(devices=[]):
@@ -2408,13 +2419,16 @@ class Run:
         self._lock()
         path, state = newest_whole_checkpoint(self.folder)
         if change := self._change_since(state):
-            advice = f"Use the same flags, or start a new run with --model {path} and another --out-dir"
-            raise UserError(f"--resume: {change}. {advice}")
+            advice = f"Use the same flags, or start a new run with --model {path} and another --out-dir."
+            raise UserError(f"--resume: {change}. {advice}{self._changed_flags(state.get('flags', {}))}")
         return self.folder, path, state
 
     def _change_since(self, state: dict) -> str | None:
         for name, now in self.identity.items():
             if (before := state.get("identity", {}).get(name, now)) != now:
+                if isinstance(before, dict) and isinstance(now, dict):  # show just the settings that differ
+                    differing = [key for key in before | now if before.get(key) != now.get(key)]
+                    before, now = ({key: side.get(key) for key in differing} for side in (before, now))
                 return f"{name} was {before} and is now {now}"
         return None
 
@@ -2466,16 +2480,20 @@ class Run:
         say(f"plan:   {self.steps:,} steps of {self.global_batch} samples, {size:,} weights trained, in {self.folder}")
         if self.steps > (self.args.lr_decay_steps or math.inf) and not schedule(self.steps, self.steps, self.args):
             warn(f"the rate is 0 after --lr-decay-steps {self.args.lr_decay_steps}; see --min-lr-ratio")
+        if self.step == self.steps:
+            warn("this run is over. --steps and --epochs count from its start, so raise one to train it further")
+        elif self.steps < 50 and not (self.args.steps or self.args.epochs):
+            warn("one pass over so little data will teach little; for a longer run, give --epochs or --steps")
         if self.checkpoint:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
-            say(f"resuming from {self.checkpoint}{self._changed_flags()}")
+            say(f"resuming from {self.checkpoint}{self._changed_flags(self.earlier_flags)}")
         if threading.current_thread() is threading.main_thread():
             for kind in signal.SIGTERM, signal.SIGINT:
                 _cleanup.callback(signal.signal, kind, signal.signal(kind, self._on_signal))
 
-    def _changed_flags(self) -> str:
+    def _changed_flags(self, before: dict) -> str:
         """A resumed run takes only the flags that it is given now, and one is easily forgotten."""
-        now, before = json.loads(json.dumps(vars(self.args), default=str)), self.earlier_flags
+        now = json.loads(json.dumps(vars(self.args), default=str))
         typed = {*now.get("given", []), *before.get("given", [])} - {"resume", "out_dir"}
         changed = [name for name in sorted(typed & set(now) & set(before)) if now[name] != before[name]]
         return "".join(f"\n  --{name.replace('_', '-')} was {before[name]} and is now {now[name]}" for name in changed)
@@ -2633,10 +2651,14 @@ class Run:
         if self.args.compile_only:
             say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
             return
-        is_activated = shutil.which("python") == str(Path(sys.executable).with_name("python"))
-        python = "python" if is_activated else from_here(sys.executable)
-        script = ["-m", f"{__package__}.{self.script.stem}"] if __package__ else [from_here(self.script)]
-        say(f"done: {self.checkpoint}\ntry:  {shlex.join([python, *script, *flags])}")
+        say_done(self.checkpoint, self.script, *flags)
+
+
+def say_done(result: Path | None, script: str | Path, *flags: str) -> None:
+    is_activated = shutil.which("python") == str(Path(sys.executable).with_name("python"))
+    python = "python" if is_activated else from_here(sys.executable)
+    start = ["-m", f"{__package__}.{Path(script).stem}"] if __package__ else [from_here(script)]
+    say(f"done: {result}\ntry:  {shlex.join([python, *start, *flags])}")
 
 
 def from_here(path: str | Path) -> str:

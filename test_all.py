@@ -856,7 +856,7 @@ def test_gpt2_text_is_tokenized_once_until_it_changes(tmp_path, monkeypatch):
     args = train_gpt2.parse_args(words("--cache-dir", tmp_path))
     assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"abc"
     with monkeypatch.context() as patch:
-        patch.delattr(train_gpt2, "documents")
+        patch.delattr(train_gpt2, "whole_words")
         assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"abc"
     time.sleep(0.02)  # a file system's clock ticks coarsely
     path.write_text("xyz")
@@ -1779,6 +1779,9 @@ def test_vlm_every_way_to_write_a_conversation_gives_the_same_sample(chat, chats
     ]
     rows = [llava("<image>\nHow many?", "7", image="wide.png"), llava("How many?", 7, images=[".\\wide.png"])]
     rows += [{"messages": [{"role": "USER", "content": "<video> How many?"}, answer], "images": ["wide.png"]}]
+    rows += [llava("How many?", 7, id="other.png", **{key: "wide.png"}) for key in ("image_path", "Photo", "file_name")]
+    rows += [{"messages": [{"role": "user", "content": "How many?", "images": ["wide.png"]}, answer]}]
+    rows += [{"image": "wide.png", "question": "How many?", "answer": 7}]
     rows += [
         {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "How many?"}]}, answer]}
         for part in parts
@@ -1786,6 +1789,16 @@ def test_vlm_every_way_to_write_a_conversation_gives_the_same_sample(chat, chats
     reader = chat("--cache-dir", chats.parent)
     samples = [reader.read("x", row, chats.parent) for row in rows]
     assert len({(reader.show(sample), dist.content_hash(sample.media[0].files[0])) for sample in samples}) == 1
+
+
+@pytest.mark.parametrize(("row", "written_out"), [
+    ({"file_name": "wide.png", "text": "Noise"}, llava("What is this?", "Noise", image="wide.png")),
+    ({"image": "clip.mp4", "caption": "Light"}, llava("What is this?", "Light", video="clip.mp4")),
+    ({"instruction": "Add", "input": "0 + 0", "output": 0, "file": "sums.txt"}, llava("Add\n0 + 0", "0")),
+])  # fmt: skip
+def test_vlm_a_short_row_is_the_conversation_that_it_stands_for(chat, chats, row, written_out):
+    short, long = (chat().read("x", x, chats.parent) for x in (row, written_out))
+    assert chat().show(short) == chat().show(long) and short.media == long.media
 
 
 @pytest.mark.parametrize(("flags", "trained"), [
@@ -1860,7 +1873,9 @@ def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capa
 
 
 @pytest.mark.parametrize(("row", "flags", "named"), [
-    (llava("<image>", "a", image="gone.png"), "", "row 1: .*gone.png: there is no such file"),
+    (llava("<image>", "a", image="gone.png"), "", "row 1: .*gone.png: there is no such file; --data-folder"),
+    ({"image": "wide.png", "label": "noise"}, "", r'row 1: it needs .*"caption".*its fields are .*label'),
+    (llava("q", "a"), "--data .", "is a folder; .*--data-folder"),
     (llava("<image>", "a", image="chats.jsonl"), "", "row 1: cannot read .*chats.jsonl"),
     (llava("<video>", "a", video="chats.jsonl"), "", "row 1: cannot read .*chats.jsonl"),
     (llava("<image><image>", "a", image="wide.png"), "", "row 1: it has 2 .* placeholders, but 1"),
@@ -3574,6 +3589,32 @@ def test_strangers_the_command_that_a_run_prints_works(request, tmp_path, monkey
     TRAINERS[kind].main(words(flags, "--sampling-steps 2" if kind == "video" else "--max-new-tokens 2"))
     printed = capsys.readouterr()
     assert printed.out and not printed.err
+
+
+@pytest.mark.parametrize(("name", "content", "flags", "named"), [
+    ("a.txt", "abc", "--epoch 2 --learning_rat 1", "did you mean --epochs and --learning-rate?"),
+    ("a.txt", "abc", "--model .", "start from scratch are: tiny"),
+    ("a.docx", "PK\3\4\0", "", "export it as plain text"),
+    ("a.json", "title,body\na,b", "", "is not JSON: it starts with 'title,body"),
+    ("a.json", '[{"text": "a"},\n]', "", "a comma too many"),
+    ("a.jsonl", '{"body": "a"}\n{"body": "b"}', "", "its fields are ['body']\n  a.jsonl, row 2: the same"),
+])  # fmt: skip
+def test_strangers_a_slip_is_named_with_its_remedy(gpt2, tmp_path, monkeypatch, capsys, name, content, flags, named):
+    monkeypatch.chdir(tmp_path)
+    Path(name).write_text(content)
+    assert named in refusal(capsys, train_gpt2, gpt2(tmp_path / "out", "--data", name, flags))
+
+
+def test_strangers_a_run_that_will_disappoint_says_so(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("title,body\n" * 50)
+    argv = words("--model tiny --tokenizer byte --max-new-tokens 0 --resume --data", tmp_path / "a.csv")
+    argv = words(argv, "--out-dir", tmp_path / "run", "--cache-dir", tmp_path)
+    train_gpt2.main(argv)
+    assert re.search("a.csv is read as it stands.*\n.*so little data", capsys.readouterr().err)
+    train_gpt2.main(words(argv, "--dataset text"))
+    assert re.fullmatch("warning: this run is over.*\n", capsys.readouterr().err)
+    refused = refusal(capsys, train_gpt2, words(argv, "--n-layer 2"))
+    assert "the model was {'n_layer': 4} and is now {'n_layer': 2}" in refused and "--n-layer was" in refused
 
 
 def test_strangers_a_resume_names_the_flags_that_changed(gpt2, tmp_path, capsys):

@@ -402,6 +402,15 @@ def config_to_hf(config: Config, end_of_text: int | None) -> dict:
     return stored | {"architectures": ["NanoChatForCausalLM"], "rope_parameters": rope}
 
 
+def open_source(args: dist.Args) -> dist.Source | None:
+    """None for a preset, which starts from nothing."""
+    try:
+        return None if args.model in PRESETS else dist.open_model(args.model, weights=not args.plan)
+    except dist.UserError as error:
+        presets = "" if "/" in args.model else f"\nThe models that start from scratch are: {' '.join(PRESETS)}"
+        raise dist.UserError(f"{error}{presets}") from error
+
+
 def assemble(config: Config, adapter: dict | None, args: dist.Args) -> LanguageModel:
     """The model on the meta device, where it costs nothing."""
     model = dist.on_meta(lambda: Modern(config) if config.arch == "modern" else GPT2(config), args.seed)
@@ -451,6 +460,7 @@ TOKEN_FORMATS = {  # by a file's ending
     ".bin": "bin", ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
     ".pkl": "pickle", ".pickle": "pickle",
 }  # fmt: skip
+MARKUP = ".csv", ".tsv", ".html", ".htm", ".xml", ".rtf", ".pdf"  # text, but seldom the text that was meant
 
 
 def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = None) -> list[Path]:
@@ -465,6 +475,9 @@ def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = 
         files += found
     if len({is_tokens(file, dataset) for file in files}) > 1:
         raise dist.UserError(f"{flag} mixes text with token files; name one kind, as in 'folder/*.bin'")
+    if not dataset and (marked := [file for file in files if file.suffix.lower() in MARKUP]):
+        advice = "Export it as .txt to learn only its words; --dataset text says that you mean it"
+        dist.warn(f"{marked[0]} is read as it stands, with its markup or columns. {advice}")
     pairs = {sibling(file, ".idx") for file in files if file.suffix.lower() == ".bin"}
     return [file for file in files if file not in pairs]  # a Megatron pair counts once
 
@@ -540,7 +553,7 @@ def is_binary(path: Path) -> bool:
 def demo_files() -> list[Path]:
     """About 150 kB of the standard library: real text that every Python has."""
     library = Path(sysconfig.get_path("stdlib"))
-    dist.say(f"No --data, so this is a demo: a tiny model learns from Python's standard library source in {library}")
+    dist.say(f"No --data or --prompt, so this is a demo: it trains on Python's standard library source in {library}")
     files = [path for path in sorted(library.glob("[a-z]*.py")) if 4_000 < path.stat().st_size < 20_000]
     sizes = itertools.accumulate(path.stat().st_size for path in files)
     if not files:
@@ -561,7 +574,7 @@ def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, I
                 good += 1
                 yield where, iter([text])
             else:
-                skips.reasons[where] = 'needs a "text" field that holds valid text'
+                skips.reasons[where] = f'needs a "text" field that holds valid text; its fields are {list(row)[:9]}'
     skips.report(good)
 
 
@@ -609,8 +622,9 @@ class Vocabulary:
         except Exception as error:  # the library has no narrower class
             for where, text in texts:
                 if unknown := [c for c in sorted(set(text)) if self.tokenizer.token_to_id(c) is None]:
-                    advice = "remove it, or train with --tokenizer byte"
-                    raise dist.UserError(f"{where}: the tokenizer has no token for {unknown[0]!r}; {advice}") from error
+                    problem = f"the tokenizer has no token for {', '.join(map(repr, unknown[:20]))}"
+                    advice = "take that out, or train a new model with --tokenizer byte"
+                    raise dist.UserError(f"{where}: {problem}; {advice}") from error
             raise
 
     def save(self, folder: Path) -> None:
@@ -1133,7 +1147,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     mesh = dist.setup(args)
     files, val_files, meta = choose_files(args)
-    source = None if args.model in PRESETS else dist.open_model(args.model, weights=not args.plan)
+    source = open_source(args)
     vocabulary = load_vocabulary(args, source, files + val_files, meta)
     config = config_from_hf(source.config, args.model) if source else preset_config(args, vocabulary.size)
     choose_defaults(args, config)

@@ -7,8 +7,9 @@
     python train_vlm.py --data questions.json --stage grpo --lora-rank 16 --reward exact my_rewards.py:is_polite
     python train_vlm.py --model out/RUN --image cat.jpg --prompt "What is this?"
 
-Data is a JSON list, JSON lines, or a mixture YAML of such files. A row has either form:
+Data is a JSON list, JSON lines, or a mixture YAML of such files. A row has one of these forms:
 
+    {"image": "cat.jpg", "question": "Who?", "answer": "Tom"}
     {"image": "cat.jpg", "conversations": [{"from": "human", "value": "<image>Who?"}, {"from": "gpt", "value": "Tom"}]}
     {"videos": ["a.mp4"], "messages": [{"role": "user", "content": "<video>Who?"}, {"role": "assistant", ...}]}
 
@@ -73,7 +74,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--val-data", type=Path, help="held-out conversations (default: a few from --data)")
     flag("--data-folder", type=Path, help="where pictures and videos are (default: beside the data file)")
     flag("--model", "--model-name-or-path", default=DEFAULT_MODEL, help="a folder, hub id or adapter")
-    flag("--preview", type=dist.positive, metavar="N", help="print N samples as the model sees them, and stop")
+    flag("--preview", type=dist.positive, nargs="?", const=3, metavar="N", help="show samples as the model sees them")
     flag("--image-target-size", type=dist.positive, help="longest side before tiling; 512 is one tile, and fastest")
     flag("--seq-len", "--model-max-length", type=dist.positive, help="longest sample; past the model's, rope is scaled")
     flag("--stage", type=lambda name: name.lower().removeprefix("ray_"), choices=list(LOSSES), default="sft",
@@ -172,6 +173,7 @@ def check_flags(args: dist.Args) -> None:
     jobs = args.merge + args.eval_only + args.plan + bool(args.preview) + (args.prompt is not None)
     for wrong, message in [
         (jobs > 1, "--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one"),
+        ((args.image or args.video) and not (jobs or args.data), "--image and --video need a --prompt: the question"),
         (args.training and not (args.data or args.plan),
          "give --data a file of conversations; examples/vlm_tickets.py draws some to try"),
         (args.merge and (not args.out_dir or any(args.out_dir.glob("*"))),
@@ -797,6 +799,8 @@ def backward_once(x: Tensor, sizes: list[int]) -> list[Tensor]:
 # ---- Conversations ---------------------------------------------------------------------------------------------------
 
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
+PICTURES = ".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic"
+VIDEOS = ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"
 
 
 class Slot(NamedTuple):
@@ -815,22 +819,34 @@ def places_of(kind: type, turns: list[Turn]) -> list[tuple[list, int]]:
 
 
 def parse_turns(row: dict) -> list[Turn]:
-    """Read either form of conversation, and give each placeholder its file."""
-    messages = row.get("conversations", row.get("messages"))
-    if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) for m in messages):
-        raise dist.UserError('it needs "conversations" or "messages": a list of turns')
+    """Read any form of conversation, and give each placeholder its file."""
     turns = []
-    for message in messages:
+    for message in messages_of(row):
         speaker = message.get("from", message.get("role"))
         if not (role := ROLES.get(str(speaker).strip().lower())):
             raise dist.UserError(f"unknown role {speaker!r}; use one of {', '.join(ROLES)}")
         content = message.get("value", message.get("content"))
         parts = content if isinstance(content, list) else [content]
         turns.append((role, [piece for part in parts for piece in parse_part(part, role)]))
+        if media_of(message) and not media_of(row):  # Ollama lists them turn by turn
+            fill_slots(turns[-1:], message)
     system = [text for key, text in row.items() if re.fullmatch("system(.?(message|prompt))?", key.lower()) and text]
     if system and turns[0][0] != "system":
         turns.insert(0, ("system", parse_part(system[0], "system")))
     return fill_slots(turns, row)
+
+
+def messages_of(row: dict) -> list[dict]:
+    """The row's list of turns. A question with its answer, or a caption, stands for a list of two."""
+    messages = row.get("conversations", row.get("messages"))
+    answers = [row[key] for key in ("answer", "response", "output", "caption", "text") if row.get(key) is not None]
+    if messages is None and answers and (prompt_turns(row) or media_of(row)):
+        prompt = prompt_turns(row) or [{"role": "user", "content": "What is this?"}]
+        messages = [*prompt, {"role": "assistant", "content": answers[0]}]
+    if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) for m in messages):
+        forms = 'a list of turns as "conversations" or "messages", or an "image" with a "caption"'
+        raise dist.UserError(f"it needs {forms}, as docs/data.md shows; its fields are {list(row)[:9]}")
+    return messages
 
 
 def parse_part(part: Any, role: str) -> list:
@@ -849,13 +865,23 @@ def parse_part(part: Any, role: str) -> list:
     return [Slot(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
 
 
-def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
-    def listed(kind: str) -> list[Slot]:
-        value = row.get(kind) or row.get(kind + "s") or []
-        is_video = kind == "video" or str(row.get("type")).lower() == "video"  # LLaVA rows may file it under "image"
-        return [Slot("video" if is_video else kind, name) for name in (value if isinstance(value, list) else [value])]
+def media_of(row: dict) -> list[Slot]:
+    """The files under "image" and "video" or, failing those, under a field such as "photo" or "file_name"."""
 
-    files = listed("image") + listed("video")
+    def listed(value: Any) -> list:
+        return value if isinstance(value, list) else [value] if value else []
+
+    pictures, videos = (listed(row.get(kind) or row.get(kind + "s")) for kind in ("image", "video"))
+    if not pictures and not videos:
+        others = [listed(row[key]) for key in row if re.search("(?i)im(age|g)|photo|pic|video|file|path", key)]
+        pictures = next((names for names in others if names and str(names[0]).lower().endswith(PICTURES + VIDEOS)), [])
+    all_videos = str(row.get("type")).lower() == "video"  # LLaVA rows may file a video under "image"
+    kinds = ["video" if all_videos or str(name).lower().endswith(VIDEOS) else "image" for name in pictures]
+    return [*map(Slot, kinds, pictures), *(Slot("video", name) for name in videos)]
+
+
+def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
+    files = media_of(row)
     empty = [(parts, i) for parts, i in places_of(Slot, turns) if not parts[i].name]
     questions = [parts for role, parts in turns if role == "user"]
     if files and questions and not empty:  # no placeholders at all: the media open the conversation
@@ -869,7 +895,7 @@ def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
 
 
 def prompt_turns(row: dict) -> list:
-    """The turns of a DPO or GRPO row. Besides a conversation, it may give a "prompt", or Alpaca's "instruction"."""
+    """The turns before the answer. Besides a conversation, a row may give a "prompt", or Alpaca's "instruction"."""
     turns = next((row[key] for key in ("conversations", "messages", "prompt", "question") if row.get(key)), None)
     turns = turns or "\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key)) or []
     return turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
@@ -916,7 +942,10 @@ def locate(name: Any, folder: Path, args: dist.Args) -> Path:
                 except ValueError as error:
                     raise dist.UserError(f"its data: address is not valid base64 ({error})") from error
         return path
-    return dist.media_path(folder, unquote(name[7:]) if str(name).startswith("file://") else name)
+    path = dist.media_path(folder, unquote(name[7:]) if str(name).startswith("file://") else name)
+    if not path.exists() and args.prompt is None:
+        raise dist.UserError(f"{path}: there is no such file; --data-folder says where paths start")
+    return path
 
 
 # ---- Tokens ----------------------------------------------------------------------------------------------------------
@@ -1153,6 +1182,9 @@ def select(rows: list, strategy: str) -> list:
 
 
 def find_subsets(path: Path, flag: str, args: dist.Args) -> list[Subset]:
+    if path.is_dir():
+        advice = f'give a file of rows such as {{"image": "cat.jpg", "caption": "Tom"}}, and --data-folder {path}'
+        raise dist.UserError(f"{flag} {path} is a folder; {advice}")
     if not path.is_file():
         raise dist.UserError(f"{flag} {path}: there is no such file")
     is_mixture = path.suffix.lower() in (".yaml", ".yml")
@@ -1336,7 +1368,8 @@ def open_data(chat: Chat, args: dist.Args) -> tuple[Samples, Samples]:
     else:
         train, val = (train[numbers] for numbers in dist.hold_out(range(len(train)), args, cap=256))
     tiles, tokens = (train.facts[name].sum() for name in ("tiles", "tokens"))
-    dist.say(f"data:   {len(train):,} conversations ({tiles:,} tiles, {tokens:,} tokens), {len(val):,} held out")
+    sizes = f"{np.count_nonzero(train.facts['tiles']):,} with pictures or video; {tiles:,} tiles, {tokens:,} tokens"
+    dist.say(f"data:   {len(train):,} conversations ({sizes}), {len(val):,} held out")
     return train, val
 
 
@@ -1773,7 +1806,7 @@ def merge(config: dict, adapter: dict | None, source: dist.Source, args: dist.Ar
     model = build_model(config, source.weights, adapter, args, dist.Mesh())  # on the CPU, in fp32
     dist.save_merged(args.out_dir, model, config | FULL_PRECISION)
     copy_processor(args.out_dir, source, args)
-    dist.say(f"done: {args.out_dir}")
+    dist.say_done(args.out_dir, __file__, "--model", str(args.out_dir), "--prompt", "Hello")
 
 
 def example_flags(samples: Samples) -> list[str]:
