@@ -2096,13 +2096,14 @@ class Optimizer:
     ) -> None:
         """Nesterov momentum, orthogonalised, and scaled to the size of an AdamW update (arXiv 2502.16982)."""
         keep, mu = 1 - lr * decay * ok, self.args.muon_momentum
-        for g, momentum in zip(gs, momenta, strict=True):
-            momentum.mul_(1 - (1 - mu) * ok).addcmul_(g, ok)
-            g.add_(momentum, alpha=mu).mul_(ok)
-        at_once = max(1, 2**25 // (rows * cols)) * (self.shards.size(1) if self.shards else 1)
+        budget = 2**20 if self.mesh.device.type == "cpu" else 2**25  # a CPU is fastest on what stays in its cache
+        at_once = max(1, budget // (rows * cols)) * (self.shards.size(1) if self.shards else 1)
         for start in range(0, len(ws), at_once):
-            updates = self._orthogonalize(torch.stack(gs[start : start + at_once]), rows)
-            for w, update in zip(ws[start : start + at_once], updates, strict=True):
+            some = slice(start, start + at_once)
+            for g, momentum in zip(gs[some], momenta[some], strict=True):
+                momentum.mul_(1 - (1 - mu) * ok).addcmul_(g, ok)
+                g.add_(momentum, alpha=mu).mul_(ok)
+            for w, update in zip(ws[some], self._orthogonalize(torch.stack(gs[some]), rows), strict=True):
                 w.mul_(keep).add_(update, alpha=-lr * self.args.matched_adamw_rms * max(rows, cols) ** 0.5)
 
     def _orthogonalize(self, G: Tensor, rows: int) -> Tensor:

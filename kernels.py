@@ -170,6 +170,17 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tens
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped).transpose(1, 2)
 
 
+def sdpa_wastes_bf16() -> bool:
+    """On a CPU with bf16 instructions but no AMX, PyTorch's attention is as slow in bf16 as in fp32."""
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def attention_by_matmuls(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Full attention as the formula has it, for short rows. Unlike `attention` it rounds the scores to q's dtype."""
+    q, k, v = (x.transpose(1, 2) for x in (q * q.shape[3] ** -0.5, k, v))
+    return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2)
+
+
 def key_ranges(T: int, S: int, causal: bool, cu_seqlens: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
     """For each query, the first key it sees and the first one after that which it does not."""
     t = torch.arange(T, dtype=torch.int32, device=device)
@@ -500,7 +511,8 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 def default_chunk(V: int, on_gpu: bool) -> int:
-    return max(1, 2 ** (28 if on_gpu else 25) // V)
+    """A power of two, so that it usually divides a batch and leaves no thin last chunk."""
+    return max(1, 2 ** (28 if on_gpu else 25) >> (V - 1).bit_length())
 
 
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::head_loss", mutates_args=())
@@ -511,8 +523,8 @@ def _head_loss(
     """The weighted sum, its gradients, and each token's own loss."""
     loss, dx, dhead, losses = _head_loss_outputs(x, head, targets, weights, softcap, chunk, dtype, want_dx, want_dhead)
     V, head, chunk = len(head), head.to(dtype), chunk or default_chunk(len(head), x.is_cuda)
-    # Tensor cores want round sizes. Padding this copy keeps the padding out of the checkpoint.
-    if x.is_cuda and not padded_size:
+    # Tensor cores and a CPU's bf16 matmuls want round sizes. Padding this copy keeps the padding out of checkpoints.
+    if (x.is_cuda or dtype == torch.bfloat16) and not padded_size:
         padded_size = 64 * math.ceil(V / 64)
     if padded_size > V:
         head = F.pad(head, (0, 0, 0, padded_size - V))
@@ -641,41 +653,47 @@ def orthogonalize(G: Tensor, steps: int = 5, *, dtype: torch.dtype | None = None
         if is_wide and steps:
             # The next step can be worked out on the small squares, and both applied to X at once (Gram Newton-Schulz,
             # Zhang, Amsel, Chen and Dao). More than two at a time would let rounding errors in A grow.
-            A = torch.baddbmm(A, P, A, beta=a)
-            A = torch.baddbmm(A, A, P, beta=a)  # X X^T as it is after the first step
+            # All these squares are polynomials in A, so their products are symmetric too.
+            A = _gram(P, A, 1.0, a, backend, A)
+            A = _gram(A, A, 1.0, a, backend, P)  # X X^T as it is after the first step
             Q = _gram(A, A, c, b, backend)
-            P, gain, steps = torch.baddbmm(P + Q, Q, P, beta=a), a * a, steps - 1  # (a + Q)(a + P) = a^2 + this
+            P, gain, steps = _gram(Q, P + Q, 1.0, a, backend, P), a * a, steps - 1  # (a + Q)(a + P) = a^2 + this
         X = torch.baddbmm(X, P, X, beta=gain)
     return X.mT if tall else X
 
 
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::gram", mutates_args=())
-def _gram(X: Tensor, add: Tensor | None, alpha: float, beta: float, backend: str) -> Tensor:
+def _gram(X: Tensor, add: Tensor | None, alpha: float, beta: float, backend: str, Y: Tensor | None = None) -> Tensor:
     def trial(function: Callable) -> list[Tensor]:
         x = noise_like(X, 2, 272, 80) / 8
-        return [function(x, None if add is None else x @ x.mT, alpha, beta)]
+        return [function(x, None if add is None else x @ x.mT, alpha, beta, Y=2 * x)]
 
-    return pick(gram_triton, gram_twin, backend, X, trial, add is None)(X, add, alpha, beta)
+    return pick(gram_triton, gram_twin, backend, X, trial, add is None)(X, add, alpha, beta, Y=Y)
 
 
 _gram.register_fake(lambda X, *_: X.new_empty(len(X), X.shape[1], X.shape[1]))
 
 
-def gram_twin(X: Tensor, add: Tensor | None, alpha: float, beta: float, band: int = 192) -> Tensor:
-    """alpha * X X^T + beta * add, where `add` is symmetric. Then so is the result, and half of it is just mirrored."""
-    out = X.new_empty(len(X), X.shape[1], X.shape[1])
-    addend, beta = (out, 0) if add is None else (add, beta)  # with a beta of 0 it is not read
-    for start in range(0, X.shape[1], band):
-        rows, left = slice(start, start + band), slice(0, start + band)
-        part = torch.baddbmm(addend[:, rows, left], X[:, rows], X[:, left].mT, alpha=alpha, beta=beta)
-        out[:, rows, left], out[:, :start, rows] = part, part[:, :, :start].mT
+def gram_twin(
+    X: Tensor, add: Tensor | None, alpha: float, beta: float, band: int = 192, Y: Tensor | None = None
+) -> Tensor:
+    """alpha * X Y^T + beta * add, where Y is X unless given. Both terms must be symmetric: half is just mirrored."""
+    out, Y = X.new_empty(len(X), X.shape[1], X.shape[1]), X if Y is None else Y
+    addends, beta = (out, 0) if add is None else (add, beta)  # with a beta of 0 they are not read
+    if X.shape[1] <= band or not X.is_cpu:  # there, many small calls would cost more than they save
+        return torch.baddbmm(addends, X, Y.mT, alpha=alpha, beta=beta)
+    for x, y, addend, square in zip(X, Y, addends, out, strict=True):  # a batched matmul would copy each slice
+        for start in range(0, len(x), band):
+            cols, below = slice(start, start + band), slice(start, None)
+            part = torch.addmm(addend[below, cols], x[below], y[cols].T, alpha=alpha, beta=beta)
+            square[below, cols], square[cols, start + band :] = part, part[band:].T
     return out
 
 
 @jit
 def _gram_kernel(
-    X: tl.tensor, Add: tl.tensor, Out: tl.tensor, rows: tl.tensor, cols: tl.tensor, alpha: tl.tensor, beta: tl.tensor,
-    TILE: tl.constexpr, STEP: tl.constexpr,
+    X: tl.tensor, Y: tl.tensor, Add: tl.tensor, Out: tl.tensor, rows: tl.tensor, cols: tl.tensor, alpha: tl.tensor,
+    beta: tl.tensor, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     # The result is symmetric, so only tiles on and below the diagonal are computed: half the work of a matmul.
     if tl.program_id(1) > tl.program_id(0):
@@ -686,7 +704,7 @@ def _gram_kernel(
     for start in range(0, cols, STEP):
         c = start + tl.arange(0, STEP)
         left = tl.load(X + matrix * cols + (i * cols + c[None, :]), (i < rows) & (c[None, :] < cols), other=0.0)
-        right = tl.load(X + matrix * cols + (j * cols + c[:, None]), (j < rows) & (c[:, None] < cols), other=0.0)
+        right = tl.load(Y + matrix * cols + (j * cols + c[:, None]), (j < rows) & (c[:, None] < cols), other=0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
     total *= alpha
     exists = (i < rows) & (j < rows)
@@ -698,13 +716,13 @@ def _gram_kernel(
         tl.store(Out + matrix * rows + (j * rows + i), out, exists)
 
 
-def gram_triton(X: Tensor, add: Tensor | None, alpha: float, beta: float) -> Tensor:
+def gram_triton(X: Tensor, add: Tensor | None, alpha: float, beta: float, Y: Tensor | None = None) -> Tensor:
     count, rows, cols = X.shape
+    inputs = [x if x is None else x.contiguous() for x in (X, X if Y is None else Y, add)]
     out, (tile, step) = X.new_empty(count, rows, rows), (64, 32) if X.dtype == torch.float32 else (128, 64)
     _gram_kernel[(triton.cdiv(rows, tile), triton.cdiv(rows, tile), count)](
-        X.contiguous(), add if add is None else add.contiguous(), out, rows, cols, alpha, beta,
-        TILE=tile, STEP=step, num_warps=8, num_stages=3,
-    )  # fmt: skip
+        *inputs, out, rows, cols, alpha, beta, TILE=tile, STEP=step, num_warps=8, num_stages=3
+    )
     return out
 
 

@@ -1963,6 +1963,23 @@ def test_vlm_a_frozen_tower_runs_once_a_picture_and_changes_nothing(vlm, tmp_pat
     assert_same_run(tmp_path / "warm", tmp_path / "off")
 
 
+def test_vlm_a_frozen_tower_may_attend_by_matmuls_and_one_that_trains_does_not(vlm, tmp_path, monkeypatch):
+    errors, by_matmuls = [], kernels.attention_by_matmuls
+
+    def checked(q, k, v):
+        errors.append(relative_error(out := by_matmuls(q, k, v), attention_in_float64(q, k, v, False, None)[0]))
+        return out
+
+    monkeypatch.setattr(kernels, "sdpa_wastes_bf16", lambda: True)
+    monkeypatch.setattr(kernels, "attention_by_matmuls", checked)
+    flags = "--dtype bf16 --steps 1 --feature-cache-gb 0"
+    train_vlm.main(vlm(tmp_path / "trains", flags, "--tune-vision-tower"))
+    assert not errors
+    train_vlm.main(vlm(tmp_path / "frozen", flags))
+    assert DEVICE == "cuda" or 0 < max(errors) < 2e-2
+    assert metric(tmp_path / "frozen") == pytest.approx(metric(tmp_path / "trains"), rel=1e-2)
+
+
 @slow
 def test_vlm_the_feature_cache_keeps_its_cap_and_notices_changes(vlm, chats, tmp_path):
     shutil.copytree(chats.parent, tmp_path / "data")

@@ -83,7 +83,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     flag("--dropout", type=dist.fraction, default=0.0, help="on embeddings, attention and residuals (default: 0)")
     flag("--doc-attention", type=dist.boolean, help="attend only within a document, never across an end-of-text")
     flag("--loss-chunk", "--serialized-seq-len", type=dist.positive, help="tokens whose logits exist at once")
-    flag("--padded-vocab-size", type=dist.positive, help="width of the head's matmuls (GPU default: a multiple of 64)")
+    flag("--padded-vocab-size", type=dist.positive, help="width of the head's matmuls (default: as suits them)")
 
     flag = parser.section("sampling")
     flag("--max-new-tokens", type=dist.count, default=200, help="length of a sample; 0 for none during training")
