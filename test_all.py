@@ -862,6 +862,8 @@ def test_gpt2_text_is_tokenized_once_until_it_changes(tmp_path, monkeypatch):
     path.write_text("xyz")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"xyz"
+    monkeypatch.setattr(train_gpt2, "documents", functools.partial(lambda *_: [("here", iter(["new"]))]))
+    assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"new"
 
 
 # ---- gpt2: token formats and benchmarks ------------------------------------------------------------------------------

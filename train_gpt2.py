@@ -580,10 +580,13 @@ def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, I
 
 def cached(path: Path, files: Sequence[Path], build: Callable[[Path], dict]) -> AbstractContextManager[dict]:
     """What is made of these files is made again when one of them changes, or when a fork edits `documents`."""
-    key, reader = dist.digest([dist.stamp(file) for file in files]), dist.digest(inspect.getsource(documents))
+    try:
+        reader = dist.digest(inspect.getsource(documents))
+    except (OSError, TypeError):  # a program has put something there that has no source file
+        reader = ""
     return dist.cached(
         path,
-        key,
+        dist.digest([dist.stamp(file) for file in files]),
         build=lambda partial: build(partial) | {"reader": reader},
         is_stale=lambda notes: notes.get("reader", reader) != reader,
     )
