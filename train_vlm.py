@@ -313,11 +313,12 @@ class TowerBlock(nn.Module):
         self.layer_norm1, self.layer_norm2 = (kernels.LayerNorm(C, config.layer_norm_eps) for _ in range(2))
         self.self_attn = group(**{name: nn.Linear(C, C) for name in ("q_proj", "k_proj", "v_proj", "out_proj")})
         self.mlp = group(fc1=nn.Linear(C, inner), fc2=nn.Linear(inner, C))
+        self.attend: kernels.Attend = kernels.attention
 
-    def forward(self, x: Tensor, attend: kernels.Attend = kernels.attention) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         attn, y = self.self_attn, self.layer_norm1(x).to(kernels.compute_dtype(x))  # (N, P, C)
         q, k, v = (rearrange(attn[f"{n}_proj"](y), "n p (h d) -> n p h d", h=self.heads) for n in "qkv")
-        x = x + attn.out_proj(rearrange(attend(q, k, v), "n p h d -> n p (h d)"))
+        x = x + attn.out_proj(rearrange(self.attend(q, k, v), "n p h d -> n p (h d)"))
         return x + self.mlp.fc2(F.gelu(self.mlp.fc1(self.layer_norm2(x)), approximate="tanh"))
 
 
@@ -333,13 +334,12 @@ class Tower(nn.Module):
         )
         self.encoder = group(layers=nn.ModuleList(TowerBlock(config) for _ in range(config.num_hidden_layers)))
         self.post_layernorm = kernels.LayerNorm(C, config.layer_norm_eps)
-        self.attend: kernels.Attend = kernels.attention
 
     def forward(self, tiles: Tensor) -> Tensor:
         patches = rearrange(self.embeddings.patch_embedding(tiles / 127.5 - 1), "n c y x -> n (y x) c")
         x = kernels.widen(patches).contiguous() + self.embeddings.position_embedding.weight
         for block in self.encoder.layers:
-            x = block(x, self.attend)
+            x = block(x)
         return self.post_layernorm(x).to(patches.dtype)
 
 
@@ -681,7 +681,8 @@ class Sight:
         if len(self.stages) == 2:
             dist.unused(args, "as tower and connector are frozen", "hetero_encoder_mbs_scale", "hetero_parallel")
         if self.stages and mesh.device.type == "cpu" and mesh.dtype == torch.bfloat16 and kernels.sdpa_wastes_bf16():
-            self.stages[0].attend = kernels.attention_by_matmuls
+            for block in self.stages[0].encoder.layers:  # only while frozen: it would keep all scores for backward
+                block.attend = kernels.attention_by_matmuls
         V, self.started = model.vision, time.time()
         tile = 3, V.image_size, V.image_size
         shapes = tile, ((V.image_size // V.patch_size) ** 2, V.hidden_size), (V.tile_tokens, model.text.hidden_size)
