@@ -2399,7 +2399,6 @@ class Run:
         if args.compile_only:  # a run of one step that leaves nothing behind
             self.folder, args.steps = Path(_cleanup.enter_context(tempfile.TemporaryDirectory())), 1
         self.folder, self.checkpoint, state = mesh.first(self._inspect)
-        self.earlier_flags = state.get("flags", {})
         self.step, self.position, self.tokens = (state.get(name, 0) for name in ("step", "position", "tokens"))
         self.tokens *= mesh.rank == 0  # each rank counts its own, and they are added up when needed
         self.global_batch = args.batch_size * args.grad_accum * mesh.teams
@@ -2487,7 +2486,7 @@ class Run:
             warn("one pass over so little data will teach little; for a longer run, give --epochs or --steps")
         if self.checkpoint:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
-            say(f"resuming from {self.checkpoint}{self._changed_flags(self.earlier_flags)}")
+            say(f"resuming from {self.checkpoint}{self._changed_flags(stored_flags(self.checkpoint))}")
         if threading.current_thread() is threading.main_thread():
             for kind in signal.SIGTERM, signal.SIGINT:
                 _cleanup.callback(signal.signal, kind, signal.signal(kind, self._on_signal))
