@@ -4,11 +4,21 @@ import json
 import shutil
 import subprocess
 
-import interface
 import pytest
 
 import dist
-from test_all import *  # noqa: F403
+import train_cogvideox as cog
+import train_gpt2
+import train_vlm
+
+import interface
+from helpers import (
+    ROOT,
+    assert_same_run,
+    python,
+    slow,
+    words,
+)
 
 RELEASE = "bf73ac3"
 RECORDED = sorted({line for file in ROOT.glob("tests/released/*.txt") for line in file.read_text().splitlines()})
@@ -102,7 +112,9 @@ def released_runs(release, jobs, tmp_path_factory):
 
 
 @slow
-@pytest.mark.parametrize(("name", "caches"), [("gpt2", ["tokens"]), ("vlm", ["features"]), ("video", ["latents", "texts"])])
+@pytest.mark.parametrize(
+    ("name", "caches"), [("gpt2", ["tokens"]), ("vlm", ["features"]), ("video", ["latents", "texts"])]
+)
 def test_release_checkpoints_and_caches_resume_to_its_losses(released_runs, jobs, tmp_path, name, caches):
     def entries():  # an entry that is made again is a new file, under the same name or another
         return {file: file.stat().st_ino for kind in caches for file in (released_runs / "cache" / kind).iterdir()}
@@ -127,4 +139,6 @@ def test_release_trainers_run_over_todays_shared_files(release, released_runs, j
     for name in jobs:
         assert_same_run(runs / name, released_runs / name, 1e-5)
     for name in "gpt2", "vlm":
-        assert (runs / name / "samples/step-4.txt").read_text() == (released_runs / name / "samples/step-4.txt").read_text()
+        assert (runs / name / "samples/step-4.txt").read_text() == (
+            released_runs / name / "samples/step-4.txt"
+        ).read_text()
