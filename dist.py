@@ -79,6 +79,12 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import kernels
 
+try:
+    from plaintrain import background
+except ImportError:
+    print(f"error: copy the plaintrain/ folder to {Path(__file__).parent} too, or install plaintrain", file=sys.stderr)
+    raise SystemExit(2) from None
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -122,6 +128,20 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         raise SystemExit(2)
 
     return wrapped
+
+
+def wait_at_exit(writer: background.Writer) -> None:
+    """`main` does not end before the writer has finished. A failed write never hides an earlier error."""
+
+    def wait(earlier: type | None, *_: Any) -> None:
+        try:
+            writer.wait()
+        except UserError as error:
+            if earlier is None:
+                raise
+            warn(str(error))
+
+    _cleanup.push(wait)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -181,6 +201,7 @@ class Args(argparse.Namespace):
         "seq_parallel_size": 1, "seq_parallel_ring_size": 1,
         "kernels": True, "attention_kernel": True, "enable_half_partials": None, "keep_attention_layers": None,
         "sync_every": 1, "save_per_epochs": None, "resume_training_from_checkpoint": None,
+        "device": "auto",
         "keep_large_blocks": True,  # see `keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }  # fmt: skip
@@ -359,6 +380,7 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
     flag("--lora-target-modules", "--target-modules", nargs="+", help="endings of the layer names to adapt")
 
     flag = parser.section("speed and memory")
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto is cuda if there is a card")
     flag("--dtype", "--mixed-precision", "--model-dtype", type=dtype_name, choices=["auto", *DTYPES], default="auto",
          help="of matmuls; auto is bf16 where the hardware has it")  # fmt: skip
     flag("--loss-scaling", type=number(float, 1), help="fp16: a fixed loss scale (default: it adapts)")
@@ -483,6 +505,7 @@ def check_shared_flags(args: Args) -> None:
         (args.plan, "without --plan", "gpu_memory"),
         (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile kernels timeout"),
         (not args.plan, "with --plan", "deterministic loss_scaling dropout log_every eval_every save_every keep_last"),
+        (not args.plan, "with --plan", "device"),
         (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )
@@ -541,11 +564,24 @@ class Team:
 
     def spread(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """function(x), where it treats each row on its own, with all members' rows evened out for the work."""
-        have = np.cumsum([0, *self.gather(len(x))])  # with all rows end to end, member i has have[i] to have[i + 1]
-        want = np.arange(self.size + 1) * have[-1] // self.size
-        moves = (np.minimum(have[1:, None], want[1:]) - np.maximum(have[:-1, None], want[:-1])).clip(0)  # (from, to)
-        out, back = moves[self.me].tolist(), moves[:, self.me].tolist()
+        have = np.cumsum([0, *self.gather(len(x))])
+        out, back = self.moves(have, want=np.arange(self.size + 1) * have[-1] // self.size)
         return self.exchange(function(self.exchange(x, out, back)), back, out)
+
+    def moves(self, have: np.ndarray, want: np.ndarray) -> tuple[list[int], list[int]]:
+        """With all rows end to end, member i has have[i] to have[i + 1]. How many do I send to each, and receive?"""
+        moves = (np.minimum(have[1:, None], want[1:]) - np.maximum(have[:-1, None], want[:-1])).clip(0)  # (from, to)
+        return moves[self.me].tolist(), moves[:, self.me].tolist()
+
+    def all_gather(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        """`concat` for long vectors, with no gradient. The collective needs equal pieces, so they are evened first."""
+        have = np.cumsum([0, *sizes])
+        piece = x.new_empty(math.ceil(have[-1] / self.size))
+        sent, received = self.moves(have, want=np.arange(self.size + 1) * len(piece))
+        comm.all_to_all_single(piece[: sum(received)], x, received, sent, self.group)
+        pieces = x.new_empty(self.size, len(piece))
+        comm.all_gather(list(pieces), piece, self.group)
+        return pieces.flatten()[: have[-1]]
 
 
 class _Exchange(torch.autograd.Function):
@@ -597,8 +633,9 @@ class Mesh:
         comm.broadcast(value, self.homes[name].ranks[0])
         return value
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+    def autocast(self, cache: bool = False) -> torch.autocast:
+        """With `cache`, weights are cast once for the whole block, at the price of keeping the copies."""
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=cache)
 
     def sum(self, value: float) -> float:
         total = torch.tensor(float(value), dtype=torch.float64)
@@ -631,10 +668,17 @@ class Mesh:
             comm.all_reduce(partial, group=self.shards.get_group("shard"))
         return partial
 
+    def sum_copies(self, shard: Tensor) -> None:
+        """Under hybrid sharding: add this up, in place, over the ranks that hold the same shard."""
+        assert self.shards is not None
+        comm.all_reduce(shard, group=self.shards.get_group("copy"))
+
     def move(self, x: Tensor) -> Tensor:
         """To the device, without making the host wait."""
-        pin = self.device.type == "cuda" and self.pin_memory and x.is_cpu
-        return (x.pin_memory() if pin else x).to(self.device, non_blocking=True)
+        on_cuda = self.device.type == "cuda"
+        if on_cuda and self.pin_memory and x.is_cpu:
+            x = x.pin_memory()
+        return x.to(self.device, non_blocking=on_cuda)
 
     def put(self, batch: Any) -> Any:
         """Move a named tuple's tensors."""
@@ -673,17 +717,28 @@ def setup(args: Args) -> Mesh:
 
 
 def choose_device(args: Args, mesh: Mesh) -> None:
-    if torch.cuda.is_available():
+    kind = args.device
+    if kind == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if kind != "cpu" and not getattr(torch, kind).is_available():
+        raise UserError(f"--device {kind}: torch {torch.__version__} finds no such device here; use --device cpu")
+    if kind == "mps" and mesh.size > 1:
+        raise UserError("--device mps is for one process; leave out torchrun, or use --device cpu")
+    if kind == "cuda":
         mesh.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (cards := torch.cuda.device_count()):
             raise UserError(f"there are more ranks than GPUs; use --nproc-per-node {cards}")
         torch.cuda.set_device(mesh.device)
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        gpu_only = "allow_tf32 pin_memory enable_half_partials offload_optimizer kernels disable_flash_attn2"
-        unused(args, "without a GPU", *gpu_only.split())
+        mesh.device = torch.device(kind)
+        cuda_only = ["allow_tf32", "pin_memory", "enable_half_partials", "offload_optimizer"]
+        if not kernels.interpreted:
+            cuda_only += ["kernels", "disable_flash_attn2"]
+        unused(args, "without a GPU" if kind == "cpu" else "on mps", *cuda_only)
         keep_freed_memory(args.keep_large_blocks)
-        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+        # Triton's interpreter has no bf16, so whoever asks for the interpreter gets fp32.
+        has_bf16 = kind == "cpu" and torch.cpu._is_avx512_bf16_supported() and not kernels.interpreted
     mesh.dtype = DTYPES.get(args.dtype, torch.bfloat16 if has_bf16 else torch.float32)
 
 
@@ -810,6 +865,11 @@ def balance(costs: Sequence[float], bins: int) -> list[int]:
         choice[item] = loads.index(min(loads))
         loads[choice[item]] += costs[item]
     return choice
+
+
+def read_sum(parts: Sequence[Tensor]) -> float:
+    """Add up numbers that are on the device, in double precision, waiting for it once."""
+    return float(sum(torch.stack(list(parts)).tolist())) if parts else 0.0
 
 
 def local(x: Tensor) -> Tensor:
@@ -1083,12 +1143,17 @@ def write_tensors(
         header[name] = {"dtype": codes[x.dtype], "shape": list(x.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with open(path if is_first_rank() else os.devnull, "wb") as file, torch.no_grad():
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            x = fetch(name) if fetch else whole(tensors[name])
-            if is_first_rank():
-                file.write(x.detach().to("cpu", tensors[name].dtype).flatten().view(torch.uint8).numpy().data)
+
+    @torch.no_grad()
+    def value(name: str) -> Tensor:
+        x = fetch(name) if fetch else whole(tensors[name])
+        return x.detach().to(tensors[name].dtype)
+
+    if is_first_rank():
+        background.write_or_hold(Path(path), len(text).to_bytes(8, "little") + text, map(value, names), end)
+    else:
+        for name in names:  # rank 0 may need this rank's shards
+            value(name)
 
 
 # ---- Pictures and videos ---------------------------------------------------------------------------------------------
@@ -1132,13 +1197,14 @@ def read_picture(path: Path) -> Image:
     """In RGB as a viewer shows it: upright, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
-    with open_picture(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+    with open_picture(path) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)  # a needless copy would cost a good part of the decoding
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @contextmanager
@@ -1399,7 +1465,7 @@ def my_rows(value: Tensor, like: Tensor) -> Tensor:
     """The part of a whole tensor that this rank would hold, were it sharded `like` that one."""
     if not isinstance(like, DTensor):
         return value
-    rows = -(-len(value) // like.device_mesh.size(1))
+    rows = -(-len(value) // like.device_mesh.size(-1))
     return value[rows * like.device_mesh.get_local_rank("shard") :][:rows]
 
 
@@ -1528,17 +1594,20 @@ def in_adapter(name: str, config: dict) -> bool:
 
 
 def prepare(
-    model: nn.Module, blocks: Sequence[nn.Module], args: Args, mesh: Mesh, flops: float = 0, apart: Iterable = ()
-) -> None:
+    model: nn.Module, blocks: Sequence[nn.Module], args: Args, mesh: Mesh, flops: float = 0, apart: Iterable = (),
+    steps: int = 0, frozen_blocks: Sequence[nn.Module] = (), dynamic: bool | None = None,
+) -> None:  # fmt: skip
     """Recompute, compile and shard each block, in that order. Parameter names stay as they are.
 
-    `flops` is the work of the whole run, which tells whether compiling will pay for itself.
-    `apart` are parameters that every rank keeps whole.
+    `flops` and `steps` are those of the whole run, and tell whether compiling will pay for itself.
+    `apart` are parameters that every rank keeps whole. `frozen_blocks` are only compiled.
+    With `dynamic`, one compilation serves rows of any length.
     """
     for parameter in model.parameters():
         if not parameter.requires_grad and parameter.dtype == torch.float32 and parameter.ndim > 1:
             parameter.data = parameter.data.to(mesh.dtype)  # autocast would only round it again at every use
-    chosen, compiled = blocks_to_recompute(args, len(blocks)), should_compile(args, mesh, flops)
+    chosen = blocks_to_recompute(args, len(blocks))
+    compiled = should_compile(args, mesh, flops, block_passes=steps and steps * args.grad_accum * len(blocks))
     if not compiled:
         unused(args, "as nothing is compiled", "compile_cache_dir")
     elif mesh.device.type == "cpu":  # just under 1, it redoes norms and activations in backward, but no matmul
@@ -1547,18 +1616,22 @@ def prepare(
         if index in chosen:
             block.forward = recomputed(block.forward, keep_attention=chosen[index])
         if compiled:  # a block at a time: the blocks are alike, so one compilation serves them all
-            block.forward = torch.compile(block.forward)
+            block.forward = torch.compile(block.forward, dynamic=dynamic)
         if args.profile:
             block.forward = torch.profiler.record_function(f"block {index}")(block.forward)
+    for block in frozen_blocks if compiled else []:
+        block.forward = torch.compile(block.forward, dynamic=dynamic)
     if mesh.shards:
         policy = MixedPrecisionPolicy(mesh.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         unsharded = set(apart)
         if torch.__version__ < "2.13":  # older FSDP cannot shard integers, such as quantised weights
             unsharded |= {parameter for parameter in model.parameters() if not parameter.is_floating_point()}
         for module in [*(block for block in blocks if set(block.parameters()) - unsharded), model]:
-            sharded = fully_shard(module, mesh=mesh.shards, mp_policy=policy, ignored_params=unsharded)
+            sharded = fully_shard(module, mesh=mesh.shards["shard"], mp_policy=policy, ignored_params=unsharded)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+            if mesh.shards.size(0) > 1:  # hybrid sharding; `Gradients` puts this off until a step's end
+                sharded.set_all_reduce_hook(mesh.sum_copies)
 
 
 def blocks_to_recompute(args: Args, blocks: int) -> dict[int, bool]:
@@ -1576,15 +1649,21 @@ def blocks_to_recompute(args: Args, blocks: int) -> dict[int, bool]:
     return chosen
 
 
-def should_compile(args: Args, mesh: Mesh, flops: float) -> bool:
+def should_compile(args: Args, mesh: Mesh, flops: float, block_passes: int = 0) -> bool:
+    """Unless --compile says, whether the run is long enough. The speeds are guesses, good to a factor of a few."""
     on_gpu = mesh.device.type == "cuda"
     compiler = shutil.which(os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++"))
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     possible = compiler is not None and has_headers and (kernels.triton is not None or not on_gpu)
     if args.compile and not possible:
         raise UserError("--compile needs Python's headers, and g++ on a CPU or gcc and Triton on a GPU")
-    seconds = flops / mesh.size / (1e14 if on_gpu else 1e11)  # rough speeds; compiling takes about a minute
-    return possible and seconds > (120 if on_gpu else 900) if args.compile is None else args.compile
+    if args.compile is not None:
+        return args.compile
+    if on_gpu:  # however small a block is, the host takes some 3 ms to launch its operators one by one
+        is_long = flops / mesh.size / 1e14 + block_passes * 3e-3 > 60
+    else:
+        is_long = mesh.device.type == "cpu" and flops / mesh.size / 1e11 > 900
+    return possible and is_long
 
 
 def recomputed(forward: Callable, keep_attention: bool) -> Callable:
@@ -1649,6 +1728,17 @@ class Split:
         bounds = [x[queries] for x in kernels.key_ranges(T, T, self.causal, self.cu_seqlens, queries.device)]
         return [[torch.searchsorted(keys, bound, out_int32=True) for bound in bounds] for keys in held]
 
+    @functools.cached_property
+    def masks(self) -> list[kernels.Mask]:
+        """`ranges`, with what backward needs as well."""
+        pairs = zip(self.ranges, self.held, strict=True)
+        return [kernels.make_mask(first, stop, len(keys)) for (first, stop), keys in pairs]
+
+    @functools.cached_property
+    def attend_to_row(self) -> kernels.Attend:
+        """With no ring, a rank has the whole row of its heads."""
+        return kernels.attend_within(self.cu_seqlens, self.offsets[-1], self.causal)
+
     def put(self, places: Any) -> Tensor:
         return self.mesh.move(torch.as_tensor(places))
 
@@ -1676,10 +1766,8 @@ class Split:
             q, k, v = (nn.functional.pad(x, (0, 0, 0, -H % U)) for x in (q, k, v))
         by_head = [rearrange(x, "b t (u h) d -> (u t) b h d", u=U) for x in (q, k, v)]
         q, k, v = (team.exchange(x, [T] * U, self.sizes).transpose(0, 1) for x in by_head)  # (B, all tokens, H / U, D)
-        if self.mesh.ring.size > 1:
-            out = _RingAttention.apply(q, k, v, self)
-        else:
-            out = kernels.attention(q, k, v, causal=self.causal, cu_seqlens=self.cu_seqlens)
+        has_ring = self.mesh.ring.size > 1
+        out = _RingAttention.apply(q, k, v, self) if has_ring else self.attend_to_row(q, k, v)
         out = team.exchange(out.transpose(0, 1), self.sizes, [T] * U)
         return rearrange(out, "(u t) b h d -> b t (u h) d", u=U)[:, :, :H]
 
@@ -1723,7 +1811,8 @@ class _RingAttention(torch.autograd.Function):
         dq, dkv = torch.zeros_like(q, dtype=torch.float32), lse.new_zeros(k.shape[1], 2, len(k), *k.shape[2:])
         for origin, keys, values in split.circle(k, v):
             if q.numel() and keys.numel():
-                grads = kernels.ranged_attention_grads(q, keys, values, *split.ranges[origin], *per_query, ctx.backend)
+                first, stop, seen_by = split.masks[origin]
+                grads = kernels.ranged_attention_grads(q, keys, values, first, stop, *per_query, ctx.backend, seen_by)
                 dq += grads[0]
                 dkv += rearrange(list(grads[1:]), "n b t h d -> t n b h d")
             dkv = split.pass_on(dkv, origin)()  # it follows its keys, and after the last turn it is home
@@ -1848,10 +1937,11 @@ class Pipeline:
 class Gradients:
     """Adds each gradient up over the ranks that hold it, bucket by bucket, while backward is still at work.
 
-    For the parameters that it shards, FSDP does that itself, and only the norm is left to us.
+    For the parameters that it shards, FSDP does that itself within each copy of the model. Copies meet once a step.
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh, bucket_size: int = 2**23) -> None:
+        """A bucket holds at least `bucket_size` numbers, and more in a large model: a collective has a fixed cost."""
         named = {name: parameter for name, parameter in trained(model).items() if mesh.holds(name)}
         self.mesh, self.parameters = mesh, list(named.values())
         self.buckets: list[list[Tensor]] = []
@@ -1859,6 +1949,7 @@ class Gradients:
         self.ready: set[Tensor] = set()
         self.sent: list[Any] = []
         self.last_micro_step = False
+        bucket_size = max(bucket_size, min(sum(p.numel() for p in self.parameters) // 6, 2**26))
         for name, parameter in reversed(named.items()):  # about the order in which backward reaches them
             if (home := mesh.home(name)).size > 1 and not isinstance(parameter, DTensor):
                 joins = self.buckets and self.groups[-1] is home.group
@@ -1867,12 +1958,22 @@ class Gradients:
                     self.groups.append(home.group)
                 self.buckets[-1].append(parameter)
                 parameter.register_post_accumulate_grad_hook(self._on_ready)
-        copies = [p.device_mesh.size(0) if isinstance(p, DTensor) else mesh.home(n).size for n, p in named.items()]
+        shards = [p.device_mesh.size(-1) if isinstance(p, DTensor) else 1 for p in self.parameters]
+        copies = [mesh.home(name).size // count for name, count in zip(named, shards, strict=True)]
         self.copies = torch.tensor(copies, device=mesh.device)  # how many ranks hold the very same values
+        self.hybrid: list[Tensor] = []  # the parameters that have both shards and copies
+        self.copies_meet_later = False
+        if mesh.shards and mesh.shards.size(0) > 1:
+            self.hybrid = [p for p in self.parameters if isinstance(p, DTensor)]
+            for module in model.modules():
+                if isinstance(module, FSDPModule):
+                    module.set_all_reduce_hook(self._on_shard_ready)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add this micro-step's gradient. After the `last` one, every rank has the gradient of the global batch."""
         self.last_micro_step = last
+        if not last and all(p.grad is None for p in self.hybrid):  # what has been summed must not be summed again
+            self.copies_meet_later = True
         if loss.requires_grad:  # a micro-batch may touch nothing that trains
             loss.backward()
         if last:
@@ -1888,7 +1989,23 @@ class Gradients:
                 self._on_ready(parameter)
         for transfer in self.sent:
             transfer.wait()
-        self.ready, self.sent, self.last_micro_step = set(), [], False
+        if self.copies_meet_later:
+            self._sum_copies()
+        self.ready, self.sent = set(), []
+        self.last_micro_step = self.copies_meet_later = False
+
+    def _on_shard_ready(self, shard: Tensor) -> None:
+        """FSDP has summed a block's gradient within this copy. With one micro-step, the copies can meet at once."""
+        if not self.copies_meet_later:
+            self.mesh.sum_copies(shard)
+
+    @torch.no_grad()
+    def _sum_copies(self) -> None:
+        grads = [grad(parameter) for parameter in self.hybrid]
+        for bucket in kernels.pack([g.numel() for g in grads], 2**26, len(grads)):
+            flat = torch.cat([grads[i].flatten() for i in bucket])
+            self.mesh.sum_copies(flat)
+            unflatten_into([grads[i] for i in bucket], flat)
 
     def _on_ready(self, parameter: Tensor) -> None:
         if self.last_micro_step:
@@ -1916,6 +2033,11 @@ class Gradients:
 def grad(parameter: Tensor) -> Tensor:
     assert parameter.grad is not None
     return local(parameter.grad)
+
+
+def unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
+    parts = flat.split([x.numel() for x in tensors])
+    torch._foreach_copy_(tensors, [part.view_as(x) for part, x in zip(parts, tensors, strict=True)])
 
 
 # ---- Optimizer -------------------------------------------------------------------------------------------------------
@@ -1980,14 +2102,19 @@ class Optimizer:
 
     def _choose_owners(self) -> None:
         """Muon's iteration and, under --shard optimizer, all the work is shared among a parameter's holders."""
-        shared: dict[tuple, list[Slot]] = {}
+        shared: dict[tuple, tuple[Team, list[Slot]]] = {}
         for name, slot in self.slots.items():
-            ranks, wanted = self.mesh.home(name).ranks, self.args.shard == "optimizer" or slot.method == "muon"
-            if wanted and len(ranks) > 1 and not isinstance(slot.parameter, DTensor):
-                shared.setdefault(tuple(ranks), []).append(slot)
-        for ranks, slots in shared.items():
-            for slot, choice in zip(slots, balance([s.parameter.numel() for s in slots], len(ranks)), strict=True):
-                slot.owner = ranks[choice]
+            home = self.mesh.home(name)
+            wanted = self.args.shard == "optimizer" or slot.method == "muon"
+            if wanted and home.size > 1 and not isinstance(slot.parameter, DTensor):
+                shared.setdefault(tuple(home.ranks), (home, []))[1].append(slot)
+        self.buckets: list[tuple[Team, list[Slot]]] = []  # of the weights that their owners hand round after a step
+        for home, slots in shared.values():
+            sizes = [slot.parameter.numel() for slot in slots]
+            for slot, choice in zip(slots, balance(sizes, home.size), strict=True):
+                slot.owner = home.ranks[choice]
+            if self.mesh.rank in home.ranks:
+                self.buckets += [(home, [slots[i] for i in part]) for part in kernels.pack(sizes, 2**27, len(sizes))]
 
     def _zeros(self, like: Tensor) -> Tensor:
         if self.args.offload_optimizer:
@@ -2030,16 +2157,18 @@ class Optimizer:
             # State that lives on the host visits the device a part at a time.
             for part in kernels.pack(sizes, 2**26, 1 << 10) if self.args.offload_optimizer else [range(len(slots))]:
                 self._update([slots[i] for i in part], method, lr * lr_share, decay, ok, *shape)
-        transfers: list[Any] = [
-            comm.broadcast(slot.parameter.data, slot.owner, self.mesh.home(name).group, async_op=True)
-            for name, slot in self.slots.items()
-            if slot.owner is not None and self.mesh.holds(name)
-        ]
-        for transfer in transfers:
-            transfer.wait()
         for slot in self.slots.values():
             slot.parameter.grad = None
+        for home, slots in self.buckets:
+            self._gather_weights(home, slots)
         self._count(ok)
+
+    def _gather_weights(self, home: Team, slots: list[Slot]) -> None:
+        """Each rank has updated the weights that it owns. Now every rank gets all of them, as one long vector."""
+        owned = [[slot.parameter.data for slot in slots if slot.owner == rank] for rank in home.ranks]
+        sizes = [sum(w.numel() for w in weights) for weights in owned]
+        mine = torch.cat([slots[0].parameter.new_empty(0), *(w.flatten() for w in owned[home.me])])
+        unflatten_into(list(itertools.chain(*owned)), home.all_gather(mine, sizes))
 
     def _update(self, slots: list[Slot], method: str, *settings: Any) -> None:
         weights, grads = [local(slot.parameter) for slot in slots], [grad(slot.parameter) for slot in slots]
@@ -2063,8 +2192,11 @@ class Optimizer:
             self.loss_scale.mul_(torch.where(ok > 0, 1.0 + (self.good_streak % 2000 == 0), 0.5)).clamp_(min=1)
 
     def adamw(self, ws: list, gs: list, means: list, squares: list, lr: float, decay: float, ok: Tensor) -> None:
+        if ok.is_mps and not ok:  # Apple's kernel cannot skip a step itself
+            return
+        skip = None if ok.is_mps else 1 - ok
         adamw(
-            ws, gs, means, squares, [], list(self.updates.repeat(len(ws))), fused=True, found_inf=1 - ok, amsgrad=False,
+            ws, gs, means, squares, [], list(self.updates.repeat(len(ws))), fused=True, found_inf=skip, amsgrad=False,
             beta1=self.args.beta1, beta2=self.args.beta2, lr=lr, weight_decay=decay, eps=self.args.eps, maximize=False,
         )  # fmt: skip
 
@@ -2129,9 +2261,12 @@ class Optimizer:
             if name == "counters":
                 return self.counters
             slot, (parameter, _, key) = slots[name], name.rpartition(".")
-            value = torch.empty_like(slot.parameter, device=self.mesh.device, requires_grad=False)
-            if slot.state:  # state on the host is read through the device, so that its last write has finished
-                local(value).copy_(local(slot.state[key]).to(self.mesh.device))
+            if slot.state and not self.args.offload_optimizer:
+                value = slot.state[key]
+            else:
+                value = torch.empty_like(slot.parameter, device=self.mesh.device, requires_grad=False)
+                if slot.state:  # state on the host is read through the device, so that its last write has finished
+                    local(value).copy_(slot.state[key], non_blocking=True)
             if slot.owner is None:
                 return self.mesh.whole(parameter, value)
             comm.broadcast(value, slot.owner)
@@ -2285,9 +2420,13 @@ def newest_whole_checkpoint(folder: Path) -> tuple[Path | None, dict]:
 
 
 def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
-    """Seal a finished checkpoint. One rename makes it appear, and only then may older ones go."""
-    files = sorted(file for file in partial.rglob("*") if file.is_file())
-    sums = {str(file.relative_to(partial)): checksum(file) for file in files if file.suffix == ".safetensors"}
+    """Seal a finished checkpoint. One rename makes it appear, and only then may older ones go.
+
+    Files whose `checksums` the state already has are not read back.
+    """
+    known = state.get("checksums", {})
+    names = sorted(str(file.relative_to(partial)) for file in partial.rglob("*.safetensors") if file.is_file())
+    sums = {name: known[name] if name in known else checksum(partial / name) for name in names}
     write_json(partial / "trainer_state.json", {"format_version": FORMAT_VERSION, **state, "checksums": sums})
     for written in [*partial.rglob("*"), partial]:
         flush(written)
@@ -2295,6 +2434,24 @@ def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
     flush(path.parent)
     for old in checkpoints(path.parent)[keep_last:] if keep_last else []:
         shutil.rmtree(old.rename(partial))  # renamed first, so that a half-deleted one is never taken for whole
+
+
+@contextmanager
+def writing_checkpoint(partial: Path, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise UserError(f"could not write {path} ({error}). Earlier checkpoints stand: --resume") from error
+
+
+def source_files(script: Path) -> dict[Path, Path]:
+    """All that a fork needs, by its place in the fork."""
+    files = {Path(file.name): file for file in (script, Path(__file__), Path(kernels.__file__))}
+    for module in sorted(Path(background.__file__).parent.glob("*.py")):
+        if not re.fullmatch(r"dist|kernels|train_.*", module.stem):  # a wheel keeps these in the folder too
+            files[Path("plaintrain", module.name)] = module
+    return files
 
 
 # ---- Metrics and profiles --------------------------------------------------------------------------------------------
@@ -2378,7 +2535,10 @@ def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
     for event in events:
         if event.name.startswith("autograd::engine") and event.sequence_nr >= 0 and event.sequence_nr in block_of:
             times["backward"][block_of[event.sequence_nr]] += getattr(event, overall) / 1e3
-    lines, total = [f"{'block':<12}{'forward ms':>12}{'backward ms':>13}"], times["operator"].total()
+    if on_gpu and not times["operator"].total():  # many containers and clusters keep a card's counters to themselves
+        return f"The profiler recorded no device time, so these are the host's.\n{profile_table(events, False)}"
+    total = times["operator"].total() or 1
+    lines = [f"{'block':<12}{'forward ms':>12}{'backward ms':>13}"]
     lines += [f"{name:<12}{ms:>12.2f}{times['backward'][name]:>13.2f}" for name, ms in times["forward"].items()]
     lines += ["", f"{'operator':<60}{'own ms':>12}{'share':>8}"]
     lines += [f"{name[:59]:<60}{ms:>12.2f}{ms / total:>8.1%}" for name, ms in times["operator"].most_common(12)]
@@ -2391,9 +2551,18 @@ def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
 class Run:
     """Where a run stands, and its folder: what is due at this step, metrics, checkpoints, and stopping on a signal."""
 
-    def __init__(self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str) -> None:
-        """`identity` holds what must not change between a checkpoint and its resumption. Nothing is written yet."""
+    def __init__(
+        self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str, uses: Sequence[str] | None = None,
+        save_in_background: bool = False,
+    ) -> None:  # fmt: skip
+        """`identity` holds what must not change between a checkpoint and its resumption. Nothing is written yet.
+
+        `uses` names the kernels that the model calls for. With `save_in_background`, a checkpoint before the last
+        appears some time after `save` has returned.
+        """
         self.args, self.mesh, self.samples, self.script = args, mesh, samples, Path(script)
+        self.uses, self.save_in_background = uses, save_in_background
+        self.writer = background.Writer(mesh.device)
         self.identity = json.loads(json.dumps(identity | {"--seed": args.seed, "--optimizer": args.optimizer}))
         self.folder: Path = args.out_dir or Path("out", time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex())
         if args.compile_only:  # a run of one step that leaves nothing behind
@@ -2461,10 +2630,10 @@ class Run:
             if (self.folder / "metrics.jsonl").exists():
                 raise UserError(f"another run took --out-dir {self.folder} while this one was starting")
         self.metrics = Metrics(self.folder, self.step, self.args)
-        for file in self.script, Path(__file__), Path(kernels.__file__):
-            copy = self.folder / "source" / file.name
+        for place, file in source_files(self.script).items():
+            copy = self.folder / "source" / place
             if copy.exists() and copy.read_bytes() != file.read_bytes():  # edited since the run began: keep both
-                copy = copy.parent / f"from-step-{self.step}" / file.name
+                copy = self.folder / "source" / f"from-step-{self.step}" / place
             with atomic(copy) as partial:
                 partial.write_bytes(file.read_bytes())
         return {row["step"] for row in self.metrics.rows if "val_loss" in row}
@@ -2472,8 +2641,11 @@ class Run:
     def start(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         """Take the folder and restore the optimizer. From here on SIGTERM and Ctrl-C wait for the end of the step."""
         self.validated = self.mesh.first(self._open)
-        device = torch.cuda.get_device_name() if self.mesh.device.type == "cuda" else "CPU"
+        wait_at_exit(self.writer)  # while the folder is still locked
+        device = torch.cuda.get_device_name() if self.mesh.device.type == "cuda" else self.mesh.device.type.upper()
         say(f"device: {self.mesh.size} x {device}, {str(self.mesh.dtype).removeprefix('torch.')}")
+        if self.uses is not None:
+            say(f"        kernels: {self._kernels(optimizer)}")
         if optimizer is None:
             return
         self.optimizer, size = optimizer, sum(p.numel() for p in trained(model).values())
@@ -2490,6 +2662,17 @@ class Run:
         if threading.current_thread() is threading.main_thread():
             for kind in signal.SIGTERM, signal.SIGINT:
                 _cleanup.callback(signal.signal, kind, signal.signal(kind, self._on_signal))
+
+    def _kernels(self, optimizer: Optimizer | None) -> str:
+        wanted = set(self.uses or [])
+        if self.mesh.ring.size > 1:
+            wanted.add("attention")
+        if optimizer and any(slot.method == "muon" for slot in optimizer.slots.values()):
+            wanted.add("gram")
+        like = torch.empty(0, dtype=self.mesh.dtype, device=self.mesh.device)
+        if not (names := kernels.in_use(sorted(wanted), like)):
+            return "plain torch"
+        return f"{', '.join(names)} in Triton" + ("'s interpreter" if kernels.interpreted else "")
 
     def _changed_flags(self, before: dict) -> str:
         """A resumed run takes only the flags that it is given now, and one is easily forgotten."""
@@ -2575,7 +2758,8 @@ class Run:
         if self.mesh.team.me == 0:
             self.tokens, self.recent_tokens = self.tokens + tokens, self.recent_tokens + tokens
             self.recent_flops += flops
-        self.stopping = self.mesh.sum(self.signal) > 0  # all ranks must stop after the same step
+        # All ranks must stop after the same step. If a checkpoint failed, the `save` that is now due will say so.
+        self.stopping = self.mesh.sum(self.signal or self.writer.has_failed()) > 0
         self.bar.update()
         if self.step == 1 or self.due(self.args.log_every):
             parts = {"loss": loss, "tokens": self.tokens, **others}
@@ -2628,19 +2812,24 @@ class Run:
 
     def save(self, export: Callable[[Path], None]) -> None:
         """Write a checkpoint, with the model's files from `export(folder)`. If a signal asked for it, exit."""
+        self.mesh.first(self.writer.wait)  # for the one before
         partial, path = self.folder / ".checkpoint.partial", self.folder / f"checkpoint-{self.step}"
         state = {"step": self.step, "position": self.position, "tokens": int(self.mesh.sum(self.tokens))}
-        state |= {"identity": self.identity, "flags": vars(self.args)}
-        try:
+        state |= {"identity": self.identity, "flags": dict(vars(self.args))}
+        in_background = self.save_in_background and self.step < self.steps and not self.stopping
+        snapshot = background.Snapshot(partial, background.spare_memory() if in_background else 0, self.mesh.pin_memory)
+
+        def seal() -> None:
+            with writing_checkpoint(partial, path):
+                publish(partial, path, state | {"checksums": snapshot.write()}, self.args.keep_last)
+
+        with writing_checkpoint(partial, path), snapshot:
             if self.mesh.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed while saving
                 partial.mkdir()
             export(partial)
             self.optimizer.save(partial / "optimizer.safetensors")
-            self.mesh.first(lambda: publish(partial, path, state, self.args.keep_last))
-        except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(f"could not write {path} ({error}). Earlier checkpoints stand: --resume") from error
+        self.mesh.first(lambda: self.writer.submit(seal) if snapshot.held else seal())
         self.checkpoint = path
         if self.stopping:
             say(f"stopped and saved {path}. To go on, add: --resume --out-dir {shlex.quote(str(self.folder))}")
@@ -2648,6 +2837,7 @@ class Run:
 
     def finish(self, *flags: str) -> None:
         """Say where the result is, and the command that tries it."""
+        self.writer.wait()
         if self.args.compile_only:
             say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
             return

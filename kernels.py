@@ -8,6 +8,7 @@
     Quantized       frozen linear layers held in 4 or 8 bits
 
 Each Triton kernel has a twin in plain torch. The twin runs where there is no GPU, and is the one to read first.
+Under TRITON_INTERPRET=1 a CPU takes the kernels too, slowly, and a debugger can step through them.
 To add a kernel: write its twin, write the kernel and its launcher, and let `pick` choose between the two.
 
 Shapes: B batch, T query tokens, S key tokens, H heads, D head size, N tokens of all rows, C width, V vocabulary.
@@ -23,9 +24,9 @@ import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +59,10 @@ if __name__ == "kernels":
 
 _verdicts: dict[tuple, bool] = {}
 switched_off: set[str] = set()  # of attention, cross_entropy and gram: for these, `auto` means plain torch
+interpreted: bool = triton is not None and triton.knobs.runtime.interpret  # TRITON_INTERPRET=1
+
+# Launch options by kernel, in place of its launcher's own. `bench/gpu.py --sweep` prints the best for your card.
+tuned: dict[str, dict[str, int]] = {}
 
 
 def allowed(backend: str, name: str) -> str:
@@ -90,7 +95,14 @@ def pick(kernel: Callable, twin: Callable, backend: str, like: Tensor, trial: Ca
 
 
 def can_run_triton(x: Tensor) -> bool:
+    if interpreted and x.is_cpu:
+        return x.dtype in (torch.float32, torch.float16)  # the interpreter has no bf16
     return triton is not None and x.is_cuda
+
+
+def in_use(names: Iterable[str], like: Tensor) -> list[str]:
+    """Those of these kernels that `auto` takes on tensors `like` this one, unless their self-check fails."""
+    return [name for name in names if can_run_triton(like) and name not in switched_off]
 
 
 def noise_like(like: Tensor, *shape: int) -> Tensor:
@@ -113,6 +125,12 @@ def widen(x: Tensor) -> Tensor:
 # So one kernel serves causal, full and packed rows, and it finds the tiles to skip by reading two numbers.
 
 
+class Mask(NamedTuple):
+    first: Tensor  # (T,)
+    stop: Tensor  # (T,)
+    seen_by: Tensor  # (2, S): the same from the keys' side, for backward
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -123,14 +141,17 @@ def attention(
     backend: str = "auto",
     dropout: float = 0.0,
     return_lse: bool = False,
+    mask: Mask | None = None,
 ) -> Any:
     """softmax(q k^T / sqrt(D)) v, for q (B, T, H, D) and k, v (B, S, H_kv, D). Returns (B, T, H, D).
 
     With `cu_seqlens` (int32 offsets from 0 to T), B is 1 and each segment attends only to itself.
     With `causal` and S > T the queries are the last T positions, as when decoding with a cache.
     With `return_lse` the scores' log-sum-exp (B, H, T) comes second, and gradients flow through it too.
+    `mask` is what `causal` and `cu_seqlens` come to, if `attend_within` has worked that out for all layers.
     """
-    (B, T, H, D), S, packed = q.shape, k.shape[1], cu_seqlens is not None
+    (B, T, H, D), S = q.shape, k.shape[1]
+    packed = mask is not None or cu_seqlens is not None
     if k.shape != v.shape or k.shape[0] != B or k.shape[3] != D or H % k.shape[2]:
         raise ValueError(f"want q (B, T, H, D) and k, v (B, S, a divisor of H, D); got {q.shape}, {k.shape}, {v.shape}")
     if (packed and (B != 1 or S != T)) or (causal and S < T):
@@ -148,8 +169,17 @@ def attention(
         if cu_seqlens is None:
             return _sdpa(q, k, v, causal, dropout)
         return _sdpa_by_segment(q, k, v, cu_seqlens, causal, dropout)
-    out, lse = ranged_attention(q, k, v, *key_ranges(T, S, causal, cu_seqlens, q.device), backend)
+    if mask is None:
+        mask = make_mask(*key_ranges(T, S, causal, cu_seqlens, q.device), S)
+    out, lse = ranged_attention(q, k, v, mask.first, mask.stop, backend, mask.seen_by)
     return (out, lse) if return_lse else out
+
+
+def attend_within(cu_seqlens: Tensor | None, T: int, causal: bool = True, **options: Any) -> Attend:
+    """`attention` for all the layers of one batch. A packed row's mask is made here, once."""
+    if cu_seqlens is not None:
+        options["mask"] = make_mask(*key_ranges(T, T, causal, cu_seqlens, cu_seqlens.device), T)
+    return functools.partial(attention, causal=causal, cu_seqlens=cu_seqlens, **options)
 
 
 @torch.compiler.disable
@@ -193,9 +223,16 @@ def key_ranges(T: int, S: int, causal: bool, cu_seqlens: Tensor | None, device: 
     return first, t + (S - T + 1) if causal else stop
 
 
+def make_mask(first: Tensor, stop: Tensor, S: int) -> Mask:
+    """Key s is seen by the queries with first <= s < stop, which is again one range."""
+    keys = torch.arange(S, dtype=torch.int32, device=first.device)
+    seen_by = [torch.searchsorted(bound, keys, right=True, out_int32=True) for bound in (stop, first)]
+    return Mask(first, stop, torch.stack(seen_by))
+
+
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::attention", mutates_args=())
 def ranged_attention(
-    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, backend: str
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, backend: str, seen_by: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. A query that sees no key gets zeros and a huge negative number."""
 
@@ -209,14 +246,17 @@ def ranged_attention(
 
 @torch.library.custom_op(f"{__name__.replace('.', '_')}::attention_grads", mutates_args=())
 def ranged_attention_grads(
-    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor, backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor,
+    backend: str, seen_by: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     def trial(backward: Callable) -> tuple[Tensor, ...]:
         inputs = _trial_inputs(q, k)
         out, lse = attention_forward_twin(*inputs)
         return backward(*inputs, out, lse, torch.ones_like(lse))
 
     backward = pick(attention_backward_triton, attention_backward_twin, backend, q, trial, q.shape[2:], k.shape[2])
+    if backward is attention_backward_triton:  # the twin walks the queries alone
+        backward = functools.partial(backward, seen_by=seen_by)
     with torch.autocast(q.device.type, enabled=False):
         return backward(q, k, v, first, stop, dout, lse, delta)
 
@@ -233,15 +273,16 @@ def _attention_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.save_for_backward(*inputs[:5], inputs[6], *output)
     ctx.backend = inputs[5]
 
 
 def _attention_backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple:
-    *inputs, out, lse = ctx.saved_tensors
+    *inputs, seen_by, out, lse = ctx.saved_tensors
     # d scores = p * (dp - delta), where delta is one number a query. The gradient of lse only shifts it.
     delta = (widen(dout) * widen(out)).sum(-1).transpose(1, 2) - dlse  # (B, H, T)
-    return *ranged_attention_grads(*inputs, dout, lse, delta, ctx.backend), None, None, None
+    grads = ranged_attention_grads(*inputs, dout, lse, delta, ctx.backend, seen_by)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 ranged_attention.register_fake(_attention_outputs)
@@ -421,16 +462,17 @@ def _dkv_kernel(
     _store(DV, sdk, kv_head, s, S, dv, D)
 
 
-def _launch_attention(kernel: Any, owned: Tensor, step: int, tensors: list[Tensor], strided: list[Tensor]) -> None:
+def _launch_attention(name: str, owned: Tensor, step: int, tensors: list[Tensor], strided: list[Tensor]) -> None:
     """One program for each tile of rows, head and batch entry of `owned`. `tensors` opens with q and k."""
+    kernel = {"forward": _forward_kernel, "dq": _dq_kernel, "dkv": _dkv_kernel}[name]
     (B, rows, heads, D), q, k = owned.shape, tensors[0], tensors[1]
     if D > 128 or q.dtype == torch.float64:
         raise ValueError(f"the Triton kernel takes head sizes up to 128, in fp32 or less; got {D} in {q.dtype}")
     own, step = (32, 32) if q.dtype == torch.float32 else (128, step)  # sized to fit registers and shared memory
-    kernel[(triton.cdiv(rows, own), heads, B)](
+    options = {"OWN": own, "STEP": step, "num_warps": 8, "num_stages": 2 if D > 64 else 3} | tuned.get(name, {})
+    kernel[(triton.cdiv(rows, options["OWN"]), heads, B)](
         *tensors, *(x.stride()[:3] for x in strided), q.shape[1], k.shape[1],
-        GROUP=q.shape[2] // k.shape[2], SCALE=D**-0.5, D=D, D_PAD=max(16, triton.next_power_of_2(D)),
-        OWN=own, STEP=step, num_warps=8, num_stages=2 if D > 64 else 3,
+        GROUP=q.shape[2] // k.shape[2], SCALE=D**-0.5, D=D, D_PAD=max(16, triton.next_power_of_2(D)), **options,
     )  # fmt: skip
 
 
@@ -441,21 +483,21 @@ def _rows_contiguous(*tensors: Tensor) -> list[Tensor]:
 def attention_forward_triton(q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v = _rows_contiguous(q, k, v)
     out, lse = _attention_outputs(q)
-    _launch_attention(_forward_kernel, q, 64, [q, k, v, out, lse, first, stop], [q, k, v, out])
+    _launch_attention("forward", q, 64, [q, k, v, out, lse, first, stop], [q, k, v, out])
     return out, lse
 
 
 def attention_backward_triton(
-    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor
-) -> tuple[Tensor, ...]:
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, dout: Tensor, lse: Tensor, delta: Tensor,
+    seen_by: Tensor | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
     inputs, per_query = _rows_contiguous(q, k, v, dout), [lse.contiguous(), delta.contiguous()]
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    _launch_attention(_dq_kernel, q, 32, [*inputs, *per_query, dq, first, stop], [*inputs, dq])
-    # The mask from the keys' side: key s is seen by the queries with first <= s < stop, which is again one range.
-    keys = torch.arange(k.shape[1], dtype=torch.int32, device=k.device)
-    seen_by = [torch.searchsorted(bound, keys, right=True, out_int32=True) for bound in (stop, first)]
+    _launch_attention("dq", q, 32, [*inputs, *per_query, dq, first, stop], [*inputs, dq])
+    if seen_by is None:
+        seen_by = make_mask(first, stop, k.shape[1]).seen_by
     step = 32 if k.shape[3] <= 64 else 16
-    _launch_attention(_dkv_kernel, k, step, [*inputs, *per_query, dk, dv, *seen_by], [*inputs, dk])
+    _launch_attention("dkv", k, step, [*inputs, *per_query, dk, dv, *seen_by.contiguous()], [*inputs, dk])
     return dq, dk, dv
 
 
@@ -524,7 +566,7 @@ def _head_loss(
     loss, dx, dhead, losses = _head_loss_outputs(x, head, targets, weights, softcap, chunk, dtype, want_dx, want_dhead)
     V, head, chunk = len(head), head.to(dtype), chunk or default_chunk(len(head), x.is_cuda)
     # Tensor cores and a CPU's bf16 matmuls want round sizes. Padding this copy keeps the padding out of checkpoints.
-    if (x.is_cuda or dtype == torch.bfloat16) and not padded_size:
+    if (x.is_cuda or can_run_triton(head) or dtype == torch.bfloat16) and not padded_size:
         padded_size = 64 * math.ceil(V / 64)
     if padded_size > V:
         head = F.pad(head, (0, 0, 0, padded_size - V))
@@ -628,9 +670,8 @@ def _cross_entropy_kernel(
 
 def cross_entropy_triton(logits: Tensor, targets: Tensor, V: int, softcap: float) -> Tensor:
     losses = logits.new_empty(len(logits), dtype=torch.float32)
-    _cross_entropy_kernel[(len(logits),)](
-        logits, targets.contiguous(), losses, V, logits.shape[1], SOFTCAP=softcap, STEP=4096, num_warps=8
-    )
+    options = {"STEP": 4096, "num_warps": 8} | tuned.get("cross_entropy", {})
+    _cross_entropy_kernel[(len(logits),)](logits, targets.contiguous(), losses, V, logits.shape[1], softcap, **options)
     return losses
 
 
@@ -720,9 +761,9 @@ def gram_triton(X: Tensor, add: Tensor | None, alpha: float, beta: float, Y: Ten
     count, rows, cols = X.shape
     inputs = [x if x is None else x.contiguous() for x in (X, X if Y is None else Y, add)]
     out, (tile, step) = X.new_empty(count, rows, rows), (64, 32) if X.dtype == torch.float32 else (128, 64)
-    _gram_kernel[(triton.cdiv(rows, tile), triton.cdiv(rows, tile), count)](
-        *inputs, out, rows, cols, alpha, beta, TILE=tile, STEP=step, num_warps=8, num_stages=3
-    )
+    options = {"TILE": tile, "STEP": step, "num_warps": 8, "num_stages": 3} | tuned.get("gram", {})
+    tiles = triton.cdiv(rows, options["TILE"])
+    _gram_kernel[(tiles, tiles, count)](*inputs, out, rows, cols, alpha, beta, **options)
     return out
 
 
@@ -902,11 +943,18 @@ FP4 = [sign * value / 12 for sign in (-1, 1) for value in (0, 0.0625, 2, 3, 4, 6
 INT8 = [value / 127 for value in range(-127, 128)]
 _DECADES = [(0.1 + 0.9 * (i + 0.5) / 2**e) * 10 ** (e - 6) for e in range(7) for i in range(2**e)]
 DYNAMIC8 = [0.0, 1.0, *_DECADES, *(-value for value in _DECADES)]  # for scales: finer near zero (arXiv 2110.02861)
+CODEBOOKS = {"nf4": sorted(NF4), "fp4": sorted(FP4), "int8": INT8, "dynamic8": sorted(DYNAMIC8)}
+
+
+def _codebook(kind: str, device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling() or device.type == "cpu":  # there it may be a stand-in that must not be kept
+        return torch.tensor(CODEBOOKS[kind], device=device)
+    return _uploaded_codebook(kind, device)
 
 
 @functools.cache
-def _codebook(kind: str, device: torch.device) -> Tensor:
-    return torch.tensor(sorted({"nf4": NF4, "fp4": FP4, "int8": INT8, "dynamic8": DYNAMIC8}[kind]), device=device)
+def _uploaded_codebook(kind: str, device: torch.device) -> Tensor:
+    return torch.tensor(CODEBOOKS[kind], device=device)
 
 
 def encode_blocks(values: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
@@ -922,18 +970,16 @@ def decode_blocks(codes: Tensor, scales: Tensor, kind: str) -> Tensor:
     return (values.view(len(scales), -1) * scales[:, None]).flatten()
 
 
-@torch.library.custom_op(f"{__name__.replace('.', '_')}::dequantize", mutates_args=())
-def dequantize(packed: Tensor, rows: int, cols: int, kind: str, double: bool) -> Tensor:
-    """The fp32 weight in bytes made by `Quantized.quantize`."""
+def dequantize(
+    packed: Tensor, rows: int, cols: int, kind: str, double: bool, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The weight in bytes made by `Quantized.quantize`. Compiled, this is one pass that writes nothing but `dtype`."""
     floats, scale_codes, codes = packed.split(_packed_sizes(rows, cols, kind, double))
     scales = floats.clone().view(torch.float32)
     if double:
         scales = (decode_blocks(scale_codes, scales[1:], "dynamic8") + scales[0])[: len(codes) // 32]
     codes = codes if kind == "int8" else torch.stack([codes >> 4, codes & 15], dim=1).flatten()
-    return decode_blocks(codes, scales, kind)[: rows * cols].view(rows, cols)
-
-
-dequantize.register_fake(lambda packed, rows, cols, *_: packed.new_empty(rows, cols, dtype=torch.float32))
+    return decode_blocks(codes, scales, kind)[: rows * cols].view(rows, cols).to(dtype)
 
 
 def _packed_sizes(rows: int, cols: int, kind: str, double: bool) -> list[int]:
@@ -980,11 +1026,13 @@ class _QuantizedMatmul(torch.autograd.Function):
     """Decodes again in backward. Autograd would keep every decoded weight until then, and nothing would be saved."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, layout: tuple) -> Tensor:
+    def forward(ctx: Any, x: Tensor, packed: Tensor, layout: tuple[int, int, str, bool]) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.layout = layout
-        return x @ dequantize(packed, *layout).to(x.dtype).T
+        return x @ dequantize(packed, *layout, x.dtype).T
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple:
-        return dy @ dequantize(*ctx.saved_tensors, *ctx.layout).to(dy.dtype), None, None
+        (packed,) = ctx.saved_tensors
+        rows, cols, kind, double = ctx.layout
+        return dy @ dequantize(packed, rows, cols, kind, double, dy.dtype), None, None

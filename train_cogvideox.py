@@ -401,7 +401,8 @@ class CausalConv(nn.Module):
         self.conv = nn.Conv3d(n_in, n_out, size, padding=(0, size // 2, size // 2))
 
     def forward(self, x: Tensor, past: dict) -> Tensor:
-        x = torch.cat([past[self] if self in past else x[:, :, [0, 0]], x], dim=2)
+        before = past[self] if self in past else x[:, :, :1].expand(-1, -1, 2, -1, -1)  # the first frame, twice
+        x = torch.cat([before, x], dim=2)
         past[self] = x[:, :, -2:].clone()  # a view would keep the whole chunk alive
         return self.conv(x)
 
@@ -569,13 +570,19 @@ def fade(before: Tensor, tile: Tensor, span: int) -> Tensor:
 def noise(shape: Sequence[int], generators: Sequence[torch.Generator], device: torch.device) -> Tensor:
     """Each clip draws from its own generator, so its noise is the same in any batch and on any rank."""
     draws = [torch.randn(shape[1:], generator=generator) for generator in generators]
-    return torch.stack(draws).to(device, non_blocking=True)
+    return torch.stack(draws).to(device)
 
 
-def draw_latent(moments: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+def noise_on(mesh: dist.Mesh, shape: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
+    """`noise`, brought to the device without making the host wait."""
+    return mesh.move(noise(shape, generators, torch.device("cpu")))
+
+
+def draw_latent(moments: Tensor, generators: Sequence[torch.Generator], mesh: dist.Mesh | None = None) -> Tensor:
     """An encoder's output -> a latent (B, f, channels, h, w)."""
     mean, log_variance = moments.float().chunk(2, dim=1)
-    latent = mean + (log_variance.clamp(-30, 20) / 2).exp() * noise(mean.shape, generators, mean.device)
+    deviation = (log_variance.clamp(-30, 20) / 2).exp()
+    latent = mean + deviation * noise_on(mesh or dist.Mesh(device=mean.device), mean.shape, generators)
     return latent.transpose(1, 2)
 
 
@@ -814,8 +821,11 @@ class SideBlock(nn.Module):
 class Camera:
     """The poses of a batch. The model leaves their latent here, so that a sampler's many steps encode them once."""
 
-    def __init__(self, poses: Tensor, intrinsics: Tensor, generators: Sequence[torch.Generator]) -> None:
-        self.poses, self.intrinsics, self.generators = poses, intrinsics, generators
+    def __init__(
+        self, poses: Tensor, intrinsics: Tensor, generators: Sequence[torch.Generator], mesh: dist.Mesh | None = None
+    ) -> None:
+        self.poses, self.intrinsics = poses, intrinsics
+        self.generators, self.mesh = generators, mesh  # for the latent's noise
         self.latent: Tensor | None = None
 
 
@@ -840,7 +850,7 @@ class ControlNet(nn.Module):
         """The inputs of the first side block."""
         if camera.latent is None:
             rays = plucker_rays(camera.poses, camera.intrinsics, 8 * shape[3], 8 * shape[4])
-            camera.latent = pad_front(draw_latent(self.vae_encoder(rays), camera.generators), self.config)
+            camera.latent = pad_front(draw_latent(self.vae_encoder(rays), camera.generators, camera.mesh), self.config)
         side = to_tokens(camera.latent, self.transformer.patch_embed.proj, self.config)
         time = self.emb_projector(time) + self.transformer.camera_condition_gft_beta_embedding(time.new_ones(1))
         return side, time, video_rope(shape, 16, 0, self.config, time.device)
@@ -1005,7 +1015,9 @@ def assemble(pipe: Pipeline, adapter: dict | None, args: dist.Args) -> Denoiser:
     return model
 
 
-def build_model(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0) -> Denoiser:
+def build_model(
+    pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0, steps: int = 0
+) -> Denoiser:
     """The values are filled in last, so that each rank makes room for only its shard."""
     model = assemble(pipe, adapter, args)
 
@@ -1015,7 +1027,7 @@ def build_model(pipe: Pipeline, adapter: dict | None, args: dist.Args, mesh: dis
         return ControlNet.first_value(name, *rest)
 
     tables = [parameter for name, parameter in model.named_parameters() if name.endswith("pos_embedding")]
-    dist.prepare(model, model.blocks, args, mesh, flops, apart=tables)  # one long row cannot be shared out by rows
+    dist.prepare(model, model.blocks, args, mesh, flops, tables, steps)  # one long row cannot be shared out by rows
     dist.load_weights(model, pipe.weights, mesh, args.seed, fresh)
     return model
 
@@ -1031,7 +1043,7 @@ def load_frozen(build: Callable[[], nn.Module], folder: Path, mesh: dist.Mesh) -
 
     def run(x: Tensor) -> Tensor:
         with torch.no_grad(), mesh.autocast():
-            return model(x.to(mesh.device))
+            return model(mesh.move(x))
 
     return run
 
@@ -1215,8 +1227,8 @@ class Cache:
         mine = dist.my_share(todo, "encoding clips", self.mesh)
         for clip, pixels in dist.prefetch(decode, mine, self.args.num_workers):
             if pixels is not None:
-                moments = encode(pixels[None].to(self.mesh.device) / 127.5 - 1)
-                latent = draw_latent(moments, [dist.generator(clip.content)])
+                moments = encode(self.mesh.move(pixels[None]) / 127.5 - 1)
+                latent = draw_latent(moments, [dist.generator(clip.content)], self.mesh)
                 latent = (latent[0] * self.pipe.vae.scaling_factor).to(self.mesh.dtype)
                 dist.write_cached(self.clip_path(clip), latent=latent, image=pixels[:, 0])
         faults.share(self.mesh).report(len(clips) - len(faults.reasons))
@@ -1296,40 +1308,41 @@ class Diffusion:
         """Channels to go beside a latent of this shape: the picture's latent in slot 0, and zeros after it."""
         if self.encode is None:
             return torch.zeros(like[0], like[1], 0, *like[3:], device=self.mesh.device)
-        first = draw_latent(self.encode(pixels[:, :, None]), generators) * self.args.image_latent_scale
+        first = draw_latent(self.encode(pixels[:, :, None]), generators, self.mesh) * self.args.image_latent_scale
         return torch.cat([first, first.new_zeros(like[0], like[1] - 1, *like[2:])], dim=1)
 
     def denoising_losses(self, model: Denoiser, batch: Batch, *seed: Any) -> Tensor:
         """Each clip's mean squared error on v. Its noise and timestep depend on `seed` and the clip's number alone."""
-        generators, device = [dist.generator(*seed, number) for number in batch.numbers or [0]], self.mesh.device
+        mesh = self.mesh
+        generators = [dist.generator(*seed, number) for number in batch.numbers or [0]]
         t = torch.tensor([draw_timestep(generator, self.args) for generator in generators])
         a = self.a[t].view(-1, 1, 1, 1, 1)
-        signal, rest = (x.sqrt().float().to(device, non_blocking=True) for x in (a, 1 - a))
+        signal, rest = (mesh.move(x.sqrt().float()) for x in (a, 1 - a))
         clean = pad_front(batch.latents.float(), model.config)
-        eps = noise(clean.shape, generators, device)
+        eps = noise_on(mesh, clean.shape, generators)
         # A little noise on the picture keeps the model from just copying it into every frame.
-        blur = (-3 + 0.5 * noise((len(t), 1, 1, 1), generators, device)).exp()
-        pixels = batch.images / 127.5 - 1 + blur * noise(batch.images.shape, generators, device)
+        blur = (-3 + 0.5 * noise_on(mesh, (len(t), 1, 1, 1), generators)).exp()
+        pixels = batch.images / 127.5 - 1 + blur * noise_on(mesh, batch.images.shape, generators)
         x = torch.cat([signal * clean + rest * eps, self.condition(pixels, clean.shape, generators)], dim=2)
-        camera = Camera(batch.poses, batch.intrinsics, generators)
-        v = model(x, batch.texts, t.to(device, non_blocking=True), camera, **self.sharing)
-        share = bool(batch.numbers) / self.mesh.team.size  # every member of a team has the whole of v
+        camera = Camera(batch.poses, batch.intrinsics, generators, mesh)
+        v = model(x, batch.texts, mesh.move(t), camera, **self.sharing)
+        share = bool(batch.numbers) / mesh.team.size  # every member of a team has the whole of v
         return (v - (signal * eps - rest * clean)).square().flatten(1).mean(1) * share
 
     def sample(self, model: Denoiser, scene: Scene, texts: Tensor, generator: torch.Generator) -> Tensor:
         """Denoise with DPM-Solver++ (2M, SDE; arXiv 2211.01095). `texts` is (negative prompt, prompt)."""
-        args, vae, device, steps = self.args, self.pipe.vae, self.mesh.device, self.args.sampling_steps
+        args, vae, mesh, steps = self.args, self.pipe.vae, self.mesh, self.args.sampling_steps
         frames, size = (args.train_resolution[0] + 3) // 4, [side // vae.shrink for side in scene.image.shape[1:]]
         shape = 1, frames + -frames % (model.config.patch_size_t or 1), vae.latent_channels, *size
-        image = self.condition(scene.image[None].to(device) / 127.5 - 1, shape, [generator])
-        x = noise(shape, [generator], device)
-        poses, intrinsics = (values[None].float().to(device) for values in (scene.poses, scene.intrinsics))
-        camera = Camera(poses, intrinsics, [dist.generator(args.seed)])
-        texts = texts.to(device)[1:] if args.guidance_scale == 1 else texts.to(device)
+        image = self.condition(mesh.move(scene.image[None]) / 127.5 - 1, shape, [generator])
+        x = noise_on(mesh, shape, [generator])
+        poses, intrinsics = (mesh.move(values[None].float()) for values in (scene.poses, scene.intrinsics))
+        camera = Camera(poses, intrinsics, [dist.generator(args.seed)], mesh)
+        texts = mesh.move(texts[1:] if args.guidance_scale == 1 else texts)
         before = None  # the last step's estimate and its a
         for t in dist.progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
             latents = torch.cat([x, image], dim=2).expand(len(texts), -1, -1, -1, -1)
-            times = torch.full((len(texts),), t, device=device)
+            times = torch.full((len(texts),), t, device=mesh.device)
             steered = t >= args.camera_condition_start_timestep
             v = model(latents, texts, times, camera if steered else None, **self.sharing)
             v = v[:1] + args.guidance_scale * (v[-1:] - v[:1])
@@ -1337,10 +1350,10 @@ class Diffusion:
             a, a_next = self.a[t], self.a[t - 1000 // steps] if t >= 1000 // steps else self.a.new_ones(())
             gap = (a_next.logit() - a.logit()) / 2  # the step's length in log(signal / noise)
             aim = clean = a.sqrt() * x - (1 - a).sqrt() * v
-            fresh = noise(shape, [generator], device)
+            fresh = noise_on(mesh, shape, [generator])
             if before and a_next < 1:  # second order: go on a little in the direction that the estimate is moving
                 aim = clean + (clean - before[0]) * gap / (a.logit() - before[1].logit())
-                fresh = noise(shape, [generator], device)  # diffusers draws twice too, so a seed gives the same video
+                fresh = noise_on(mesh, shape, [generator])  # diffusers draws twice too, so a seed gives the same video
             kept, renewed = ((1 - a_next) / (1 - a)).sqrt() * (-gap).exp(), 1 - (-2 * gap).exp()
             x = kept * x + a_next.sqrt() * renewed * aim + ((1 - a_next) * renewed).sqrt() * fresh
             before = clean, a
@@ -1428,11 +1441,11 @@ def validate(
 ) -> None:
     args, mesh = diffusion.args, diffusion.mesh
     if val:
-        total = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        losses = []
         with dist.inference(model, mesh):
             for batch in dist.held_out_batches(functools.partial(cache.batch, val), len(val), args, mesh):
-                total += diffusion.denoising_losses(model, mesh.put(batch), "validation").sum()
-        run.log_validation(mesh.sum(total.item()) / len(val))
+                losses.append(diffusion.denoising_losses(model, mesh.put(batch), "validation").sum())
+        run.log_validation(mesh.sum(dist.read_sum(losses)) / len(val))
     generate(model, diffusion, scenes, cache.text, [run.sample_path(f"-{i}") for i in range(len(scenes))])
 
 
@@ -1526,10 +1539,10 @@ def main(argv: list[str] | None = None) -> None:
         return None
 
     dist.say(f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers")
-    run = dist.Run(args, mesh, len(train), identity(pipe, adapter, train, args), __file__)
+    run = dist.Run(args, mesh, len(train), identity(pipe, adapter, train, args), __file__, [], save_in_background=True)
     tokens, flops = count_tokens(pipe, args)
     resumed = add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
-    model = build_model(resumed, adapter, args, mesh, flops * (run.end - run.position))
+    model = build_model(resumed, adapter, args, mesh, flops * (run.end - run.position), run.steps - run.step)
     diffusion = Diffusion(pipe, args, mesh)
     if args.eval_only:
         run.start(model)

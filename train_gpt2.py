@@ -45,6 +45,8 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import dist, kernels
 
+from plaintrain import generation
+
 PRESETS = {  # layers, heads, width, context
     "tiny": (4, 4, 128, 64),
     "gpt2-test": (4, 4, 768, 128),
@@ -212,7 +214,7 @@ class LanguageModel(nn.Module):
         if batch.cu_seqlens is not None:  # documents are segments of one long row
             tokens, positions = tokens.view(1, -1), positions.view(1, -1)
         dropout = self.config.dropout * self.training
-        attend: Any = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens, dropout=dropout)
+        attend = kernels.attend_within(batch.cu_seqlens, tokens.shape[1], dropout=dropout)
         attends: Sequence[kernels.Attend] = caches or [attend] * len(self.blocks)
         if stage is None:
             x = self.hidden(tokens, positions, attends)
@@ -421,11 +423,12 @@ def assemble(config: Config, adapter: dict | None, args: dist.Args) -> LanguageM
 
 
 def build_model(
-    config: Config, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0
-) -> LanguageModel:
+    config: Config, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0,
+    steps: int = 0,
+) -> LanguageModel:  # fmt: skip
     """The values are filled in last, so that each rank makes room for only its shard or its stages."""
     model = assemble(config, adapter, args)
-    dist.prepare(model, model.blocks, args, mesh, flops)
+    dist.prepare(model, model.blocks, args, mesh, flops, steps=steps)
     dist.place_stages(model, args, mesh)
     # OpenAI's files omit the prefix, and hold each block's causal mask.
     named = {f"transformer.{name}": read for name, read in weights.items()} | weights
@@ -1005,45 +1008,59 @@ def infer(model: LanguageModel, batch: Batch, args: dist.Args, mesh: dist.Mesh, 
 
 
 def evaluate(model: LanguageModel, data: Windows, args: dist.Args, mesh: dist.Mesh) -> float:
-    total = torch.zeros((), dtype=torch.float64, device=mesh.device)
+    losses = []
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data.batch, len(data), args, mesh):
             if (loss := infer(model, batch, args, mesh)) is not None:
-                total += loss
-    return mesh.sum(total.item()) / (data.size - 1)
+                losses.append(loss)
+    return mesh.sum(dist.read_sum(losses)) / (data.size - 1)
+
+
+def logits_after(
+    model: LanguageModel, unseen: Tensor, caches: Sequence[kernels.KVCache], args: dist.Args, mesh: dist.Mesh
+) -> Tensor:
+    """Read tokens (T,) that follow those in the caches. Every rank gets the logits (1, V) of the one after them."""
+    x, start = unseen[None], caches[0].length
+    positions = torch.arange(start, start + len(unseen), device=mesh.device)[None]
+    batch = Batch(tokens=x, targets=x, weights=x, positions=positions)  # no loss is taken
+    logits = infer(model, batch, args, mesh, caches)
+    for cache in caches:  # those of other ranks' blocks only keep count
+        cache.length = start + len(unseen)
+    if logits is None:  # in a pipeline, only the last rank has them
+        logits = torch.empty(0, model.config.vocab_size, device=mesh.device)
+    return mesh.team.concat(logits, sizes=[0] * (mesh.team.size - 1) + [1])
 
 
 def next_logits(
     model: LanguageModel, unseen: list[int], caches: Sequence[kernels.KVCache], args: dist.Args, mesh: dist.Mesh
 ) -> Tensor:
-    """Read tokens that follow those in the caches. Every rank gets the logits (V,) of the one after them."""
-    x, start = torch.tensor([unseen]), caches[0].length
-    batch = Batch(tokens=x, targets=x, weights=x, positions=start + torch.arange(len(unseen))[None])  # no loss is taken
-    logits = infer(model, batch, args, mesh, caches)
-    for cache in caches:  # those of other ranks' blocks only keep count
-        cache.length = start + len(unseen)
-    return mesh.team.gather(logits if logits is None else logits[0].cpu())[-1]  # type: ignore[return-value]
+    """`logits_after` on the host: (V,)."""
+    return logits_after(model, torch.tensor(unseen), caches, args, mesh)[0].cpu()
 
 
 def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: dist.Args, mesh: dist.Mesh) -> str:
     """Continue the prompt. All ranks draw the same tokens, so a sharded model stays in step."""
-    config, generator = model.config, dist.generator(args.seed, "sample")
-    tokens = vocabulary.encode([("--prompt", prompt)])[0] or [min(vocabulary.end_of_text, config.vocab_size - 1)]
-    if max(tokens) >= config.vocab_size:
-        raise dist.UserError(f"--prompt has token id {max(tokens)}, but the vocabulary size is {config.vocab_size}")
-    known, unseen = len(tokens), tokens[-config.n_positions :]
+    config, end = model.config, vocabulary.end_of_text
+    opening = vocabulary.encode([("--prompt", prompt)])[0] or [min(end, config.vocab_size - 1)]
+    if max(opening) >= config.vocab_size:
+        raise dist.UserError(f"--prompt has token id {max(opening)}, but the vocabulary size is {config.vocab_size}")
+    context = mesh.move(torch.tensor(opening[-config.n_positions :]))
     caches = [kernels.KVCache(config.n_positions) for _ in model.blocks]
+
+    def advance(token: Tensor) -> Tensor:
+        nonlocal context, caches
+        context = torch.cat([context, token])
+        if len(context) > config.n_positions:  # start again from its second half
+            context = context[-max(1, config.n_positions // 2) :]
+            caches = [kernels.KVCache(config.n_positions) for _ in model.blocks]
+        return logits_after(model, context[caches[0].length :], caches, args, mesh)
+
+    sampling = generation.Sampling(args.max_new_tokens, args.temperature, args.top_k, vocabulary.size, end)
     with dist.inference(model, mesh):
-        for _ in range(args.max_new_tokens):
-            if caches[0].length == config.n_positions:  # the context is full: start again from its second half
-                unseen = tokens[-max(1, config.n_positions // 2) :]
-                caches = [kernels.KVCache(config.n_positions) for _ in model.blocks]
-            logits = next_logits(model, unseen, caches, args, mesh)[: vocabulary.size]  # the rest is a table's padding
-            unseen = [kernels.sample_token(logits.nan_to_num(), args.temperature, args.top_k, generator)]
-            if unseen == [vocabulary.end_of_text]:
-                break
-            tokens += unseen
-    return vocabulary.tokenizer.decode(tokens if prompt else tokens[known:], skip_special_tokens=False)
+        logits = logits_after(model, context, caches, args, mesh)
+        (drawn,) = generation.draw(logits, advance, [dist.generator(args.seed, "sample")], sampling, mesh)
+    tokens = (opening if prompt else []) + [token for token in drawn if token != end]
+    return vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 def validate(
@@ -1130,6 +1147,12 @@ def identity(config: Config, adapter: dict | None, train: Windows, args: dist.Ar
     return {"the model": vars(config), "the adapter": adapter, **data, "--stride": args.stride or args.seq_len}
 
 
+def kernels_used(args: dist.Args) -> list[str]:
+    """Rows of one document, and dropout, are left to PyTorch's attention."""
+    has_dropout = args.training and args.dropout
+    return ["attention", "cross_entropy"] if args.doc_attention and not has_dropout else ["cross_entropy"]
+
+
 def plan(config: Config, adapter: dict | None, args: dist.Args, mesh: dist.Mesh) -> None:
     def step(model: LanguageModel, *_: Any) -> Tensor:
         tokens = torch.zeros(args.batch_size, args.seq_len, dtype=torch.long)
@@ -1164,15 +1187,18 @@ def main(argv: list[str] | None = None) -> None:
     dist.say(f"model:  {args.model} ({config.arch}), {config.n_layer} layers of width {config.n_embd}")
     if args.eval_task:
         score = {"wikitext": wikitext, "lambada": lambada}[args.eval_task](val_files, vocabulary, config, args)
-        run, model = dist.Run(args, mesh, 0, {}, __file__), build_model(config, weights, adapter, args, mesh)
+        run = dist.Run(args, mesh, 0, {}, __file__, uses=["cross_entropy"] if args.eval_task == "wikitext" else [])
+        model = build_model(config, weights, adapter, args, mesh)
         run.start(model)
         return run.log_validation(**score(model, mesh))
 
     train, val = load_data(files, val_files, vocabulary, config, args)
-    run = dist.Run(args, mesh, len(train), identity(config, adapter, train, args), __file__)
+    fixed = identity(config, adapter, train, args)
+    run = dist.Run(args, mesh, len(train), fixed, __file__, kernels_used(args), save_in_background=True)
     flops = flops_per_token(config, args.seq_len)
     config, weights = dataclasses.replace(config, dropout=args.dropout), weights | dist.read_weights(run.checkpoint)
-    model = build_model(config, weights, adapter, args, mesh, flops * args.seq_len * (run.end - run.position))
+    work = flops * args.seq_len * (run.end - run.position)
+    model = build_model(config, weights, adapter, args, mesh, work, run.steps - run.step)
     if args.eval_only:
         run.start(model)
         return validate(model, val, vocabulary, run, args, mesh)

@@ -36,7 +36,7 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
@@ -47,7 +47,7 @@ from urllib.parse import unquote
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
+from einops import rearrange, repeat
 from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -57,6 +57,8 @@ if TYPE_CHECKING or not __package__:
     import kernels
 else:  # installed from a wheel
     from . import dist, kernels
+
+from plaintrain import background, generation, pictures
 
 group = kernels.group
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -420,27 +422,28 @@ class SmolVLM(nn.Module):
             seen = torch.stack([frames.float().mean(0) for frames in seen.split(batch.clips)])
         return x.flatten(0, 1).index_copy(0, batch.image_slots, seen.flatten(0, 1).to(x.dtype)).view_as(x)
 
-    def hidden(self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None) -> Tensor:
+    def hidden(self, batch: Batch, caches: Sequence[kernels.Attend] | None = None) -> Tensor:
         decoder, x, positions = self.model.text_model, self.embed(batch), batch.positions
-        attend: kernels.Attend = functools.partial(kernels.attention, causal=True, cu_seqlens=batch.cu_seqlens)
         if batch.split:  # from here on, this rank has only its share of the row
-            x, positions, attend = batch.split.take(x), batch.split.take(positions), batch.split.attend
+            x, positions = batch.split.take(x), batch.split.take(positions)
         rope = kernels.rope_table(positions / self.text.rope_factor, self.text.head_dim, self.text.rope_theta)
-        for index, block in enumerate(decoder.layers):
-            x = block(x, rope, caches[index] if caches else attend)
+        attends = caches or [batch.make_attend()] * len(decoder.layers)
+        for block, attend in zip(decoder.layers, attends, strict=True):
+            x = block(x, rope, attend)
         return decoder.norm(x)
 
     def forward(
-        self, batch: Batch, caches: Sequence[kernels.KVCache] | None = None, logprobs_at: float | None = None
+        self, batch: Batch, caches: Sequence[kernels.Attend] | None = None, logprobs_at: float | None = None
     ) -> Tensor:
         """The weighted sum of the losses of this rank's tokens.
 
-        With `caches`, the last token's logits (B, V). With `logprobs_at`, a temperature, each trained token's
-        log-probability instead.
+        With `caches`, one for each layer, the logits (samples, V) after each sample's last token.
+        With `logprobs_at`, a temperature, each trained token's log-probability instead.
         """
         x = self.hidden(batch, caches)
         if caches:
-            return self.lm_head(x[:, -1])
+            last = x[:, -1] if batch.cu_seqlens is None else x[0, batch.cu_seqlens[1:] - 1]
+            return self.lm_head(last)
         # Most tokens are pictures and questions. Only those that predict a trained token go through the head.
         x, targets, weights, shares = x.flatten(0, 1)[batch.trained], batch.targets, batch.weights, batch.trained_split
         if shares:
@@ -524,11 +527,14 @@ def assemble(config: dict, adapter: dict | None, args: dist.Args) -> tuple[SmolV
 
 
 def build_model(
-    config: dict, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0
-) -> SmolVLM:
+    config: dict, weights: dist.Weights, adapter: dict | None, args: dist.Args, mesh: dist.Mesh, flops: float = 0,
+    steps: int = 0,
+) -> SmolVLM:  # fmt: skip
     """The values are filled in last, so that each rank makes room for only its shard."""
     model, apart = assemble(config, adapter, args)
-    dist.prepare(model, model.blocks, args, mesh, flops, apart=nn.ModuleList(apart).parameters())
+    unsharded = nn.ModuleList(apart).parameters()
+    frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
+    dist.prepare(model, model.blocks, args, mesh, flops, unsharded, steps, frozen_blocks, dynamic=True)
     dist.load_weights(model, weights, mesh, args.seed)
     return model
 
@@ -557,10 +563,24 @@ def sample_flops(config: dict, facts: np.ndarray, args: dist.Args, adapted: bool
     (V, L), passes, tokens = read_config(config), 4 if adapted else 6, facts["tokens"].astype(float)
     attention = (L.num_attention_heads + L.num_key_value_heads) * 2 * L.head_dim
     per_token = L.num_hidden_layers * L.hidden_size * (passes * (attention + 3 * L.intermediate_size) + 12 * tokens)
-    patches = (V.image_size // V.patch_size) ** 2
-    per_patch = V.hidden_size * (passes * (4 * V.hidden_size + 2 * V.intermediate_size) + 12 * patches)
-    per_tile = float(patches * V.num_hidden_layers * per_patch) if args.tune_vision_tower else 0.0
+    per_tile = tile_flops(V, passes, attention_passes=12) if args.tune_vision_tower else 0.0
     return tokens * per_token + facts["tiles"] * per_tile
+
+
+def tile_flops(V: Any, passes: int = 2, attention_passes: int = 4) -> float:
+    """The tower's work on one tile; by default, forward only."""
+    patches = (V.image_size // V.patch_size) ** 2
+    per_patch = V.hidden_size * (passes * (4 * V.hidden_size + 2 * V.intermediate_size) + attention_passes * patches)
+    return float(patches * V.num_hidden_layers * per_patch)
+
+
+def run_flops(config: dict, facts: np.ndarray, epochs: float, args: dist.Args, adapted: bool) -> float:
+    """All the work of a run. A frozen tower is often most of it, although the feature cache spares later epochs."""
+    trained = sample_flops(config, facts, args, adapted).sum() * epochs
+    if args.tune_vision_tower:
+        return trained
+    looks = min(1, epochs) if args.feature_cache_gb else epochs
+    return trained + looks * facts["tiles"].sum() * tile_flops(read_config(config)[0])
 
 
 def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapted: bool) -> float:
@@ -580,8 +600,8 @@ def copy_processor(folder: Path, source: dist.Source, args: dist.Args) -> None:
             shutil.copyfile(file, folder / file.name)
     for file in folder.glob("*processor_config.json"):
         settings = dist.read_json(file)
-        if "size" in (pictures := settings.get("image_processor", settings)) and "video" not in file.name:
-            pictures["size"] = {"longest_edge": args.image_target_size}
+        if "size" in (processor := settings.get("image_processor", settings)) and "video" not in file.name:
+            processor["size"] = {"longest_edge": args.image_target_size}
             dist.write_json(file, settings)
 
 
@@ -655,17 +675,41 @@ def plan_video(path: Path, side: int, folder_rate: float, args: dist.Args) -> Me
     return Media(tuple(files), side, args.video_target_size, (1, 1), tuple(frames), rate, length, args.frames_per_clip)
 
 
-def load_tiles(media: Media) -> Tensor:
-    """(N, 3, side, side) in 8 bits: a video's frames, or a picture's tiles by rows and then all of it in one."""
-    (rows, cols), side, tiles = media.grid, media.side, []
+Loaded = Tensor | list[Tensor]  # features, tiles in 8 bits, or whole pictures that the device is to cut into tiles
+
+
+def decode(media: Media) -> Iterator[Image.Image]:
     is_file = media.frames and media.files[0].suffix.lower() not in (".jpg", ".jpeg", ".png", ".webp", ".bmp")
-    for image in dist.read_frames(media.files[0], media.frames) if is_file else map(dist.read_picture, media.files):
-        image = image.resize(fit(image.size, media.edge), Image.Resampling.LANCZOS)
-        image = image.resize((cols * side, rows * side), Image.Resampling.LANCZOS)
+    return dist.read_frames(media.files[0], media.frames) if is_file else map(dist.read_picture, media.files)
+
+
+def cut_tiles(media: Media, images: Iterable[pictures.Picture]) -> Tensor:
+    """(N, 3, side, side) in 8 bits: a video's frames, or a picture's tiles by rows and then all of it in one."""
+    (rows, cols), side = media.grid, media.side
+    tiles: list[Tensor] = []
+    for image in images:
+        image = pictures.resize(image, fit(pictures.size_of(image), media.edge))
+        image = pictures.resize(image, (cols * side, rows * side))
         if media.grid != (1, 1):
-            tiles += list(rearrange(np.asarray(image), "(r y) (c x) rgb -> (r c) y x rgb", r=rows, c=cols))
-        tiles.append(np.asarray(image.resize((side, side), Image.Resampling.LANCZOS)))
-    return rearrange(torch.from_numpy(np.stack(tiles)), "n y x rgb -> n rgb y x")
+            tiles.append(rearrange(pictures.as_tensor(image), "(r y) (c x) rgb -> (r c) y x rgb", r=rows, c=cols))
+        overview = pictures.resize(image, (side, side))
+        tiles.append(pictures.as_tensor(overview)[None])
+    return rearrange(torch.cat(tiles), "n y x rgb -> n rgb y x")
+
+
+def load_tiles(media: Media) -> Tensor:
+    """With Pillow, on the host."""
+    return cut_tiles(media, decode(media))
+
+
+def load_for_device(media: Media) -> Loaded:
+    """Only decode, and leave the rest to the device, unless the pictures are too large for that."""
+    images = decode(media)
+    first = next(images)
+    images = itertools.chain([first], images)
+    if pictures.suits_device(first.size, len(media.frames) or 1):
+        return [pictures.as_tensor(image) for image in images]
+    return cut_tiles(media, images)
 
 
 class Sight:
@@ -686,7 +730,8 @@ class Sight:
         V, self.started = model.vision, time.time()
         tile = 3, V.image_size, V.image_size
         shapes = tile, ((V.image_size // V.patch_size) ** 2, V.hidden_size), (V.tile_tokens, model.text.hidden_size)
-        self.no_pixels = torch.zeros(0, *tile, dtype=torch.uint8)
+        self.no_pixels = torch.zeros(0, *tile, dtype=torch.uint8, device=mesh.device)
+        self.writer = background.Writer(mesh.device, mesh.pin_memory)
         dtype = mesh.dtype if self.stages else torch.uint8
         self.nothing = torch.zeros(0, *shapes[len(self.stages)], dtype=dtype, device=mesh.device)
         self.enabled = bool(self.stages and args.feature_cache_gb and args.prompt is None)
@@ -694,6 +739,7 @@ class Sight:
             if args.feature_cache_gb:
                 dist.unused(args, "with --prompt, or while the tower trains", "feature_cache_gb")
             return
+        dist.wait_at_exit(self.writer)
         weights = hashlib.sha256()
         for parameter in nn.ModuleList(self.stages).parameters():
             weights.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
@@ -703,6 +749,10 @@ class Sight:
         listed = mesh.first(lambda: [(file.stat(), file) for file in self.folder.glob("*.safetensors")])
         self.older = sorted(((status.st_mtime, status.st_size, file) for status, file in listed), reverse=True)
         self.room = args.feature_cache_gb * 1e9 - sum(size for _, size, _ in self.older)
+
+    @property
+    def resizes_on_device(self) -> bool:
+        return self.mesh.device.type != "cpu"
 
     def path(self, media: Media) -> Path:
         contents = [dist.content_hash(file) for file in media.files]
@@ -733,11 +783,13 @@ class Sight:
             dist.warn(f"no more features will be cached in {self.folder} ({error})")
             self.room, self.older = 0, []
 
-    def load(self, media: Media) -> Tensor:
+    def load(self, media: Media) -> Loaded:
         """In a loader thread: stored features or, failing that, pixels."""
-        return load_tiles(media) if (features := self.stored(media)) is None else features
+        if (features := self.stored(media)) is not None:
+            return features
+        return load_for_device(media) if self.resizes_on_device else load_tiles(media)
 
-    def load_all(self, samples: Sequence[Sample]) -> list[tuple[Media, Tensor]]:
+    def load_all(self, samples: Sequence[Sample]) -> list[tuple[Media, Loaded]]:
         load = functools.cache(self.load)
         return [(media, load(media)) for sample in samples for media in sample.media]
 
@@ -757,29 +809,37 @@ class Sight:
         mine = list(distinct.items())[len(distinct) * team.me // team.size : len(distinct) * (team.me + 1) // team.size]
         return self.mesh.put(batch._replace(tiles=self.features(dict(mine), helpers), helpers=helpers, loaded=()))
 
-    def features(self, loaded: dict[Media, Tensor], helpers: dist.Team) -> Tensor:
+    def features(self, loaded: dict[Media, Loaded], helpers: dist.Team) -> Tensor:
         """All of these end to end, with the frozen stages run on those that are still pixels."""
-        for media, x in loaded.items():  # perhaps an earlier step has stored it since it was loaded
-            if self.stages and x.dtype == torch.uint8 and (stored := self.stored(media)) is not None:
-                loaded[media] = stored
-        new = {media: x for media, x in loaded.items() if x.dtype == torch.uint8}
+        ready = {media: self.upload(media, x) for media, x in loaded.items()}
+        new = {media: x for media, x in ready.items() if x.dtype == torch.uint8}
         if self.stages and (new or helpers.size > 1):
-            pixels = torch.cat([self.no_pixels, *new.values()]).to(self.mesh.device)
+            pixels = torch.cat([self.no_pixels, *new.values()])
             made = helpers.spread(self.run_frozen, pixels).split([media.tiles for media in new])
             for media, x in zip(new, made, strict=True):
-                loaded[media] = x
+                ready[media] = x
                 if self.enabled:
-                    self.store(media, x)
-        return torch.cat([self.nothing, *(x.to(self.mesh.device, non_blocking=True) for x in loaded.values())])
+                    self.writer.store(media, x, functools.partial(self.store, media))
+        return torch.cat([self.nothing, *ready.values()])
+
+    def upload(self, media: Media, x: Loaded) -> Tensor:
+        """Features or tiles, on the device."""
+        if isinstance(x, list) or x.dtype == torch.uint8:  # an earlier step may have made its features meanwhile
+            features = self.writer.unwritten.get(media)
+            if features is not None or (features := self.stored(media)) is not None:
+                return self.mesh.move(features)
+        return cut_tiles(media, map(self.mesh.move, x)) if isinstance(x, list) else self.mesh.move(x)
 
     def run_frozen(self, tiles: Tensor) -> Tensor:
         stages = nn.Sequential(*self.stages).eval()
         with torch.no_grad(), self.mesh.autocast():  # a few tiles at a time bounds the memory
             return torch.cat([stages(part) for part in tiles.split(1 if tiles.is_cpu else 32)])
 
-    def compute(self, media: Media, tiles: Tensor) -> Tensor:
-        """One picture's or video's features, for a program that has no batch."""
-        return self.features({media: tiles}, dist.Team())
+    def compute(self, media: Media, tiles: Loaded) -> Tensor:
+        """One picture's or video's features, for a program that has no batch. They are stored when it returns."""
+        features = self.features({media: tiles}, dist.Team())
+        self.writer.wait()
+        return features
 
     def look_at_all(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         """`look` at each. With --hetero-encoder-mbs-scale, the stages that train take several batches in one pass."""
@@ -1406,7 +1466,7 @@ class Batch(NamedTuple):
     targets: Tensor  # those tokens,
     weights: Tensor  # and their weights in the loss
     samples: Sequence[Sample] = ()
-    loaded: Sequence[tuple[Media, Tensor]] = ()  # pixels or stored features, which `Sight.look` turns into `tiles`
+    loaded: Sequence[tuple[Media, Loaded]] = ()  # pixels or stored features, which `Sight.look` turns into `tiles`
     tiles: Tensor | None = None
     clips: list[int] | None = None  # how many tiles go into each block of picture tokens, if not always one
     owners: Tensor | None = None  # for each trained token, the number of its sample
@@ -1417,6 +1477,10 @@ class Batch(NamedTuple):
     trained_split: dist.Split | None = None  # and which of the trained ones
     rewards: Tensor | None = None  # for GRPO: each sample's,
     drawn_logp: Tensor | None = None  # and each token's log-probability when it was drawn, if that was steps ago
+
+    def make_attend(self) -> kernels.Attend:
+        """Causal attention within each sample, wherever its tokens are."""
+        return self.split.attend if self.split else kernels.attend_within(self.cu_seqlens, self.tokens.shape[1])
 
 
 def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, power: float = 0) -> Batch:
@@ -1592,28 +1656,37 @@ class Reference:
 # ---- Sampling and rewards --------------------------------------------------------------------------------------------
 
 
+def answer_all(
+    model: SmolVLM, questions: Batch, count: int, top_k: int, generators: Sequence[torch.Generator], chat: Chat,
+    args: dist.Args, mesh: dist.Mesh,
+) -> list[list[int]]:  # fmt: skip
+    """`count` answers to each question of a packed row, one group after another. Each question has a generator.
+
+    The questions are read once. After that, one pass through the decoder adds a token to every answer.
+    """
+    lengths = [len(sample.tokens) for sample in questions.samples] or [questions.tokens.shape[1]]
+    cache = generation.Cache(lengths, count, args.max_new_tokens, mesh)
+    one_each = torch.arange(len(lengths) * count + 1, device=mesh.device)  # as `cu_seqlens`: samples of one token
+
+    def advance(tokens: Tensor) -> Tensor:
+        positions, attends = cache.read_tokens()
+        latest = questions._replace(tokens=tokens[None], positions=positions, cu_seqlens=one_each, tiles=None)
+        return model(latest, attends)
+
+    known = chat.tokenizer.get_vocab_size()
+    sampling = generation.Sampling(args.max_new_tokens, args.temperature, top_k, known, chat.end)
+    with dist.inference(model, mesh):
+        logits = model(questions, cache.read_prompts(questions.make_attend(), len(model.model.text_model.layers)))
+        logits = repeat(logits, "p v -> (p g) v", g=count)
+        return generation.draw(logits, advance, generators, sampling, mesh)
+
+
 def draw_answers(
     model: SmolVLM, question: Batch, count: int, top_k: int, generator: torch.Generator, chat: Chat, args: dist.Args,
     mesh: dist.Mesh,
 ) -> list[list[int]]:  # fmt: skip
-    """`count` answers to one question, which is read once. Each ends in the end token, unless it was cut short."""
-    known, answers = chat.tokenizer.get_vocab_size(), [list[int]() for _ in range(count)]
-    length = question.tokens.shape[1]
-    caches = [kernels.KVCache(length + args.max_new_tokens) for _ in model.model.text_model.layers]
-    with dist.inference(model, mesh):
-        logits = model(question, caches).expand(count, -1)
-        for cache in caches:
-            cache.branch(count)
-        for position in range(length, length + args.max_new_tokens):
-            drawn = kernels.sample_tokens(logits[:, :known].nan_to_num(), args.temperature, top_k, generator)
-            answers = [old if old[-1:] == [chat.end] else [*old, new] for old, new in zip(answers, drawn, strict=True)]
-            going = any(answer[-1] != chat.end and len(answer) < args.max_new_tokens for answer in answers)
-            if not (mesh.sum(going) if mesh.shards else going):  # while any rank goes on, it needs everyone's shards
-                break
-            tokens = torch.tensor(drawn, device=mesh.device)[:, None]
-            latest = question._replace(tokens=tokens, positions=torch.full_like(tokens, position), tiles=None)
-            logits = model(latest, caches)
-    return answers
+    """`count` answers to one question. Each ends in the end token, unless it was cut short."""
+    return answer_all(model, question._replace(samples=()), count, top_k, [generator], chat, args, mesh)
 
 
 def generate(model: SmolVLM, question: Sample, chat: Chat, sight: Sight, args: dist.Args, mesh: dist.Mesh) -> str:
@@ -1668,24 +1741,22 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
     """
     chat, sight, args, mesh = loader.chat, loader.sight, loader.args, loader.sight.mesh
 
-    def group_of(prompt: Sample, loaded: dict) -> list[tuple[Sample, float]]:
-        question = sight.look(loader.collate([prompt], [(media, loaded[media]) for media in prompt.media]), alone=True)
-        generator = dist.generator(args.seed, step, prompt.where.rpartition(" ")[2])  # the same on any rank
-        scored = []
-        for answer in draw_answers(model, question, args.group_size, 0, generator, chat, args, mesh):
-            tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
-            sample = prompt._replace(tokens=tokens, trained=np.arange(len(tokens)) >= len(prompt.tokens))
-            scored.append((sample, reward(chat.tokenizer.decode(answer).strip(), prompt.row) if prompt.row else 0))
-        return scored
+    def answers_to(prompts: Batch) -> list[list[int]]:
+        # A rank that has no prompts answers an empty one, since the others may need its shards.
+        rows = [prompt.where.rpartition(" ")[2] for prompt in prompts.samples or [NO_SAMPLE]]
+        generators = [dist.generator(args.seed, step, row) for row in rows]  # the same on any rank
+        questions = sight.look(collate(prompts.samples, chat.image)._replace(loaded=prompts.loaded), alone=True)
+        return answer_all(model, questions, args.group_size, 0, generators, chat, args, mesh)
 
     def build(prompts: Batch) -> Batch:
-        loaded = dict(prompts.loaded)
-        scored = [member for prompt in prompts.samples for member in group_of(prompt, loaded)]
-        for _ in range(max(mesh.gather(len(prompts.samples))) - len(prompts.samples) if mesh.shards else 0):
-            group_of(NO_SAMPLE, {})  # ranks with more prompts need our shards
-        samples = [sample for sample, _ in scored]
+        samples, rewards, loaded = [], [], dict(prompts.loaded)
+        asked = [prompt for prompt in prompts.samples for _ in range(args.group_size)]
+        for prompt, answer in zip(asked, answers_to(prompts), strict=False):
+            tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
+            samples.append(prompt._replace(tokens=tokens, trained=np.arange(len(tokens)) >= len(prompt.tokens)))
+            rewards.append(reward(chat.tokenizer.decode(answer).strip(), prompt.row) if prompt.row else 0)
         batch = loader.collate(samples, [(media, loaded[media]) for sample in samples for media in sample.media])
-        batch = batch._replace(rewards=torch.tensor([score for _, score in scored]))
+        batch = batch._replace(rewards=torch.tensor(rewards))
         if args.steps_per_rollout == 1 or step is None:
             return batch
         with dist.inference(model, mesh):
@@ -1710,13 +1781,14 @@ def sample_means(batches: Sequence[Batch], args: dist.Args, mesh: dist.Mesh) -> 
 
 def held_out_means(model: SmolVLM, data: Loader, loss: Callable, args: dist.Args, mesh: dist.Mesh) -> dict[str, float]:
     """`loss(batch)` gives sums; these are their means over the held-out data."""
-    sums, weight = dict[str, Any](), 0.0
+    sums, weight = dict[str, list[Tensor]](), 0.0
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data, len(data.rows), args, mesh):
-            sums = {name: sums.get(name, 0) + x.double() for name, x in loss(data.sight.look(batch)).items()}
+            for name, x in loss(data.sight.look(batch)).items():
+                sums.setdefault(name, []).append(x)
             weight += batch.weights.sum().item()
     weight = mesh.sum_teams(weight) or math.nan
-    return {f"val_{name}": mesh.sum(x.item()) / weight for name, x in sums.items()}
+    return {f"val_{name}": mesh.sum(dist.read_sum(parts)) / weight for name, parts in sums.items()}
 
 
 def evaluate(model: SmolVLM, data: Loader, args: dist.Args, mesh: dist.Mesh) -> float:
@@ -1770,6 +1842,13 @@ def identity(
     if args.stage != "sft":
         model |= {"the reference": reference and str(reference.folders[0].resolve())}
     return {"--stage": args.stage} | model | {"--data": f"{len(rows)} rows (checksum {checksum[:8]})"}
+
+
+def kernels_used(args: dist.Args) -> list[str]:
+    """A row of one sample is left to PyTorch's attention. GRPO always packs its prompts."""
+    is_packed = args.packed and (args.batch_size > 1 or args.dynamic_batching or args.stage != "sft")
+    packs_prompts = args.stage == "grpo" and args.batch_size > 1
+    return ["attention", "cross_entropy"] if is_packed or packs_prompts else ["cross_entropy"]
 
 
 def plan(config: dict, adapter: dict | None, source: dist.Source, args: dist.Args, mesh: dist.Mesh) -> None:
@@ -1846,10 +1925,12 @@ def main(argv: list[str] | None = None) -> None:
     reference_source = open_reference(source, adapter, args)
     samples, val_samples = open_data(chat, args)
     rows = plan_rows(samples, args)
-    run = dist.Run(args, mesh, len(rows), identity(config, adapter, rows, args, reference_source), __file__)
+    fixed = identity(config, adapter, rows, args, reference_source)
+    run = dist.Run(args, mesh, len(rows), fixed, __file__, kernels_used(args), save_in_background=True)
     costs = rows.totals(sample_flops(config, rows.samples.facts, args, adapted=bool(adapter)))
-    work = costs.sum() * (run.end - run.position) / max(1, len(rows))
-    model = build_model(config, source.weights | dist.read_weights(run.checkpoint), adapter, args, mesh, work)
+    work = run_flops(config, rows.samples.facts, (run.end - run.position) / max(1, len(rows)), args, bool(adapter))
+    weights = source.weights | dist.read_weights(run.checkpoint)
+    model = build_model(config, weights, adapter, args, mesh, work, run.steps - run.step)
     dist.say(f"model:  {args.model}\n{describe(model, args)}")
     reference = Reference(model, reference_source, args, mesh) if needs_reference(args) else None
     sight = Sight(model, args, mesh)

@@ -22,6 +22,7 @@ if sys.platform == "linux":
 pytest.register_assert_rewrite("helpers")
 
 import dist
+import kernels
 import train_gpt2
 import train_vlm
 
@@ -40,6 +41,17 @@ from helpers import (
     write_npz,
     write_rows,
 )
+
+# Kernels can be called in the interpreter, but trainers keep the plain path unless a test asks for `interpreter`.
+CAN_INTERPRET, kernels.interpreted = kernels.interpreted, False
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """The CPU takes each kernel where a GPU would."""
+    if not CAN_INTERPRET:
+        pytest.skip("needs Triton, and TRITON_INTERPRET=1")
+    monkeypatch.setattr(kernels, "interpreted", True)
 
 
 @pytest.fixture(autouse=True)

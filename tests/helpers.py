@@ -82,6 +82,7 @@ def refusal(capsys, trainer, argv):
 def as_rank(rank, size, port, trainer, argv, sabotage):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.cuda.is_available = lambda: False
+    kernels.interpreted = False
     torch.set_num_threads(1)
     if sabotage:
         sabotage()
@@ -135,7 +136,7 @@ def stop_and_resume(trainer, argv, step, ranks=1, then=None):
 
 
 def python(*argv, cwd=ROOT, **environment):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"} | environment
     done = subprocess.run([sys.executable, *words(*argv)], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -274,6 +275,13 @@ def vlm_samples(ours, path):
     return train_vlm.read_samples(path, "--data", ours.chat, ours.args)
 
 
+def their_vlm_inputs(sample):
+    inputs = {"input_ids": torch.tensor(sample.tokens).long()[None], "use_cache": False}
+    if sample.media:
+        inputs["pixel_values"] = torch.cat([train_vlm.load_tiles(media) for media in sample.media])[None] / 127.5 - 1
+    return inputs
+
+
 def their_vlm(folder, **options):
     from transformers import AutoModelForImageTextToText
 
@@ -340,6 +348,7 @@ class Foreign:
 GPT2_DATA = "--n-layer 4 --epochs 0.3 --steps 99"  # 49 windows: the last step has one, so some ranks have none
 VLM_DATA = "--epochs 2.2 --steps 99"  # 14 conversations, half of them only text
 VIDEO_DATA = "--epochs 2.3 --steps 99"  # 7 clips
+LAYOUT_DATA = {"gpt2": GPT2_DATA, "vlm": VLM_DATA, "video": VIDEO_DATA}
 RING = "--seq-parallel-ring-size"
 LAYOUTS = {  # (trainer, what is trained, global batch): [(ranks, teams, layout)]
     ("gpt2", "--optimizer adamw", 12): [
@@ -385,6 +394,12 @@ LAYOUTS = {  # (trainer, what is trained, global batch): [(ranks, teams, layout)
     ("video", "--training-type sft", 2): [(3, 1, f"{RING} 3 --shard optimizer --grad-accum 1")],
 }  # fmt: skip
 TRAINERS = {"gpt2": train_gpt2, "vlm": train_vlm, "video": cog}
+
+
+def with_fixtures(request, work):
+    """The words of `work`, with those in capitals replaced by the fixtures that they stand for."""
+    named = {"SMALL": "small_gpt2", "PAIRS": "pairs", "GRPO": "rewards", "TUNED": "tuned_vlm"}
+    return [request.getfixturevalue(named[word]) if word in named else word for word in work.split()]
 
 
 def spread_over(batch, teams, layout):

@@ -458,10 +458,3 @@ def test_cogvideox_upstreams_two_launches_run_under_torchrun(pipelines, clips, t
     python(launch, "--data_root", clips.parent, "--validation_dir", clips.parent)
     assert len(stamps) == 8 and stamps == sorted(map(dist.stamp, tmp_path.glob("*/*.safetensors")))
     assert len(metric(tmp_path / "out")) == 2 and dist.video_length(tmp_path / "out/samples/step-2-0.mp4") == (9, 8)
-
-
-@pytest.mark.gpu
-def test_cogvideox_on_a_gpu_follows_the_cpu(video, tmp_path):
-    run_ranks(1, cog, video(tmp_path / "cpu"))
-    cog.main(video(tmp_path / "gpu", "--dtype bf16 --compile --keep-attention --do-validation"))
-    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 5e-2)

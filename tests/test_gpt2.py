@@ -566,15 +566,6 @@ def test_gpt2_reports_reach_the_real_libraries(gpt2, tmp_path):
     assert b"a-project" in logged and str(metric(tmp_path)[-1]).encode() in logged
 
 
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error:.*self-check")
-def test_gpt2_on_a_gpu_follows_the_cpu(gpt2, tmp_path):
-    flags = "--arch modern --optimizer muon --doc-attention"
-    run_ranks(1, train_gpt2, gpt2(tmp_path / "cpu", flags))
-    train_gpt2.main(gpt2(tmp_path / "gpu", flags, "--dtype bf16 --compile"))
-    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 3e-2)
-
-
 # ---- Ranks, kills and forks ------------------------------------------------------------------------------------------
 
 
@@ -646,9 +637,12 @@ def test_gpt2_killed_at_any_moment_equals_the_unbroken_run(gpt2, tmp_path):
 
 
 @slow
-def test_gpt2_three_files_are_a_fork_that_needs_no_triton_and_spares_transformers(tmp_path):
-    for name in "train_gpt2.py", "dist.py", "kernels.py":
-        shutil.copy(ROOT / name, tmp_path)
+def test_gpt2_a_runs_source_is_a_fork_that_needs_no_triton_and_spares_transformers(gpt2, tmp_path):
+    train_gpt2.main(gpt2(tmp_path / "run", "--steps 1"))
+    shutil.copytree(tmp_path / "run/source", tmp_path, dirs_exist_ok=True)
+    kept = {str(path.relative_to(tmp_path / "run/source")) for path in (tmp_path / "run/source").rglob("*.py")}
+    folder = {f"plaintrain/{path.name}" for path in ROOT.glob("plaintrain/*.py")}
+    assert kept == {"train_gpt2.py", "dist.py", "kernels.py", *folder}
     script = "import sys; sys.modules['triton'] = None; import train_gpt2; train_gpt2.main(['--steps', '20'])"
     script += "; from transformers import GPT2LMHeadModel as M; import glob; M.from_pretrained(*glob.glob('out/*/ch*'))"
     assert "this is a demo" in python(["-c", script], cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), HF_HUB_OFFLINE="1")

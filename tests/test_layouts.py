@@ -1,6 +1,7 @@
 """Every way to use several ranks gives one rank's result."""
 
 import functools
+import json
 import os
 import signal
 import subprocess
@@ -21,13 +22,11 @@ import train_gpt2
 import train_vlm
 
 from helpers import (
-    GPT2_DATA,
+    LAYOUT_DATA,
     LAYOUTS,
     RING,
     ROOT,
     TRAINERS,
-    VIDEO_DATA,
-    VLM_DATA,
     assert_same_run,
     attention_in_float64,
     exit_codes,
@@ -38,6 +37,7 @@ from helpers import (
     slow,
     spread_over,
     start_ranks,
+    with_fixtures,
     words,
 )
 
@@ -45,9 +45,7 @@ from helpers import (
 @slow
 @pytest.mark.parametrize(("kind", "work", "batch"), LAYOUTS)
 def test_layouts_give_one_ranks_losses_and_gradient_norms(request, tmp_path, kind, work, batch):
-    named = {"SMALL": "small_gpt2", "PAIRS": "pairs", "GRPO": "rewards", "TUNED": "tuned_vlm"}
-    flags = [request.getfixturevalue(named[word]) if word in named else word for word in work.split()]
-    argv, data = request.getfixturevalue(kind), {"gpt2": GPT2_DATA, "vlm": VLM_DATA, "video": VIDEO_DATA}[kind]
+    argv, data, flags = request.getfixturevalue(kind), LAYOUT_DATA[kind], with_fixtures(request, work)
     TRAINERS[kind].main(argv(tmp_path / "one", data, *flags, "--batch-size", batch))
     for number, (ranks, teams, layout) in enumerate(LAYOUTS[kind, work, batch]):
         run_ranks(ranks, TRAINERS[kind], argv(tmp_path / str(number), data, *flags, spread_over(batch, teams, layout)))
@@ -101,6 +99,80 @@ def test_layouts_resume_each_others_checkpoints(request, tmp_path, kind, work, b
             written = load_file(final(tmp_path / "relay") / file.name)
             assert {n: x.shape for n, x in written.items()} == {n: x.shape for n, x in load_file(file).items()}
     assert_same_run(tmp_path / "relay", tmp_path / "whole", 1e-4)
+
+
+def record_collectives(path, step):
+    """A sabotage: rank 0 lists the collectives of one whole step, each with the ranks that took part."""
+    calls, log_step = [], dist.Run.log_step
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "c10d":
+                group = next(x for x in args if isinstance(x, torch.ScriptObject))
+                calls.append(dist.comm.get_process_group_ranks(dist.comm.ProcessGroup.unbox(group)))
+            return NotImplemented if dist.DTensor in types else operator(*args, **kwargs or {})
+
+    def recording(run, *values, recorder=Recorder()):  # noqa: B008
+        log_step(run, *values)
+        if run.step == step - 1:
+            recorder.__enter__()
+        elif run.step == step:
+            recorder.__exit__(None, None, None)
+            path.write_text(json.dumps(calls))
+
+    if os.environ["RANK"] == "0":
+        dist.Run.log_step = recording
+
+
+def collectives_of_a_step(ranks, argv, folder):
+    record = functools.partial(record_collectives, folder / "calls.json", 2)
+    assert exit_codes(start_ranks(ranks, train_gpt2, words(argv, "--steps 3 --log-every 9"), record)) == [0] * ranks
+    return json.loads((folder / "calls.json").read_text())
+
+
+@slow
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_layouts_a_sharded_optimizer_makes_few_collectives(gpt2, tmp_path, optimizer):
+    argv = gpt2(tmp_path / "run", "--n-layer 12 --shard optimizer --grad-accum 2 --optimizer", optimizer)
+    assert 3 <= len(collectives_of_a_step(3, argv, tmp_path)) <= 15
+
+
+@slow
+def test_layouts_hybrid_copies_meet_once_a_step(gpt2, tmp_path):
+    argv = gpt2(tmp_path / "run", "--shard full --replication-factor 2 --grad-accum 3")
+    calls = collectives_of_a_step(4, argv, tmp_path)
+    assert calls.count([0, 2]) == 1 and calls.count([0, 1]) > 3 * 3
+
+
+def sum_over_copies_in_every_order():
+    """A sabotage that does its own work: plain backward passes, and a block that the last micro-step leaves out."""
+    args = train_gpt2.parse_args(words("--shard full --replication-factor 2 --dtype fp32"))
+    mesh = dist.setup(args)
+
+    class Two(torch.nn.Sequential):
+        def forward(self, x, blocks):
+            return functools.reduce(lambda y, block: block(y), list(self)[:blocks], x).square().sum()
+
+    torch.manual_seed(0)
+    model, whole = (Two(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)) for _ in range(2))
+    model.load_state_dict(whole.state_dict())
+    dist.prepare(model, list(model), args, mesh)
+    gradients, inputs = dist.Gradients(model, mesh), torch.randn(3, 4, 1, 3)
+    for micro_steps in [(2, False), (1, True)], [(2, None), (2, False), (2, True)], [(2, True)], [(2, None)] * 2:
+        for x, (blocks, last) in zip(inputs, micro_steps, strict=False):
+            loss = model(x[mesh.rank], blocks)
+            loss.backward() if last is None else gradients.backward(loss, last)
+            whole(x, blocks).backward()
+        assert_close([dist.whole(p.grad) for p in dist.trained(model).values()], [p.grad for p in whole.parameters()])
+        model.zero_grad()
+        whole.zero_grad()
+    mesh.sum(0)
+    os._exit(0)
+
+
+@slow
+def test_layouts_hybrid_gradients_are_summed_exactly_once():
+    assert exit_codes(start_ranks(4, train_gpt2, [], sum_over_copies_in_every_order)) == [0] * 4
 
 
 def attend_in_shares(ring, kind):
@@ -168,7 +240,7 @@ def test_layouts_two_machines_restart_after_a_kill_and_end_as_the_unbroken_run(g
     torchrun += f" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --no-python"
     command = words([sys.executable], torchrun, [sys.executable, "-c", script], gpt2(tmp_path / "broken", flags))
     # One thread a rank, as in the unbroken run: torchrun sets no limit for a lone process, and threads reorder sums.
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
     agents = [subprocess.Popen(command, cwd=ROOT, env=environment) for _ in range(2)]
     try:
         assert [agent.wait(240) for agent in agents] == [0, 0] and (tmp_path / "killed").exists()

@@ -102,7 +102,7 @@ def train_all(checkout, jobs, runs):
     """With the files in `checkout`, in a process that has seen no others."""
     script = "import json, sys\nfor name, argv in json.loads(sys.argv[1]): __import__(name).main(argv)"
     commands = [(trainer.__name__, argv(runs)) for trainer, argv in jobs.values()]
-    python(["-c", script, json.dumps(commands)], cwd=checkout, TRITON_INTERPRET="0")
+    python(["-c", script, json.dumps(commands)], cwd=checkout)
     return runs
 
 

@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -342,6 +343,21 @@ def test_strangers_all_three_commands_train_from_a_wheel_under_torchrun(request,
         )
         TRAINERS[kind].main(argv(tmp_path / f"{kind}-one", "--batch-size 2"))
         assert_same_run(tmp_path / kind, tmp_path / f"{kind}-one", 1e-4)
+        kept = [sorted(os.listdir(tmp_path / run / "source/plaintrain")) for run in (kind, f"{kind}-one")]
+        assert kept[0] == kept[1]
+    fork = shutil.copytree(tmp_path / "gpt2/source", tmp_path / "fork", ignore=shutil.ignore_patterns("plaintrain"))
+    argv = request.getfixturevalue("gpt2")(tmp_path / "forked", "--batch-size 2")
+    python("train_gpt2.py", argv, cwd=fork, PYTHONPATH=str(tmp_path / "site"))  # three files use what is installed
+    assert_same_run(tmp_path / "forked", tmp_path / "gpt2-one", 1e-4)
+
+
+@slow
+def test_strangers_three_files_with_no_package_say_what_else_to_copy(tmp_path):
+    for name in "train_gpt2.py", "dist.py", "kernels.py":
+        shutil.copy(ROOT / name, tmp_path)
+    script = "import sys; sys.modules['plaintrain'] = None; import train_gpt2"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "copy the plaintrain/ folder" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("kind", TRAINERS)

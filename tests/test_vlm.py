@@ -41,6 +41,7 @@ from helpers import (
     slow,
     stop_and_resume,
     their_vlm,
+    their_vlm_inputs,
     vlm_samples,
     words,
     write_rows,
@@ -52,13 +53,6 @@ from helpers import (
 def vlm_logits(ours, sample):
     batch = train_vlm.Loader([[sample]], ours.chat, ours.sight, ours.args)([0])
     return ours.model.lm_head(ours.model.hidden(ours.sight.look(batch)))
-
-
-def their_vlm_inputs(sample):
-    inputs = {"input_ids": torch.tensor(sample.tokens).long()[None], "use_cache": False}
-    if sample.media:
-        inputs["pixel_values"] = torch.cat([train_vlm.load_tiles(media) for media in sample.media])[None] / 127.5 - 1
-    return inputs
 
 
 def assert_same_vlm(ours, theirs, chats, tolerance=1e-4):
@@ -595,15 +589,6 @@ def test_vlm_resuming_is_exact_with_packing(vlm, tmp_path, ranks, flags):
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error:.*self-check")
-@pytest.mark.parametrize("flags", ["--tune-vision-tower --batch-size 1", "--lora-rank 2 --bits 4 --compile"])
-def test_vlm_on_a_gpu_follows_the_cpu(vlm, tmp_path, flags):
-    run_ranks(1, train_vlm, vlm(tmp_path / "cpu", flags, "--compile false"))
-    train_vlm.main(vlm(tmp_path / "gpu", flags, "--dtype bf16"))
-    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 5e-2)
-
-
 def test_vlm_conversations_are_tokenised_once_until_something_changes(vlm, chats, tmp_path, monkeypatch):
     shutil.copytree(chats.parent, tmp_path / "data")
     rows = [llava("<image>", "a", image="wide.png"), llava("<image>", "b", image="late.png"), llava("c", "d")]
@@ -728,20 +713,6 @@ def test_vlm_grpo_loss_and_gradient_match_the_formula_in_float64(vlm, tiny_vlm, 
     assert metric(tmp_path / "2")[1] == pytest.approx(loss.item(), rel=1e-4) and len(samples) == 12
     assert metric(tmp_path / "2", "reward")[1] == pytest.approx(np.mean(scores))
     assert 0 < metric(tmp_path / "2", "clipped")[1] == pytest.approx(np.mean(np.abs(np.subtract(ratios, 1)) > 0.2))
-
-
-def test_vlm_a_group_shares_one_prompt_pass_and_draws_as_transformers_would(tiny_vlm, chats):
-    ours, theirs, shapes = open_vlm(tiny_vlm, "--stage grpo --max-new-tokens 4"), their_vlm(tiny_vlm), []
-    prompt = vlm_samples(ours, chats)[0]
-    question = ours.sight.look(train_vlm.Loader([[prompt]], ours.chat, ours.sight, ours.args)([0]))
-    ours.model.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].tokens.shape)))
-    answers = train_vlm.draw_answers(ours.model, question, 5, 0, dist.generator(1), ours.chat, ours.args, dist.Mesh())
-    assert shapes == [(1, len(prompt.tokens)), (5, 1), (5, 1), (5, 1)]
-    generator, known = dist.generator(1), ours.chat.tokenizer.get_vocab_size()
-    for n in range(4):
-        so_far = [prompt._replace(tokens=np.array([*prompt.tokens, *answer[:n]])) for answer in answers]
-        logits = torch.stack([theirs(**their_vlm_inputs(sample)).logits[0, -1, :known] for sample in so_far])
-        assert kernels.sample_tokens(logits, 1.0, 0, generator) == [answer[n] for answer in answers]
 
 
 @pytest.mark.parametrize(("answer", "exact", "form"), [
