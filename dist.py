@@ -1608,10 +1608,10 @@ def prepare(
             parameter.data = parameter.data.to(mesh.dtype)  # autocast would only round it again at every use
     chosen = blocks_to_recompute(args, len(blocks))
     compiled = should_compile(args, mesh, flops, block_passes=steps and steps * args.grad_accum * len(blocks))
-    if not compiled:
+    if compiled:
+        set_compiler_switches(mesh)
+    else:
         unused(args, "as nothing is compiled", "compile_cache_dir")
-    elif mesh.device.type == "cpu":  # just under 1, it redoes norms and activations in backward, but no matmul
-        _cleanup.enter_context(importlib.import_module("torch._functorch.config").patch(activation_memory_budget=0.99))
     for index, block in enumerate(blocks):
         if index in chosen:
             block.forward = recomputed(block.forward, keep_attention=chosen[index])
@@ -1632,6 +1632,13 @@ def prepare(
             sharded.set_force_sum_reduction_for_comms(True)
             if mesh.shards.size(0) > 1:  # hybrid sharding; `Gradients` puts this off until a step's end
                 sharded.set_all_reduce_hook(mesh.sum_copies)
+
+
+def set_compiler_switches(mesh: Mesh) -> None:
+    # Only sizes vary, never a norm's epsilon. Sizes 0 and 1, and inputs with no gradient, get graphs of their own.
+    _cleanup.enter_context(torch._dynamo.config.patch(specialize_float=True, recompile_limit=32))
+    if mesh.device.type == "cpu":  # just under 1, it redoes norms and activations in backward, but no matmul
+        _cleanup.enter_context(importlib.import_module("torch._functorch.config").patch(activation_memory_budget=0.99))
 
 
 def blocks_to_recompute(args: Args, blocks: int) -> dict[int, bool]:

@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -83,7 +84,9 @@ def pick(kernel: Callable, twin: Callable, backend: str, like: Tensor, trial: Ca
     key = (kernel, like.dtype, like.device, *variant)
     if key not in _verdicts:
         try:
-            for ours, reference in zip(trial(kernel), trial(twin), strict=True):
+            with torch.autocast(like.device.type, enabled=False):  # or the twin would be rounded too
+                results = trial(kernel), trial(twin)
+            for ours, reference in zip(*results, strict=True):
                 error = (ours.float() - reference.float()).norm() / reference.float().norm()
                 if not error < (2e-3 if like.dtype == torch.float32 else 3e-2):
                     raise ArithmeticError(f"relative error {error:.1e}")
@@ -178,6 +181,7 @@ def attention(
 def attend_within(cu_seqlens: Tensor | None, T: int, causal: bool = True, **options: Any) -> Attend:
     """`attention` for all the layers of one batch. A packed row's mask is made here, once."""
     if cu_seqlens is not None:
+        torch._dynamo.maybe_mark_dynamic(cu_seqlens, 0)  # so that one compiled block serves any number of segments
         options["mask"] = make_mask(*key_ranges(T, T, causal, cu_seqlens, cu_seqlens.device), T)
     return functools.partial(attention, causal=causal, cu_seqlens=cu_seqlens, **options)
 

@@ -420,7 +420,9 @@ class SmolVLM(nn.Module):
             seen = seen[batch.tile_order]
         if batch.clips:  # the frames of a clip share one tile's worth of tokens
             seen = torch.stack([frames.float().mean(0) for frames in seen.split(batch.clips)])
-        return x.flatten(0, 1).index_copy(0, batch.image_slots, seen.flatten(0, 1).to(x.dtype)).view_as(x)
+        x = x.clone()  # were the result a view, the first block would need a compilation of its own
+        x.flatten(0, 1).index_copy_(0, batch.image_slots, seen.flatten(0, 1).to(x.dtype))
+        return x
 
     def hidden(self, batch: Batch, caches: Sequence[kernels.Attend] | None = None) -> Tensor:
         decoder, x, positions = self.model.text_model, self.embed(batch), batch.positions

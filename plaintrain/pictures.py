@@ -7,6 +7,7 @@ it is two matmuls. Rounded where Pillow rounds, their result is within 2 of its 
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 Picture = Image.Image | Tensor  # in RGB; a tensor is (H, W, 3) in 8 bits, on any device
+PILLOW = tuple(map(int, Image.__version__.split(".")[:2]))
 LONGEST_SIDE = 8192  # past these two, the matrices and the pixels would take too much of a GPU's memory
 MOST_PIXELS = 2**27
 
@@ -29,9 +31,7 @@ def size_of(picture: Picture) -> tuple[int, int]:
 
 def suits_device(size: tuple[int, int], frames: int = 1) -> bool:
     """Whether so many pictures of this size should be resized as tensors."""
-    width, height = size
-    is_sliver = height > 100 * width  # Pillow takes its axes in the other order, and so rounds differently
-    return max(size) <= LONGEST_SIDE and width * height * frames <= MOST_PIXELS and not is_sliver
+    return max(size) <= LONGEST_SIDE and math.prod(size) * frames <= MOST_PIXELS
 
 
 def resize(picture: Picture, size: tuple[int, int]) -> Picture:
@@ -40,18 +40,33 @@ def resize(picture: Picture, size: tuple[int, int]) -> Picture:
         return picture.resize(size, Image.Resampling.LANCZOS)
     if size_of(picture) == size:
         return picture
-    width, height = size
     x = picture.permute(2, 0, 1).to(torch.float32, memory_format=torch.contiguous_format)  # (3, H, W)
     with torch.autocast(x.device.type, enabled=False):
-        if width != x.shape[2]:
-            x = to_levels(x @ lanczos_matrix(x.shape[2], width, x.device).T)
-        if height != x.shape[1]:
-            x = to_levels(lanczos_matrix(x.shape[1], height, x.device) @ x)
+        if height_goes_first(size_of(picture), size):
+            x = to_width(to_height(x, size[1]), size[0])
+        else:
+            x = to_height(to_width(x, size[0]), size[1])
     return x.to(torch.uint8).permute(1, 2, 0)
 
 
+def height_goes_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
+    """As the installed Pillow orders its two passes. At a sharp corner, the other order is many levels away."""
+    narrower, shorter = old[0] - new[0], old[1] - new[1]
+    if PILLOW >= (13, 0):
+        return shorter > max(0, 2 * narrower)
+    return PILLOW >= (12, 2) and shorter > 0 and old[1] > 100 * old[0]
+
+
+def to_width(x: Tensor, width: int) -> Tensor:
+    return x if width == x.shape[2] else to_levels(x @ lanczos_matrix(x.shape[2], width, x.device).T)
+
+
+def to_height(x: Tensor, height: int) -> Tensor:
+    return x if height == x.shape[1] else to_levels(lanczos_matrix(x.shape[1], height, x.device) @ x)
+
+
 def to_levels(x: Tensor) -> Tensor:
-    """The filter overshoots at edges, so cutting that off between the two passes changes the result a lot."""
+    """Pillow holds 8 bits between its passes, which also cuts off what the filter overshoots at edges."""
     return x.add_(0.5).floor_().clamp_(0, 255)
 
 

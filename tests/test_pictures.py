@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import train_vlm
 from plaintrain import pictures
@@ -20,7 +20,8 @@ def levels_apart(ours, theirs):
     return (ours.int() - theirs.int()).abs().max().item()
 
 
-@given(SIZES.filter(pictures.suits_device), SIZES, st.sampled_from([2, 256]))
+@given(SIZES, SIZES, st.sampled_from([2, 256]))
+@example((3, 400), (9, 50), 2)
 def test_pictures_any_resize_is_within_2_levels_of_pillows(old, new, levels):
     pixels = np.random.default_rng(old).integers(levels, size=(old[1], old[0], 3)) * (255 // (levels - 1))
     image = Image.fromarray(pixels.astype(np.uint8))  # with 2 levels, the filter overshoots everywhere
@@ -48,9 +49,16 @@ def test_pictures_frames_of_a_turned_video_are_within_2_levels_of_pillows(tmp_pa
     assert_same_tiles(train_vlm.Media((path,), side=32, edge=64, frames=(0, 9, 19)))
 
 
-@pytest.mark.parametrize("size", [(9000, 100), (3, 400)])
-def test_pictures_too_long_or_thin_for_the_device_stay_with_pillow(tmp_path, size):
-    Image.open(photo("chelsea.png")).resize(size).save(tmp_path / "a.png")
+def test_pictures_tiles_of_a_tall_screenshot_are_within_2_levels_of_pillows(tmp_path):
+    page = Image.new("RGB", (1170, 2532), "white")
+    ImageDraw.Draw(page).text((9, 9), "Black on white has the sharpest corners.\n" * 40, "black", font_size=56)
+    page.save(tmp_path / "a.png")
+    args = train_vlm.parse_args(["--data", "unread", "--image-target-size", "2048"])
+    assert_same_tiles(train_vlm.plan_picture(tmp_path / "a.png", 512, args))
+
+
+def test_pictures_too_long_for_the_device_stay_with_pillow(tmp_path):
+    Image.open(photo("chelsea.png")).resize((9000, 100)).save(tmp_path / "a.png")
     media = train_vlm.Media((tmp_path / "a.png",), side=32, edge=64)
     assert torch.equal(train_vlm.load_for_device(media), train_vlm.load_tiles(media))
 
