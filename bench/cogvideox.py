@@ -56,12 +56,16 @@ def write_inputs(folder: Path, options: argparse.Namespace) -> None:
     (folder / "clips.jsonl").write_text(json.dumps({"video_path": "clip.mp4", "caption": "noise"}))
 
 
+def flags(options: argparse.Namespace, folder: Path) -> list:
+    argv = ["--model", folder, "--data", folder / "clips.jsonl", "--lora-rank", RANK, "--keep-attention"]
+    return [*argv, "--train-resolution", "x".join(map(str, size(options)))]
+
+
 def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
     import train_cogvideox
 
     folder = options.folder
-    argv = ["--model", folder, "--data", folder / "clips.jsonl", "--cache-dir", folder / "cache", "--lora-rank", RANK]
-    argv += ["--train-resolution", "x".join(map(str, size(options))), "--keep-attention", "--out-dir", folder / "out"]
+    argv = [*flags(options, folder), "--cache-dir", folder / "cache", "--out-dir", folder / "out"]
     harness.run_trainer(train_cogvideox, argv, options, steps, options.steps + 1)
 
 

@@ -19,14 +19,18 @@ def shape(options: argparse.Namespace) -> tuple[int, dict[str, int]]:
     return (32, {"n_layer": 1, "n_embd": 24}) if options.small else (1024, {})
 
 
+def flags(options: argparse.Namespace, rows: int) -> list:
+    T, changes = shape(options)
+    argv = ["--model", "gpt2", "--dataset", "generated", "--batch-size", rows, "--seq-len", T]
+    return argv + [f"--{name}={value}" for name, value in changes.items()]
+
+
 def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
     import train_gpt2
 
-    T, changes = shape(options)
     with tempfile.TemporaryDirectory() as folder:
-        argv = ["--model", "gpt2", "--dataset", "generated", "--batch-size", options.rows, "--seq-len", T]
-        argv += [f"--{name}={value}" for name, value in changes.items()]
-        harness.run_trainer(train_gpt2, [*argv, "--out-dir", folder], options, steps, options.steps + 1)
+        argv = [*flags(options, options.rows), "--out-dir", folder]
+        harness.run_trainer(train_gpt2, argv, options, steps, options.steps + 1)
 
 
 def peer(options: argparse.Namespace, steps: harness.Steps) -> None:

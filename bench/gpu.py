@@ -1,8 +1,10 @@
 """Everything worth knowing from a few minutes on a GPU, with random weights and no network.
 
     python bench/gpu.py
+    python bench/gpu.py --sweep    other tile sizes for each kernel
 
-First each kernel is checked against float64. Then come attention, Muon, and each trainer's step beside its peer.
+First each kernel is checked against float64. Then come attention; each trainer with its loader, and the share of time
+that the card is idle; and Muon and each trainer's step beside their peers.
 Whatever this machine cannot run is named and passed over. With --small it runs on a CPU too.
 """
 
@@ -13,9 +15,11 @@ import time
 from collections.abc import Callable
 
 import cogvideox
+import feeding
 import gpt2
 import harness
 import muon
+import sweep
 import torch
 import torch.nn.functional as F
 import vlm
@@ -131,18 +135,24 @@ def time_attention(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = harness.parser(__doc__, steps=9)
+    parser.add_argument("--sweep", action="store_true", help="try other tile sizes, and nothing else")
     options, start = parser.parse_args(), time.monotonic()
     if DEVICE != "cuda" and not options.small:
         parser.error("there is no GPU here; add --small to see it run on the CPU")
+    if options.sweep and not kernels.can_run_triton(torch.empty(0, dtype=dist.DTYPES[options.dtype], device=DEVICE)):
+        parser.error("--sweep needs Triton and a GPU, or else TRITON_INTERPRET=1 and --dtype fp32")
+    if options.sweep:
+        return sweep.run(options)
     check_kernels(dist.DTYPES[options.dtype])
     parts: list[Callable] = [
         time_attention,
+        feeding.run,
         muon.run,
         functools.partial(gpt2.run, rows=2 if options.small else 32),
         vlm.run,
         cogvideox.run,
     ]
-    for part, seconds_needed in zip(parts, [0, 20, 150, 100, 100], strict=True):
+    for part, seconds_needed in zip(parts, [0, 150, 20, 150, 100, 100], strict=True):
         if time.monotonic() - start + seconds_needed > 480:  # slow compilers must not stretch it past 8 minutes
             print(f"No time is left for bench/{getattr(part, 'func', part).__module__}.py; run it on its own")
             continue

@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 
 ROOT = Path(dist.__file__).parent
+FIRST_RELEASE = "bf73ac3"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
@@ -35,8 +37,9 @@ HAS_BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 class Step(NamedTuple):
     seconds: float
     peak: int  # bytes, so far
-    flops: float = 0  # these two are known only for our trainers
+    flops: float = 0  # these are known only for our trainers
     loading: float = 0  # seconds
+    saving: float = 0
 
 
 Steps = Callable[[int], Iterator[dict]]  # a contestant loops over this; each pass is timed, and may fill in a Step
@@ -73,20 +76,44 @@ def run_trainer(trainer: Any, argv: list[Any], options: argparse.Namespace, step
 
     Batches are not made ahead, or they would be made during the pauses and cost nothing.
     """
-    batches = dist.Run.batches
+    batches = trainer.dist.Run.batches
 
     def paced(run: Any, *args: Any) -> Iterator:
         stream, log_step = batches(run, *args), run.log_step
+
+        def noting_flops(notes: dict, *values: Any, **others: Any) -> None:
+            notes["flops"] = values[4]
+            log_step(*values, **others)
+
         for notes in steps(count):
-            run.log_step = lambda *values, notes=notes: (notes.update(flops=values[4]), log_step(*values))
+            run.log_step = functools.partial(noting_flops, notes)
             start, step = time.perf_counter(), next(stream)
             notes["loading"] = time.perf_counter() - start
             yield step
         raise SystemExit(0)
 
-    dist.Run.batches, dist.Run.eval_due = paced, False  # type: ignore[method-assign, assignment]
+    trainer.dist.Run.batches, trainer.dist.Run.eval_due = paced, False
     argv = [*argv, "--steps", count + 1, "--dtype", options.dtype, "--compile", options.compile in ("ours", "both")]
     trainer.main([*map(str, argv), "--num-workers", "0", "--val-fraction", "0"])
+
+
+def fetch_release(folder: Path) -> bool:
+    """Put the first release's files in folder/release, if git has them."""
+    (folder / "release").mkdir()
+    try:
+        for name in "train_gpt2.py", "train_vlm.py", "dist.py", "kernels.py":
+            source = subprocess.check_output(["git", "show", f"{FIRST_RELEASE}:{name}"], cwd=ROOT)
+            (folder / "release" / name).write_bytes(source)
+    except (OSError, subprocess.CalledProcessError):
+        print(f"no peer: this needs git, and a clone whose history reaches {FIRST_RELEASE}")
+        return False
+    return True
+
+
+def released(trainer: str, folder: Path) -> ModuleType:
+    """From `fetch_release`'s files. As a member of a package, it takes the `dist` and `kernels` beside it."""
+    sys.path.append(str(folder))
+    return importlib.import_module(f"release.{trainer}")
 
 
 def most_resident(status: str) -> int:

@@ -24,6 +24,7 @@ import dist
 import train_vlm
 
 RANK, CHATS = 64, 8
+TWO_MEGAPIXELS = 1732, 1155
 SMOLVLM_256M: dict[str, Any] = {
     "model_type": "smolvlm", "scale_factor": 4, "image_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": False,
     "vision_config": {"hidden_size": 768, "image_size": 512, "patch_size": 16, "num_attention_heads": 12},
@@ -36,16 +37,18 @@ SMALL = {"hidden_size": 36, "intermediate_size": 16, "num_hidden_layers": 1}
 
 
 def write_model(folder: Path, small: bool) -> None:
-    config = SMOLVLM_256M | {
+    config: dict[str, Any] = SMOLVLM_256M | {
         "vision_config": SMOLVLM_256M["vision_config"] | (SMALL | {"image_size": 64} if small else {}),
         "text_config": SMOLVLM_256M["text_config"] | (SMALL | {"vocab_size": 64} if small else {}),
     }
     save_file(train_vlm.SmolVLM(config).state_dict(), folder / "model.safetensors", {"format": "pt"})
     dist.write_json(folder / "config.json", config)
-    tokenizer = Tokenizer(models.WordLevel({"<pad>": 0, "word": 1}, "word"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     markers = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
     frames = ["<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>"]
+    names = ["<pad>", "word", "<image>", *frames, *markers]
+    names += [f"word{number}" for number in range(len(names), config["text_config"]["vocab_size"])]  # to draw from
+    tokenizer = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, "word"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(["<image>", *frames, *markers])
     tokenizer.save(str(folder / "tokenizer.json"))
 
@@ -59,10 +62,13 @@ def write_chats(path: Path, count: int) -> None:
             print(json.dumps({"conversations": turns}), file=file)
 
 
-def write_photos(path: Path, count: int) -> None:
+def write_photos(path: Path, count: int, size: tuple[int, int] = (451, 300)) -> None:
+    """Blobs with some grain, at a camera's quality: a file then takes about 2 bits a pixel, as a real photo does."""
+    grain = np.random.default_rng(0).normal(0, 5, (size[1], size[0], 1))
     for number in range(count):
         blobs = np.random.default_rng(number).integers(256, size=(6, 9, 3), dtype=np.uint8)
-        Image.fromarray(blobs).resize((451, 300)).save(path.with_name(f"{number}.jpg"))
+        pixels = np.array(Image.fromarray(blobs).resize(size)) + grain
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path.with_name(f"{number}.jpg"), quality=90)
     turns = [{"from": "human", "value": "<image>" + "a " * 10}, {"from": "gpt", "value": "a " * 14}]
     path.write_text(json.dumps([{"image": f"{number}.jpg", "conversations": turns} for number in range(count)]))
 

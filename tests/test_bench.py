@@ -1,14 +1,51 @@
 """The benchmarks still run."""
 
+import ast
 import re
 
-from helpers import python, slow
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import ROOT, needs_triton, python, slow
+
+SMALL = "--small --steps 1 --compile none --dtype fp32"
 
 
 @slow
 def test_bench_the_gpu_command_runs_every_part_on_a_cpu():
-    printed = python("bench/gpu.py --small --steps 1 --compile none --dtype fp32")
-    assert (
-        printed.count("relative error") == 4 and len(re.findall(r"ours +forward \S+ ms, backward \S+ ms", printed)) == 4
-    )
+    printed = python("bench/gpu.py", SMALL)
+    assert printed.count("relative error") == 4
+    assert len(re.findall(r"ours +forward \S+ ms, backward \S+ ms", printed)) == 4
     assert len(re.findall(r"FlexAttention +forward \S+ ms", printed)) == 4 and printed.count("x as fast") == 5
+    assert printed.count("waiting for a batch; no device time was recorded") == 3
+
+
+@slow
+@needs_triton
+def test_bench_the_sweep_tries_every_kernel_in_the_interpreter():
+    printed = python("bench/gpu.py --sweep", SMALL, TRITON_INTERPRET="1")
+    tuned = ast.literal_eval(printed.rpartition(" = ")[2])
+    assert set(tuned) == {"forward", "dq", "dkv", "cross_entropy", "gram"} and "cannot be used" not in printed
+
+
+@slow
+@pytest.mark.parametrize(
+    ("script", "figure", "count"), [("grpo", "x as fast", 3), ("host", "x the decoding|x as long", 3)]
+)
+def test_bench_stands_beside_the_first_release(script, figure, count):
+    printed = python(ROOT / f"bench/{script}.py", SMALL)
+    if "no peer" in printed:
+        pytest.skip("needs git and a clone with the first release in its history")
+    assert len(re.findall(figure, printed)) == count
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20))))
+def test_bench_a_card_is_busy_while_any_stream_is(spans):
+    import feeding
+
+    busy = np.zeros(70, bool)
+    for start, length in spans:
+        busy[start : start + length] = True
+    assert feeding.covered((start, start + length) for start, length in spans) == busy.sum()

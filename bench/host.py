@@ -1,0 +1,104 @@
+"""Work of the host that would leave a GPU idle: loading a photo, and saving a checkpoint in mid-run.
+
+    python bench/host.py
+
+A loader thread's time on photos of 2 megapixels stands beside the bare decoding, with the resizing left to a GPU
+and without. GPT-2 124M's checkpoint, with AdamW's state, stands beside the first release's.
+"""
+
+import argparse
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gpt2
+import harness
+import vlm
+from PIL import Image
+
+import dist
+import train_gpt2
+import train_vlm
+
+
+class SightForGpu(train_vlm.Sight):
+    resizes_on_device = True
+
+
+def time_loading(options: argparse.Namespace) -> None:
+    folder, count = options.folder, 2 if options.small else 40
+    vlm.write_model(folder, small=True)  # loading needs no real tower
+    vlm.write_photos(folder / "chats.json", count, vlm.TWO_MEGAPIXELS)
+    args = train_vlm.parse_args(["--model", str(folder), "--data", "unread", "--cache-dir", str(folder)])
+    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
+    model = train_vlm.build_model(source.config, source.weights, None, args, dist.Mesh())
+    args.image_target_size = 2048
+    photos = [train_vlm.plan_picture(folder / f"{number}.jpg", 512, args) for number in range(count)]
+
+    def decode(media: train_vlm.Media) -> None:
+        with Image.open(media.files[0]) as image:
+            image.load()
+
+    def on_next(load: Callable, media: Iterator[train_vlm.Media]) -> None:
+        dist._content_hash.cache_clear()  # as in the first epoch, when the feature cache has yet to name the file
+        load(next(media))
+
+    loads = decode, SightForGpu(model, args, dist.Mesh()).load, train_vlm.Sight(model, args, dist.Mesh()).load
+    bare, *others = harness.in_turn([functools.partial(on_next, load, iter(photos)) for load in loads], count)
+    print(f"A photo of 2 megapixels, on {harness.hardware()}\n  bare decoding: {1e3 * bare:.1f} ms")
+    for name, seconds in zip(["for a GPU", "with Pillow's tiles"], others, strict=True):
+        print(f"  a loader thread, {name}: {1e3 * seconds:.1f} ms, {seconds / bare:.2f}x the decoding")
+
+
+def save_in_turn(trainer: ModuleType, options: argparse.Namespace, steps: harness.Steps) -> None:
+    """Only `save` is timed. What it leaves to a thread is finished before the other contestant's turn."""
+    save, turns = trainer.dist.Run.save, steps(options.steps)
+
+    def timed(run: Any, export: Callable) -> None:
+        if (notes := next(turns, None)) is None:
+            raise SystemExit(0)
+        start = time.perf_counter()
+        save(run, export)
+        harness.wait_for_device()  # the copies keep a card from its next step too
+        notes["saving"] = time.perf_counter() - start
+        if hasattr(run, "writer"):
+            run.writer.wait()
+
+    trainer.dist.Run.save, trainer.dist.Run.eval_due = timed, False
+    argv = [*gpt2.flags(options, rows=1), "--steps", options.steps + 2, "--save-every", 1, "--keep-last", 1]
+    argv += ["--dtype", options.dtype, "--compile", False, "--out-dir", options.folder / trainer.__name__]
+    trainer.main([*map(str, argv), "--seq-len", "32"])
+
+
+def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
+    save_in_turn(train_gpt2, options, steps)
+
+
+def released(options: argparse.Namespace, steps: harness.Steps) -> None:
+    save_in_turn(harness.released("train_gpt2", options.folder), options, steps)
+
+
+def time_saving(options: argparse.Namespace) -> None:
+    results = harness.race(ours, released, "", options, options.steps)
+    print("A checkpoint of GPT-2 124M stops the loop for")
+    for name, steps in zip(["ours", "the first release"], results, strict=True):
+        print(f"  {name}: {', '.join(f'{step.saving:.2f}' for step in steps)} s, peak {steps[-1].peak / 1e9:.2f} GB")
+    shares = [step.saving / theirs.saving for step, theirs in zip(*results, strict=True)]
+    print(f"  {statistics.median(shares):.2f}x as long; the first time, {shares[0]:.2f}x")
+
+
+def run(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        options.folder = Path(name)
+        time_loading(options)
+        if harness.fetch_release(options.folder):
+            time_saving(options)
+
+
+if __name__ == "__main__":
+    run(harness.parser(__doc__, steps=5).parse_args())
