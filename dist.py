@@ -2824,7 +2824,8 @@ class Run:
         state = {"step": self.step, "position": self.position, "tokens": int(self.mesh.sum(self.tokens))}
         state |= {"identity": self.identity, "flags": dict(vars(self.args))}
         in_background = self.save_in_background and self.step < self.steps and not self.stopping
-        snapshot = background.Snapshot(partial, background.spare_memory() if in_background else 0, self.mesh.pin_memory)
+        room = background.spare_memory() if in_background else 0
+        snapshot = background.Snapshot(partial, room, self.mesh.pin_memory)
 
         def seal() -> None:
             with writing_checkpoint(partial, path):

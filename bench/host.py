@@ -3,7 +3,7 @@
     python bench/host.py
 
 A loader thread's time on photos of 2 megapixels stands beside the bare decoding, with the resizing left to a GPU
-and without. GPT-2 124M's checkpoint, with AdamW's state, stands beside the first release's.
+and without. GPT-2 124M's checkpoint, with AdamW's state, stands beside the first release's, between steps of 4 x 1024.
 """
 
 import argparse
@@ -70,9 +70,9 @@ def save_in_turn(trainer: ModuleType, options: argparse.Namespace, steps: harnes
             run.writer.wait()
 
     trainer.dist.Run.save, trainer.dist.Run.eval_due = timed, False
-    argv = [*gpt2.flags(options, rows=1), "--steps", options.steps + 2, "--save-every", 1, "--keep-last", 1]
+    argv = [*gpt2.flags(options, rows=4), "--steps", options.steps + 2, "--save-every", 1, "--keep-last", 1]
     argv += ["--dtype", options.dtype, "--compile", False, "--out-dir", options.folder / trainer.__name__]
-    trainer.main([*map(str, argv), "--seq-len", "32"])
+    trainer.main([*map(str, argv)])
 
 
 def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
@@ -101,4 +101,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run(harness.parser(__doc__, steps=5).parse_args())
+    run(harness.parser(__doc__, steps=3).parse_args())

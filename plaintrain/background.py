@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,10 @@ MOST_UNWRITTEN = 2**29  # bytes. If the disk falls further behind than this, the
 def start_copy(x: Tensor, pin: bool) -> Tensor:
     """x in host memory. With `pin`, a GPU's values are still on their way: read them only in a Writer's thread."""
     pin = pin and x.is_cuda
-    copy = torch.empty(x.shape, dtype=x.dtype, pin_memory=pin)
+    if pin or not x.numel():
+        copy = torch.empty(x.shape, dtype=x.dtype, pin_memory=pin)
+    else:  # numpy asks the system for huge pages, which are filled faster than torch's small ones
+        copy = torch.from_numpy(np.empty(x.nbytes, np.uint8)).view(x.dtype).view(x.shape)
     return copy.copy_(x.detach(), non_blocking=pin)
 
 
