@@ -947,18 +947,23 @@ FP4 = [sign * value / 12 for sign in (-1, 1) for value in (0, 0.0625, 2, 3, 4, 6
 INT8 = [value / 127 for value in range(-127, 128)]
 _DECADES = [(0.1 + 0.9 * (i + 0.5) / 2**e) * 10 ** (e - 6) for e in range(7) for i in range(2**e)]
 DYNAMIC8 = [0.0, 1.0, *_DECADES, *(-value for value in _DECADES)]  # for scales: finer near zero (arXiv 2110.02861)
-CODEBOOKS = {"nf4": sorted(NF4), "fp4": sorted(FP4), "int8": INT8, "dynamic8": sorted(DYNAMIC8)}
+CODEBOOKS: dict[str, list] = {"nf4": sorted(NF4), "fp4": sorted(FP4), "int8": INT8, "dynamic8": sorted(DYNAMIC8)}
+# A byte holds two 4-bit codes. Both are looked up at once, as the compiler would keep unpacked codes until backward.
+CODEBOOKS |= {f"{kind} pairs": list(itertools.product(CODEBOOKS[kind], repeat=2)) for kind in ("nf4", "fp4")}
+
+
+@torch.compiler.allow_in_graph  # as one constant; traced, each of its numbers would become a variable
+def _new_codebook(kind: str, device: torch.device) -> Tensor:
+    return torch.tensor(CODEBOOKS[kind], device=device)
+
+
+_uploaded_codebook = functools.cache(_new_codebook)
 
 
 def _codebook(kind: str, device: torch.device) -> Tensor:
     if torch.compiler.is_compiling() or device.type == "cpu":  # there it may be a stand-in that must not be kept
-        return torch.tensor(CODEBOOKS[kind], device=device)
+        return _new_codebook(kind, device)
     return _uploaded_codebook(kind, device)
-
-
-@functools.cache
-def _uploaded_codebook(kind: str, device: torch.device) -> Tensor:
-    return torch.tensor(CODEBOOKS[kind], device=device)
 
 
 def encode_blocks(values: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
@@ -982,8 +987,8 @@ def dequantize(
     scales = floats.clone().view(torch.float32)
     if double:
         scales = (decode_blocks(scale_codes, scales[1:], "dynamic8") + scales[0])[: len(codes) // 32]
-    codes = codes if kind == "int8" else torch.stack([codes >> 4, codes & 15], dim=1).flatten()
-    return decode_blocks(codes, scales, kind)[: rows * cols].view(rows, cols).to(dtype)
+    book = kind if kind == "int8" else f"{kind} pairs"
+    return decode_blocks(codes, scales, book)[: rows * cols].view(rows, cols).to(dtype)
 
 
 def _packed_sizes(rows: int, cols: int, kind: str, double: bool) -> list[int]:

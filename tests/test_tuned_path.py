@@ -173,6 +173,20 @@ def test_tuned_path_the_compiler_fuses_dequantising_and_keeps_no_decoded_weight(
     torch.testing.assert_close(*results)
 
 
+@slow
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_tuned_path_a_compiled_chain_of_quantised_layers_keeps_only_their_packed_bytes(kind):
+    linears = [torch.nn.Linear(256, 256, bias=False) for _ in range(2)]
+    layers = [kernels.Quantized(linear, kind) for linear in linears]
+    for layer, linear in zip(layers, linears, strict=True):
+        layer.packed.data = layer.quantize(linear.weight.detach())
+    chain = torch.compile(torch.nn.Sequential(layers[0], torch.nn.SiLU(), layers[1]), fullgraph=True, dynamic=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        chain(torch.randn(3, 256, dtype=torch.bfloat16, requires_grad=True))
+    assert sum(saved) < 1.2 * sum(layer.packed.nbytes for layer in layers)
+
+
 def is_wide_buffer(line, size):
     """Whether this line of the compiler's output makes room for a whole weight in 32 bits."""
     if "= empty_strided_cpu(" not in line:
