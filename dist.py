@@ -18,6 +18,7 @@ of the whole step, and gradients are added, never averaged. To add an optimizer,
 name it in OPTIMIZERS and its state in `_state_names`, and give it a rate where a trainer chooses the default --lr.
 """
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import argparse
@@ -85,12 +86,99 @@ except ImportError:
     print(f"error: copy the plaintrain/ folder to {Path(__file__).parent} too, or install plaintrain", file=sys.stderr)
     raise SystemExit(2) from None
 
+from plaintrain.caching import FORMAT_VERSION, _content_hash, atomic, cached, content_hash, digest, flush, stamp
+from plaintrain.checkpoints import (
+    Damaged,
+    checked_state,
+    checkpoints,
+    checksum,
+    newest_whole_checkpoint,
+    publish,
+    remember_flags,
+    stored_flags,
+    writing_checkpoint,
+)
+from plaintrain.cli import (
+    Args,
+    amount,
+    apply_switch,
+    boolean,
+    count,
+    fill_defaults,
+    fraction,
+    number,
+    positive,
+    unused,
+    warn_unused,
+)
+from plaintrain.compiling import blocks_to_recompute, set_compiler_switches
+from plaintrain.decoding import (
+    check_pixels,
+    decoding,
+    open_picture,
+    open_video,
+    picture_size,
+    read_frames,
+    read_picture,
+    video_length,
+)
+from plaintrain.layers import DTYPES
+from plaintrain.lora import adapter_config, add_adapters, ends_with, in_adapter, matching_layers
+from plaintrain.messages import (
+    PlainLines,
+    UserError,
+    _cleanup,
+    entrypoint,
+    is_first_rank,
+    is_out_of_memory,
+    is_watched,
+    progress,
+    say,
+    wait_at_exit,
+    warn,
+)
+from plaintrain.metrics import PEAK_BF16_FLOPS, Metrics, peak_flops, profile_table
+from plaintrain.order import _scramble, generator, hold_out, shuffled
+from plaintrain.pickles import ArraysOnly, unpickle
+from plaintrain.pipelines import Pipeline, Stage, plan_stages, relay
+from plaintrain.planner import Layout, candidate_layouts, layout_flags, waiting
+from plaintrain.ranks import check_layout, join, keep_freed_memory, name_this_attempt, ring_size, sequence_size
+from plaintrain.reading import (
+    DEEPEST_NESTING,
+    LONGEST_LINE,
+    MOST_PIXELS,
+    Skips,
+    media_path,
+    nesting,
+    parse_json,
+    read_json,
+    read_lines,
+    read_rows,
+    read_text,
+    text_encoding,
+    write_json,
+)
+from plaintrain.shared_flags import add_team_flags, check_pipeline_flags, check_shared_flags, dtype_name, optimizer_name
+from plaintrain.sources import MODEL_FILES, Source, find_folder, lasting_name, open_model, read_weights, stored_adapter
+from plaintrain.tensor_files import Weights, local, read_tensors, whole, write_cached, write_tensors
+from plaintrain.weights import (
+    LAYERS,
+    assign,
+    first_adapter_value,
+    left_over,
+    load_weights,
+    make_room,
+    my_rows,
+    parameters,
+    peft_name,
+    save_merged,
+    stored_value,
+    trained,
+)
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-FORMAT_VERSION = 1  # of checkpoints and caches
-LONGEST_LINE, DEEPEST_NESTING, MOST_PIXELS = 1 << 28, 100, 300_000_000  # past these, a file is surely not what it seems
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
@@ -98,142 +186,7 @@ M = TypeVar("M", bound=nn.Module)
 # ---- Errors and messages ---------------------------------------------------------------------------------------------
 
 
-class UserError(Exception):
-    """Something the user can mend. The message names the flag, or the file and row, and says what to change."""
-
-
-_cleanup = ExitStack()  # what must be undone when `main` ends, so that it can be called again in the same process
-
-
-def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
-    """Wrap a trainer's `main`: what is not our bug ends in one message and exit status 2, with no traceback."""
-
-    @functools.wraps(main)
-    def wrapped(argv: list[str] | None = None) -> None:
-        try:
-            with _cleanup:
-                return main(argv)
-        except (UserError, OSError) as error:
-            message = str(error)
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            message = "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, --lora-rank 16, "
-            message += "--offload-optimizer or --shard full; --plan estimates what fits"
-        if not is_first_rank():
-            time.sleep(5)  # usually rank 0 has the same error, and torchrun ends us before we can repeat it
-        print(f"error: {message}", file=sys.stderr)
-        raise SystemExit(2)
-
-    return wrapped
-
-
-def wait_at_exit(writer: background.Writer) -> None:
-    """`main` does not end before the writer has finished. A failed write never hides an earlier error."""
-
-    def wait(earlier: type | None, *_: Any) -> None:
-        try:
-            writer.wait()
-        except UserError as error:
-            if earlier is None:
-                raise
-            warn(str(error))
-
-    _cleanup.push(wait)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return True
-    return error is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps its stages' errors
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def say(message: str, file: TextIO | None = None) -> None:
-    """Print once for the whole job, above any progress bar."""
-    if is_first_rank():
-        file = file or sys.stdout
-        encoding = getattr(file, "encoding", None) or "utf-8"  # not every terminal can show every sample
-        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=file)
-        file.flush()
-
-
-def warn(message: str) -> None:
-    say(f"warning: {message}", sys.stderr)
-
-
-def is_watched() -> bool:
-    return is_first_rank() and sys.stderr.isatty()
-
-
-def progress(items: Any, what: str, **options: Any) -> tqdm:
-    """A bar with the time left, where a person is watching. A log gets a plain line every half minute instead."""
-    if not is_watched():
-        has_end = "total" in options or hasattr(items, "__len__")
-        line = "{desc}: {n_fmt} of {total_fmt}, {remaining} left" if has_end else "{desc}: {n_fmt} so far"
-        options = {"file": PlainLines(), "bar_format": line, "delay": 30, "mininterval": 30, "miniters": 1} | options
-        options["position"] = 0  # or a nested one would move the cursor
-    return tqdm(items, desc=what, leave=False, dynamic_ncols=is_watched(), **options)
-
-
-class PlainLines(io.StringIO):
-    def write(self, text: str) -> int:
-        if text.strip() and is_first_rank():
-            print(text.strip(), file=sys.stderr, flush=True)
-        return len(text)
-
-
 # ---- Flags -----------------------------------------------------------------------------------------------------------
-
-
-class Args(argparse.Namespace):
-    """The flags. Those that only some trainers declare, or that a stored run may lack, fall back to these values."""
-
-    FALLBACKS: ClassVar = {
-        "plan": False, "profile": False, "profile_stage": None, "compile_only": False, "compile_cache_dir": None,
-        "warmup_ratio": None, "lr_decay_steps": None, "auto_loss_scaling": None, "offload_optimizer": False,
-        "pipeline_stages": 1, "virtual_stages": 1, "stage_layers": None,
-        "seq_parallel_size": 1, "seq_parallel_ring_size": 1,
-        "kernels": True, "attention_kernel": True, "enable_half_partials": None, "keep_attention_layers": None,
-        "sync_every": 1, "save_per_epochs": None, "resume_training_from_checkpoint": None,
-        "device": "auto",
-        "keep_large_blocks": True,  # see `keep_freed_memory`
-        "patience": 5,  # steps in a row that are not finite, before the run stops
-    }  # fmt: skip
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.FALLBACKS:
-            raise AttributeError(name)
-        return self.FALLBACKS[name]
-
-
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type for numbers from `low` up to, but not including, `high`."""
-
-    def parse(text: str) -> Any:
-        try:
-            if low <= kind(text) < high:
-                return kind(text)
-        except ValueError:
-            pass
-        bounds = f"at least {low}" + (f" and below {high}" if high < math.inf else "")
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number of {bounds}")
-
-    return parse
-
-
-count, positive, amount, fraction = number(int, 0), number(int, 1), number(float, 0), number(float, 0, 1)
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
-    return text.lower()[0] in "ty1"
 
 
 class Parser(argparse.ArgumentParser):
@@ -301,31 +254,6 @@ class Parser(argparse.ArgumentParser):
         unknown = re.findall(r" (--[\w-]+)", message) if message.startswith("unrecognized") else []
         similar = [name for word in unknown for name in difflib.get_close_matches(word, self.aliases, n=1)]
         raise UserError(f"{message} ({'did you mean ' + ' and '.join(similar) + '?' if similar else 'see --help'})")
-
-
-def apply_switch(args: Args, typed: str, meaning: dict | str) -> None:
-    if isinstance(meaning, str):
-        raise UserError(f"{typed} is refused: {meaning}; leave it out")
-    for name, value in meaning.items():
-        if isinstance(value, list):
-            value = [*getattr(args, name), *value]
-        elif getattr(args, name) != value:
-            unused(args, f"with {typed}", name)
-        setattr(args, name, value)
-        args.given.append(name)
-
-
-def unused(args: Args, reason: str, *names: str) -> None:
-    """No flag is ignored in silence: say which of these were typed but cannot apply."""
-    if typed := ["--" + name.replace("_", "-") for name in names if name in args.given]:
-        warn(f"{', '.join(typed)}: no effect {reason}")
-
-
-def warn_unused(args: Args, *rules: tuple[Any, str, str]) -> None:
-    """Each rule is (whether they apply, why they would not, the flags' names)."""
-    for applies, reason, names in rules:
-        if not applies:
-            unused(args, reason, *names.split())
 
 
 def add_shared_flags(parser: Parser, team: str | None = None) -> None:
@@ -429,91 +357,9 @@ def add_shared_flags(parser: Parser, team: str | None = None) -> None:
     parser.switch("--fp16", true={"dtype": "fp16"})
 
 
-def add_team_flags(parser: Parser, team: str) -> None:
-    flag = parser.section("ranks")
-    flag("--plan", type=boolean, help="estimate each layout's memory with no weights and no GPU, and stop")
-    flag("--simulated-nnodes", type=positive, default=1, help="machines to plan for")
-    flag("--simulated-nproc-per-node", type=positive, default=1, help="GPUs in each")
-    flag("--gpu-memory", type=number(float, 1e-6), default=80.0, metavar="GB", help="of each of those")
-    if team == "pipeline":
-        flag("--pipeline-stages", "--ipus-per-replica", type=positive, help="ranks that share one copy's blocks")
-        flag("--stage-layers", "--layers-per-ipu", type=count, nargs="+", help="blocks in each stage (default: even)")
-        flag("--virtual-stages", "--virtual-pipeline-model-parallel-size", type=positive, help="stages a rank holds")
-        flag("--profile-stage", type=count, help="whose time --profile records (default: 0)")
-        parser.refuse("--seq-parallel-size", "this model's rows are short enough for one rank; see --pipeline-stages")
-    else:
-        flag("--seq-parallel-size", type=number(int, -1), help="ranks that share each row's tokens")
-        flag("--seq-parallel-ring-size", type=number(int, -1), help="how many of them form a ring; the rest swap heads")
-        flag("--seq-parallel-ring-type", choices=["zigzag_ring_varlen", "ring_varlen"], default="zigzag_ring_varlen",
-             metavar="X", help="ring_varlen gives later ranks more causal work")  # fmt: skip
-        parser.refuse("--pipeline-stages", "this model's memory goes to long rows, not depth; see --seq-parallel-size")
-
-
 OPTIMIZERS = {  # name: the method of `Optimizer` that does the work
     "adamw": "adamw", "muon": "muon", "sgd": "sgd", "lamb": "lamb", "adam": "adam", "lambnobiascorrection": "lamb",
 }  # fmt: skip
-
-
-def optimizer_name(text: str) -> str:
-    return re.sub("_torch(_fused)?$", "", text.lower())  # transformers names the implementation too
-
-
-def dtype_name(text: str) -> str:
-    name = text.lower().removeprefix("torch.")
-    return {"float32": "fp32", "no": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
-
-
-def check_shared_flags(args: Args) -> None:
-    if args.resume and not args.out_dir:
-        raise UserError("--resume needs the --out-dir of the run to go on with")
-    if args.eval_only and args.prompt is not None:
-        raise UserError("--eval-only and --prompt each do one thing and stop; give one of them")
-    if args.eval_only and not (args.val_data or args.data):
-        raise UserError("--eval-only needs --val-data")
-    if args.epochs == 0:
-        raise UserError("--epochs must be above 0")
-    for report, package in {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}.items():
-        if report in args.report_to and not importlib.util.find_spec(package):
-            raise UserError(f"--report-to {report} needs a package that is missing: pip install {package}")
-    if args.compile_only and (args.compile is False or args.eval_only or args.prompt is not None):
-        raise UserError("--compile-only compiles a training step; leave out --compile false, --eval-only and --prompt")
-    args.compile = args.compile_only or args.compile
-    if getattr(args, "bf16", None) is False and "dtype" not in args.given:  # as transformers' Trainer reads it
-        args.dtype = "fp32"
-    args.plan = args.plan or "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given
-    args.training = not args.eval_only and args.prompt is None
-    if args.plan and not args.training:
-        raise UserError("--plan is for training; leave out --eval-only and --prompt")
-    args.cache_dir = args.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plaintrain")
-    training_only = "steps epochs grad_accum optimizer lr lr_schedule warmup_steps weight_decay grad_clip beta1 resume "
-    training_only += "recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last "
-    training_only += "min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling "
-    training_only += "warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs"
-    warn_unused(
-        args,
-        (args.training, "when nothing is trained", f"{training_only} sync_every compile"),
-        (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
-        (not args.val_data, "with --val-data", "val_fraction"),
-        (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
-        (args.optimizer != "sgd", "with --optimizer sgd", "beta2 eps"),
-        (args.lr_schedule == "wsd", "without --lr-schedule wsd", "decay_fraction"),
-        (args.lr_schedule != "constant", "with --lr-schedule constant", "min_lr_ratio"),
-        (args.warmup_steps is None, "with --warmup-steps", "warmup_ratio"),
-        (args.lr_scale_modules, "without --lr-scale-modules", "lr_mult"),
-        ("lr_mult" in args.given, "without --lr-mult", "lr_scale_modules"),
-        ("wandb" in args.report_to, "without --report-to wandb", "tracker_name sub_tracker_name"),
-        (args.plan, "without --plan", "gpu_memory"),
-        (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile kernels timeout"),
-        (not args.plan, "with --plan", "deterministic loss_scaling dropout log_every eval_every save_every keep_last"),
-        (not args.plan, "with --plan", "device"),
-        (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
-        (args.profile, "without --profile", "profile_stage"),
-    )
-
-
-def fill_defaults(args: Args, **defaults: Any) -> None:
-    """For defaults that depend on the model or on other flags."""
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
 
 
 # ---- Ranks -----------------------------------------------------------------------------------------------------------
@@ -764,64 +610,6 @@ def set_switches(args: Args, mesh: Mesh) -> None:
     kernels.switched_off |= set() if args.kernels else {"attention", "cross_entropy", "gram"}
 
 
-def ring_size(args: Args) -> int:
-    return max(1, args.seq_parallel_ring_size or 1)  # upstream writes -1 for none
-
-
-def sequence_size(args: Args) -> int:
-    """Ranks that share a row. A ring on its own is the whole team."""
-    return args.seq_parallel_size if (args.seq_parallel_size or 1) > 1 else ring_size(args)
-
-
-def check_layout(args: Args, ranks: int) -> tuple[int, int, int]:
-    """The size of a team, the size of its ring, and the number of copies of the model."""
-    stages, ring = args.pipeline_stages, ring_size(args)
-    team, flag = (stages, "--pipeline-stages") if stages > 1 else (sequence_size(args), "--seq-parallel-size")
-    if ranks % team:
-        raise UserError(f"{flag} {team} must divide the {ranks} ranks; start it with torchrun --nproc-per-node {team}")
-    if team % ring:
-        raise UserError(f"--seq-parallel-ring-size {ring} must divide --seq-parallel-size {team}")
-    if ring == 1:
-        unused(args, "without --seq-parallel-ring-size", "seq_parallel_ring_type")
-    if stages > 1 and args.shard == "full":
-        reason = "it would gather every block again for each of the many micro-batches that keep a pipeline full"
-        raise UserError(f"--shard full does not go with --pipeline-stages: {reason}; use --shard optimizer")
-    if stages == ranks > 1:
-        unused(args, "on one pipeline, whose stages have their own state already", "shard")
-    copies = args.replication_factor or (1 if args.shard == "full" else ranks // stages)
-    if ranks % copies or (args.shard != "full" and copies != ranks // stages):
-        raise UserError(f"--replication-factor must be {ranks // stages} here or, with --shard full, divide the ranks")
-    return team, ring, copies
-
-
-def join(mesh: Mesh, timeout: timedelta) -> None:
-    store, *_ = next(comm.rendezvous("env://", timeout=timeout))
-    # After a restart torchrun's store still holds the addresses of the ranks that died.
-    store = comm.PrefixStore(name_this_attempt(store, mesh, timeout), store)
-    backend = "nccl" if mesh.device.type == "cuda" else "gloo"
-    comm.init_process_group(backend, store=store, rank=mesh.rank, world_size=mesh.size, timeout=timeout)
-    # Not after an error: the others may be inside a collective, and leaving it would hang or bury our message.
-    _cleanup.push(lambda kind, *_: comm.destroy_process_group() if kind in (None, SystemExit) else None)
-
-
-def name_this_attempt(store: Any, mesh: Mesh, timeout: timedelta) -> str:
-    """A name that only the ranks now alive know. torchrun's count of restarts will not do: each machine has its own."""
-    mine, deadline = os.urandom(8).hex(), time.monotonic() + timeout.total_seconds()
-    if mesh.rank > 0:
-        store.set(f"asker/{mesh.rank}", mine)
-        name = store.get(f"answer/{mine}").decode()
-        store.add(f"told/{name}", 1)
-        return name
-    while store.add(f"told/{mine}", 0) < mesh.size - 1:  # at first, some of those who asked may be the dead
-        if time.monotonic() > deadline:
-            raise UserError(f"not all {mesh.size} ranks arrived within --timeout {timeout.total_seconds():.0f}")
-        for key in (f"asker/{rank}" for rank in range(1, mesh.size)):
-            if store.check([key]):
-                store.set(f"answer/{store.get(key).decode()}", mine)
-        time.sleep(0.01)
-    return mine
-
-
 def new_team(ranks: Sequence[int], mesh: Mesh, timeout: timedelta) -> Team:
     """Every rank must call, members or not."""
     groups = [comm.new_group(list(ranks), timeout, backend) for backend in (None, "gloo")]
@@ -834,28 +622,6 @@ def my_team(rows: np.ndarray, mesh: Mesh, timeout: timedelta) -> Team:
         return Team([mesh.rank])
     teams = [new_team(row, mesh, timeout) for row in rows.tolist()]
     return next(team for team in teams if team.me >= 0)
-
-
-def keep_freed_memory(large_too: bool = True) -> None:
-    """glibc returns large blocks to the system when freed, so each step would fault all its pages in again.
-
-    Keeping those above 32 MB too is fastest, but the gaps that they leave make the process larger.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD: take blocks up to this size from the heap
-        mallopt(-4, 0 if large_too else 65536)  # M_MMAP_MAX: with 0, larger ones too
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
-
-
-def digest(*parts: Any) -> str:
-    """A name for these values that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def generator(*parts: Any) -> torch.Generator:
-    """A random stream that depends on these values alone: not on the rank, nor on what was drawn before."""
-    return torch.Generator().manual_seed(int(digest(*parts)[:15], 16))
 
 
 def balance(costs: Sequence[float], bins: int) -> list[int]:
@@ -872,497 +638,13 @@ def read_sum(parts: Sequence[Tensor]) -> float:
     return float(sum(torch.stack(list(parts)).tolist())) if parts else 0.0
 
 
-def local(x: Tensor) -> Tensor:
-    """The part of x that this rank holds."""
-    return x.to_local() if isinstance(x, DTensor) else x
-
-
-def whole(x: Tensor) -> Tensor:
-    """All of x. Every rank must ask."""
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
 # ---- Files -----------------------------------------------------------------------------------------------------------
-
-
-def read_text(path: Path) -> Iterator[str]:
-    """Stream a text file in pieces, however it was saved: UTF-8, UTF-16 or Windows-1252, with any line ending."""
-    advice = "export it as plain text, in UTF-8"
-    try:
-        with open(path, encoding=text_encoding(path)) as file:
-            while piece := file.read(1 << 16):
-                if "\0" in piece:
-                    raise UserError(f"{path} holds zero bytes, so it is not text; {advice}")
-                yield piece
-    except UnicodeError as error:
-        raise UserError(f"{path} is not text, or mixes encodings; {advice}") from error
-
-
-def text_encoding(path: Path) -> str:
-    with open(path, "rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-    has_utf8 = has_other = False
-    with open(path, encoding="utf-8", errors="surrogateescape") as file:  # bytes that are not UTF-8 become U+DCxx
-        while piece := file.read(1 << 20):
-            if not piece.isascii():
-                has_other |= bool(re.search("[\udc80-\udcff]", piece))
-                has_utf8 |= bool(re.search("[^\0-\x7f\udc80-\udcff]", piece))
-    return "cp1252" if has_other and not has_utf8 else "utf-8-sig"  # a mix is damaged UTF-8, and fails as such
-
-
-def read_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-    """Yield (number, line) for the lines that are not blank."""
-    row, pending = 0, list[str]()
-    for piece in itertools.chain(read_text(path), ["\n"]):
-        *ends, rest = piece.split("\n")
-        for end in ends:
-            row, line, pending = row + 1, "".join([*pending, end]).strip(), []
-            if line:
-                yield row, line
-        pending.append(rest)
-        if len(pending) << 16 > longest:
-            raise UserError(f"{path}, row {row + 1}: a line may hold {longest:,} characters at most")
-
-
-def parse_json(text: str, where: object) -> Any:
-    try:
-        if nesting(value := json.loads(text)) <= DEEPEST_NESTING:
-            return value
-    except ValueError as error:
-        at = getattr(error, "pos", 0)
-        near = " ".join(text[max(0, at - 30) : at + 30].split())
-        reason = str(error) if "\n" in text else getattr(error, "msg", error)  # "line 1" would not be the file's line
-        has_spare_comma = re.search(r",\s*([]}]|$)", text[max(0, at - 30) : at + 1])
-        advice = "; is there a comma too many?" if has_spare_comma else ""
-        raise UserError(f"{where}: not valid JSON near {near!r} ({reason}){advice}") from error
-    except RecursionError:
-        pass
-    raise UserError(f"{where}: lists and objects may lie {DEEPEST_NESTING} deep at most")
-
-
-def nesting(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)]:
-        depth, level = depth + 1, list(itertools.chain.from_iterable(level))
-    return depth
-
-
-def read_json(path: Path) -> dict:
-    if not isinstance(value := parse_json("".join(read_text(path)), path), dict):
-        raise UserError(f"{path} should hold a JSON object")
-    return value
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
-
-
-def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
-    """Yield ("file, row n", object) from JSON lines or from one JSON document, whatever the file's name says."""
-    opening = next(read_text(path), "").lstrip()
-    if opening and not re.search(r"[\[{]", opening):
-        raise UserError(f"{path} is not JSON: it starts with {opening[:40]!r}. docs/data.md shows the formats")
-    document = bool(re.match(r"\[|\{\s*\n", opening))
-    rows: Iterable[tuple[int, Any]] = read_lines(path)
-    if document:
-        value = parse_json("".join(read_text(path)), path)
-        rows = enumerate(value if isinstance(value, list) else [value], 1)
-    for row, value in rows:
-        where = f"{path}, row {row}"
-        with skips.sample(where):
-            value = value if document else parse_json(value, "the line")
-            if not isinstance(value, dict):
-                raise UserError("a row should be a JSON object")
-            yield where, value
-
-
-class ArraysOnly(pickle.Unpickler):
-    """A pickle may call whatever it can name. This one can name only what rebuilds numpy arrays and numbers."""
-
-    class Array(np.ndarray):
-        def __setstate__(self, state: Any) -> None:
-            if math.prod(state[1]) > len(state[4]):  # numpy would make room for the claim before looking
-                raise UserError(f"an array claims the shape {state[1]}, which is more than it holds")
-            super().__setstate__(state)
-
-    @staticmethod
-    def array_from_bytes(data: bytes, dtype: np.dtype, shape: tuple, order: Any) -> np.ndarray:
-        return np.frombuffer(data, dtype).reshape(shape, order=order)
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            "numpy.ndarray": "ndarray",  # only ever passed along; the real class can be made to read any address
-            "numpy.dtype": np.dtype,
-            "numpy.core.multiarray._reconstruct": lambda *_: self.Array(0),
-            "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
-            "numpy.core.numeric._frombuffer": self.array_from_bytes,
-        }
-        if (key := f"{module.replace('._core', '.core')}.{name}") not in allowed:
-            raise UserError(f"it names {module}.{name}, which could run code; only plain data and arrays are read")
-        return allowed[key]
-
-
-def unpickle(data: bytes, where: object) -> Any:
-    """Plain data and numpy arrays. A dry run comes first, since the real reader believes any size it is told."""
-    stream = io.BytesIO(data)
-    try:
-        for operation, argument, _ in pickletools.genops(stream):
-            if operation.name.endswith(("PUT", "FRAME")) and argument > len(data):  # type: ignore[operator]
-                raise ValueError(f"it claims a size of {argument}")
-        return ArraysOnly(stream := io.BytesIO(data)).load()
-    except Exception as error:  # a damaged pickle can raise almost anything
-        raise UserError(f"{where}, byte {stream.tell()}: cannot be read as a pickle ({error})") from error
-
-
-class Skips:
-    """Bad samples among good ones are named and counted. Past `limit`, a share of all samples, the run stops."""
-
-    def __init__(self, limit: float = 0.1) -> None:
-        self.limit = limit
-        self.reasons: dict[str, str] = {}
-
-    @contextmanager
-    def sample(self, where: str) -> Iterator[None]:
-        """Leave this block early, and note why, if the sample turns out to be bad."""
-        try:
-            yield
-        except (UserError, OSError) as error:
-            self.reasons[where] = str(error)
-
-    def share(self, mesh: Mesh) -> Skips:
-        """Learn what the other ranks found, so that all come to the same verdict."""
-        self.reasons = {where: reason for part in mesh.gather(self.reasons) for where, reason in part.items()}
-        return self
-
-    def report(self, good: int) -> None:
-        entries = itertools.pairwise([("", ""), *self.reasons.items()])
-        lines = [f"{where}: {'the same' if reason == last else reason}" for (_, last), (where, reason) in entries]
-        listing = "\n  ".join(["", *lines[:20], *[f"... and {len(lines) - 20} more"] * (len(lines) > 20)])
-        summary = f"{len(lines)} of {len(lines) + good} samples"
-        if lines and not good:
-            raise UserError(f"{summary} are unusable:{listing}")
-        if len(lines) > max(1, self.limit * (len(lines) + good)):
-            raise UserError(f"{summary} are unusable, too many for --skip-limit {self.limit}:{listing}")
-        if lines:
-            warn(f"skipping {summary}:{listing}")
-
-
-def stamp(path: Path) -> tuple:
-    """Changes whenever the file does. The change time also catches copies that keep the old modification time."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is really on disk."""
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a name to write to. The file appears at `path` whole, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        yield partial
-        flush(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def cached(
-    path: Path, key: str, build: Callable[[Path], dict], is_stale: Callable[[dict], bool] = lambda notes: False
-) -> Iterator[dict]:
-    """Yield the notes that `build(file)` returned when it made `path`, building again if `key` has changed.
-
-    Ranks and runs that share the folder take turns, so one builds and the rest reuse. Open the file in the block.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{path}.json", "a+", encoding="utf-8") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        try:
-            notes = json.load(file)
-        except ValueError:  # new, or cut short
-            notes = {}
-        found = notes.get("format_version"), notes.get("key"), notes.get("bytes")
-        if not path.exists() or found != (FORMAT_VERSION, key, path.stat().st_size) or is_stale(notes):
-            file.truncate(0)
-            with atomic(path) as partial:
-                notes = build(partial)
-            notes |= {"format_version": FORMAT_VERSION, "key": key, "bytes": path.stat().st_size}
-            json.dump(notes, file)
-        yield notes
-
-
-Weights = dict[str, Callable[[], Tensor]]  # tensors by name, each read from disk only when called for
-
-
-def read_tensors(*files: Path) -> Weights:
-    def read(file: Path, name: str) -> Tensor:
-        with safe_open(file, "pt") as opened:
-            return opened.get_tensor(name)
-
-    weights: Weights = {}
-    for file in files:
-        try:
-            with safe_open(file, "pt") as opened:
-                weights |= {name: functools.partial(read, file, name) for name in list(opened.keys())}
-        except SafetensorError as error:
-            raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from error
-    return weights
-
-
-def write_cached(path: Path, **tensors: Tensor) -> None:
-    """A small cache entry, written by one rank alone."""
-    data = save({name: x.cpu().contiguous() for name, x in tensors.items()}, {"format_version": str(FORMAT_VERSION)})
-    with atomic(path) as partial:
-        partial.write_bytes(data)
-
-
-def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor] | None = None, **metadata: str
-) -> None:
-    """Write safetensors a tensor at a time, so that no rank holds a whole sharded model. Every rank must call.
-
-    `tensors` gives names, shapes and dtypes; `fetch(name)` gives the values, if not simply the tensor made whole.
-    """
-    codes = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", "format_version": str(FORMAT_VERSION), **metadata}}
-    names, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), 0  # widest first keeps all aligned
-    for name in names:
-        x = tensors[name]
-        start, end = end, end + x.numel() * x.element_size()
-        header[name] = {"dtype": codes[x.dtype], "shape": list(x.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-
-    @torch.no_grad()
-    def value(name: str) -> Tensor:
-        x = fetch(name) if fetch else whole(tensors[name])
-        return x.detach().to(tensors[name].dtype)
-
-    if is_first_rank():
-        background.write_or_hold(Path(path), len(text).to_bytes(8, "little") + text, map(value, names), end)
-    else:
-        for name in names:  # rank 0 may need this rank's shards
-            value(name)
 
 
 # ---- Pictures and videos ---------------------------------------------------------------------------------------------
 
 
-@contextmanager
-def decoding(path: Path) -> Iterator[None]:
-    """Decoders fail in many ways, and few of them name the file."""
-    if not path.is_file():
-        raise UserError(f"{path}: there is no such file")
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"cannot read {path} ({error or type(error).__name__})") from error
-
-
-def check_pixels(path: Path, width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
-        raise UserError(f"{path} claims {width} x {height} pixels, and the limit is {MOST_PIXELS:,}; scale it down")
-
-
-@contextmanager
-def open_picture(path: Path) -> Iterator[Image]:
-    from PIL import Image
-
-    Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below what a 200-megapixel phone takes
-    with decoding(path), Image.open(path) as image:
-        check_pixels(path, *image.size)
-        yield image
-
-
-def picture_size(path: Path) -> tuple[int, int]:
-    """Width and height as shown, from the header alone."""
-    with open_picture(path) as image:
-        return image.size[::-1] if image.getexif().get(0x0112) in (5, 6, 7, 8) else image.size  # turned on its side
-
-
-def read_picture(path: Path) -> Image:
-    """In RGB as a viewer shows it: upright, and on white where it is transparent."""
-    from PIL import Image, ImageOps
-
-    with open_picture(path) as image:
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)  # a needless copy would cost a good part of the decoding
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
-
-
-@contextmanager
-def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    with decoding(path), av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
-        if not container.streams.video:
-            raise UserError(f"{path} holds no video")
-        check_pixels(path, (stream := container.streams.video[0]).width, stream.height)
-        yield container, stream
-
-
-def video_length(path: Path) -> tuple[int, float]:
-    """Frames, and frames a second. Nothing is decoded."""
-    with open_video(path) as (container, stream):
-        frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
-        if not frames:
-            raise UserError(f"{path} holds no frames")
-        return frames, float(stream.average_rate or stream.guessed_rate)
-
-
-def read_frames(path: Path, wanted: Sequence[int]) -> Iterator[Image]:
-    """These frames, in rising order and upright. Decoding jumps to the last key frame before each."""
-    with open_video(path) as (container, stream):
-        packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.pts is not None and not p.is_discard]
-        times, keys = sorted(pts for pts, _ in packets), sorted(pts for pts, is_key in packets if is_key)
-        if wanted[-1] >= 1.1 * len(times):  # an edited file may count a few frames that it never shows
-            raise UserError(f"{path} ends after {len(times)} frames; it was cut short")
-        frame = None
-        for target in (times[min(index, len(times) - 1)] for index in wanted):
-            key = keys[max(0, bisect.bisect_right(keys, target) - 1)]
-            if frame is None or key > frame.pts:
-                container.seek(key, stream=stream)
-                frames = container.decode(stream)
-            while frame is None or frame.pts < target:
-                if (frame := next(frames, None)) is None:
-                    raise UserError(f"{path} is damaged: some of its frames cannot be decoded")
-            yield frame.to_image().rotate(frame.rotation, expand=True)
-
-
-def media_path(folder: Path, name: Any) -> Path:
-    """A file named in a data row, which may have been typed by hand or written on another system."""
-    if not isinstance(name, str) or not name or "\0" in name:
-        raise UserError(f"{name!r} is not a file name")
-    if re.match(r"https?://", name):
-        raise UserError(f"{name} is a web address; download the file and give its path")
-    tidy = name.strip().replace("\\", "/")
-    spellings = name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)  # macOS splits é
-    return next((folder / spelling for spelling in spellings if (folder / spelling).exists()), folder / tidy)
-
-
-@functools.lru_cache(maxsize=1 << 20)
-def _content_hash(path: str, *_stamp: int) -> str:
-    found = hashlib.sha256()
-    with open(path, "rb") as file:
-        while piece := file.read(1 << 20):
-            found.update(piece)
-    return found.hexdigest()
-
-
-def content_hash(path: Path) -> str:
-    """Names a file by its bytes, so that a cache survives moving it and notices editing it."""
-    return _content_hash(*stamp(path))
-
-
 # ---- Models: opening and loading -------------------------------------------------------------------------------------
-
-
-MODEL_FILES = "*.json", "*.jinja", "merges.txt", "*model*.safetensors"
-
-
-def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> Path:
-    """A local folder, the newest checkpoint of a run's folder, or a download from the Hugging Face hub."""
-    if (path := Path(name).expanduser()).is_dir():
-        return next(iter(checkpoints(path)), path)
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
-        raise UserError(f"{flag} {name}: there is no such folder")
-    from huggingface_hub import snapshot_download, utils
-
-    if not is_watched():
-        utils.disable_progress_bars()
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*"]))
-    except Exception as error:  # the hub has many ways to say no
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{flag} {name}: no such folder, and the Hugging Face hub says: {reason}") from error
-
-
-@dataclasses.dataclass
-class Source:
-    """What --model names: a model's folder, and perhaps an adapter for it."""
-
-    name: str  # by which an adapter's config refers to this model
-    folders: list[Path]  # the adapter's, if any, then the model's
-    config: dict
-    weights: Weights
-    adapter: dict | None = None  # peft's adapter_config.json
-
-    def file(self, name: str) -> Path | None:
-        return next((folder / name for folder in self.folders if (folder / name).exists()), None)
-
-
-def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
-    """Find a model, or an adapter and its `base`, and read the config. No weights are loaded yet."""
-    folder = find_folder(name, flag) if weights else find_folder(name, flag, MODEL_FILES[:-1])
-    found = read_weights(folder)
-    if (folder / "adapter_config.json").exists():
-        adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
-        source = open_model(base or str(adapter.get("base_model_name_or_path")), f"the base of {flag}", None, weights)
-        return Source(source.name, [folder, *source.folders], source.config, source.weights | found, adapter)
-    if not (folder / "config.json").exists():
-        raise UserError(f"{flag} {name} has no config.json; give a Hugging Face model folder or a checkpoint")
-    if weights and not found:
-        raise UserError(f"{flag} {name} has no .safetensors weights; save it again with save_pretrained")
-    return Source(lasting_name(name, folder), [folder], read_json(folder / "config.json"), found)
-
-
-def lasting_name(name: str, folder: Path) -> str:
-    """A hub id as it is; a folder by a path that works from anywhere."""
-    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
-
-
-def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:
-    """peft has many ways to choose layers. The tensors say which they came to."""
-    exotic = ["lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens", "use_qalora"]
-    changes_base = re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights")))
-    if config.get("peft_type", "LORA") != "LORA" or changes_base or any(config.get(name) for name in exotic):
-        raise UserError(f"{where} is a kind of adapter other than plain LoRA or DoRA; merge it with peft first")
-    layers = sorted(name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight"))
-    others = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"])
-    return config | others | {"target_modules": layers}
-
-
-def read_weights(folder: Path | None) -> Weights:
-    """The model or adapter tensors in a folder, in one file or many, without the prefix that peft adds."""
-    files = sorted(folder.glob("*.safetensors")) if folder else []
-    weights = read_tensors(*(file for file in files if file.name != "optimizer.safetensors" and file.name[0] != "."))
-    names = [name.removeprefix("base_model.model.") for name in weights]
-    names = [re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name) for name in names]  # undoes `peft_name`
-    return dict(zip(names, weights.values(), strict=True))
-
-
-def stored_flags(folder: Path) -> dict:
-    """The flags that a checkpoint was made with; none if it is not one of ours, or is damaged."""
-    try:
-        return dict(read_json(folder / "trainer_state.json")["flags"])
-    except (UserError, OSError, LookupError, TypeError, ValueError):
-        return {}
-
-
-def remember_flags(args: Args, folder: Path, *names: str) -> None:
-    """A checkpoint is best used as it was trained: these flags default to the values it was made with."""
-    stored = stored_flags(folder)
-    vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
-
-
-LAYERS = nn.Linear, kernels.TransposedLinear, nn.Embedding, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm
 
 
 def on_meta(build: Callable[[], M], seed: int = 0) -> M:
@@ -1389,104 +671,6 @@ def on_meta(build: Callable[[], M], seed: int = 0) -> M:
     return model
 
 
-def load_weights(
-    model: nn.Module, weights: Weights, mesh: Mesh, seed: int, fresh: Callable[..., Tensor] | None = None
-) -> None:
-    """Give a model built on the meta device its values, a tensor at a time; each rank keeps just its shard.
-
-    A layer that `weights` lacks comes from `fresh(name, shape, generator)`, so first weights do not depend on ranks.
-    """
-    make_room(model, mesh)
-    for name, parameter in model.named_parameters():
-        if not mesh.holds(name):
-            continue
-        value = stored_value(model, name, weights)
-        if value is None and (make := first_adapter_value if ".lora_" in name else fresh):
-            value = make(name, parameter.shape, generator(seed, name))
-        if value is None:
-            advice = "If the layer is one that you added, give `load_weights` a `fresh` function for it"
-            raise UserError(f"the weights of --model lack {name}; is the folder complete? {advice}")
-        if value.shape != parameter.shape:
-            raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {list(parameter.shape)}")
-        assign(parameter, value)
-    if left := left_over(model, weights):
-        warn(f"--model has {len(left)} tensors that this script has no use for, such as {left[0]}. Is it a fork's?")
-
-
-def make_room(model: nn.Module, mesh: Mesh) -> None:
-    """Memory on the device for this rank's parameters. Those of other stages stay on meta."""
-    buffers = {name: x.to(mesh.device) for name, x in model.named_buffers(remove_duplicate=False) if not x.is_meta}
-    first_names = {x: name for name, x in model.named_parameters()}
-    same_as = {name: first_names[x] for name, x in model.named_parameters(remove_duplicate=False)}
-    if mesh.homes:
-        for layer in {name.rpartition(".")[0] for name in mesh.homes if mesh.holds(name)}:
-            model.get_submodule(layer).to_empty(device=mesh.device, recurse=False)
-    else:
-        model.to_empty(device=mesh.device)
-    tied = {name: model.get_parameter(first) for name, first in same_as.items() if name != first}
-    for name, value in (buffers | tied).items():  # `to_empty` wipes buffers, and gives tied weights a copy each
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, value)
-
-
-def left_over(model: nn.Module, weights: Weights) -> list[str]:
-    """Stored tensors of the model's blocks that none of its parameters answers to."""
-    blocks = set(getattr(model, "blocks", []))
-    places = tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
-    used = {name.replace(".base_layer", "").replace(".packed", ".weight") for name, _ in model.named_parameters()}
-    return [name for name in weights if name.startswith(places) and name.replace(".base_layer", "") not in used]
-
-
-def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
-    """A parameter as the files have it, or made from the weight that they have in its place, or as it was written."""
-    if read := weights.get(name) or weights.get(name.replace(".base_layer", "")):
-        return read()
-    path, _, leaf = name.rpartition(".")
-    layer = model.get_submodule(path)
-    if leaf == "packed" and (weight := stored_value(model, f"{path}.weight", weights)) is not None:
-        return layer.quantize(weight)
-    if leaf == "lora_magnitude_vector":  # DoRA starts from the lengths that the rows have
-        base = layer.base_layer
-        quantized = isinstance(base, kernels.Quantized)
-        weight = stored_value(model, f"{path}.base_layer.{'packed' if quantized else 'weight'}", weights)
-        if weight is None:
-            raise UserError(f"the weights of --model lack {path}.weight; is the folder complete?")
-        return (kernels.dequantize(weight, *base.layout) if quantized else layer.rows_first(weight)).float().norm(dim=1)
-    return getattr(layer, "as_written", {}).get(leaf)
-
-
-def first_adapter_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    if ".lora_B." in name:  # so a new adapter changes nothing
-        return torch.zeros(shape)
-    return (2 * torch.rand(shape, generator=generator) - 1) / math.prod(shape[1:]) ** 0.5
-
-
-def my_rows(value: Tensor, like: Tensor) -> Tensor:
-    """The part of a whole tensor that this rank would hold, were it sharded `like` that one."""
-    if not isinstance(like, DTensor):
-        return value
-    rows = -(-len(value) // like.device_mesh.size(-1))
-    return value[rows * like.device_mesh.get_local_rank("shard") :][:rows]
-
-
-@torch.no_grad()
-def assign(target: Tensor, value: Tensor) -> None:
-    """Copy a whole tensor into one that may be sharded."""
-    local(target).copy_(my_rows(value, target))
-
-
-def parameters(model: nn.Module) -> dict[str, Tensor]:
-    """By name, in their resting form: after a forward pass alone, FSDP leaves some gathered copies in their place."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-    return dict(model.named_parameters())
-
-
-def trained(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in parameters(model).items() if parameter.requires_grad}
-
-
 def save_model(
     folder: Path, model: nn.Module, config: dict, adapter: dict | None, frozen: Weights, mesh: Mesh | None = None
 ) -> None:
@@ -1507,90 +691,7 @@ def save_model(
         write_json(folder / ("adapter_config.json" if adapter else "config.json"), adapter or config)
 
 
-def peft_name(model: nn.Module, name: str) -> str:
-    layer, _, leaf = name.partition(".lora_")
-    is_table = leaf and isinstance(model.get_submodule(layer).base_layer, nn.Embedding)
-    return f"{layer}.lora_embedding_{leaf[0]}" if is_table else name
-
-
-def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
-    """Write a plain model in which each adapted or quantised layer has become the one weight that does the same."""
-    homes = {}  # published name -> the module to ask for it
-    for name in parameters(model):
-        if ".lora_" not in name:
-            layer, _, leaf = name.replace(".packed", ".weight").rpartition(".")
-            outer = layer.removesuffix(".base_layer")
-            homes[f"{outer}.{leaf}"] = model.get_submodule(outer if leaf == "weight" else layer)
-
-    def fetch(name: str) -> Tensor:
-        return getattr(homes[name], name.rpartition(".")[2])
-
-    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes}
-    with atomic(folder / "model.safetensors") as partial:
-        write_tensors(partial, shapes, fetch)
-    write_json(folder / "config.json", config)
-
-
 # ---- Models: what is done to them from outside -----------------------------------------------------------------------
-
-
-def adapter_config(args: Args, source: Source | None, default_targets: list[str]) -> dict | None:
-    """peft's description of the adapter: the one --model already has, a new one from the flags, or None."""
-    flags = "lora_alpha", "lora_dropout", "lora_target_modules"
-    if source and source.adapter:
-        unused(args, "as --model is an adapter, which keeps its own shape", "lora_rank", *flags)
-        return source.adapter | {"base_model_name_or_path": source.name}
-    if not args.lora_rank or not args.training:
-        unused(args, "without --lora-rank", *flags)
-        return None
-    if source is None:
-        raise UserError("--lora-rank adapts a trained model; give --model a folder or hub id")
-    targets = [name for word in args.lora_target_modules or default_targets for name in word.split(",") if name]
-    alpha = 2 * args.lora_rank if args.lora_alpha is None else args.lora_alpha
-    return {
-        "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.name, "r": args.lora_rank,
-        "lora_alpha": alpha, "lora_dropout": args.lora_dropout, "target_modules": targets, "bias": "none",
-    }  # fmt: skip
-
-
-def ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
-
-
-def matching_layers(model: nn.Module, ending: str, flag: str) -> list[str]:
-    """The layers with a weight matrix whose names end so."""
-    layers = [name for name, layer in model.named_modules() if getattr(getattr(layer, "weight", None), "ndim", 0) > 1]
-    if not (found := [name for name in layers if ends_with(name, ending)]):
-        known = " ".join(sorted({name.rpartition(".")[2] for name in layers}))
-        raise UserError(f"{flag} {ending} matches no layer with a weight matrix; those end in: {known}")
-    return found
-
-
-def add_adapters(model: nn.Module, config: dict) -> None:
-    """Wrap the layers that a peft config names, and freeze what it does not. The model's own code never knows."""
-
-    def setting(layer: str, name: str, exceptions: str) -> Any:
-        special = config.get(exceptions) or {}
-        return next((special[key] for key in special if re.fullmatch(rf"(.*\.)?({key})", layer)), config[name])
-
-    dora, dropout = config.get("use_dora", False), config.get("lora_dropout", 0.0)
-    matches = [matching_layers(model, ending, "--lora-target-modules") for ending in config["target_modules"]]
-    for name in dict.fromkeys(itertools.chain(*matches)):
-        layer, rank = model.get_submodule(name), setting(name, "r", "rank_pattern")
-        if dora and isinstance(layer, nn.Conv2d | nn.Embedding):
-            raise UserError(f"--use-dora is for linear layers, and {name} is not one")
-        scale = setting(name, "lora_alpha", "alpha_pattern") / (rank**0.5 if config.get("use_rslora") else rank)
-        with torch.device("meta"):
-            model.set_submodule(name, kernels.LoRA(layer, rank, scale, dropout, dora))
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(in_adapter(name, config))
-
-
-def in_adapter(name: str, config: dict) -> bool:
-    """Whether this parameter belongs to the adapter, and not to its base."""
-    biases = {"all": "bias", "lora_only": "base_layer.bias"}.get(config.get("bias", "none"))
-    in_full = any(f".{part}." in f".{name}" for part in config.get("modules_to_save") or [])
-    return ".lora_" in name or in_full or bool(biases and ends_with(name, biases))
 
 
 def prepare(
@@ -1632,28 +733,6 @@ def prepare(
             sharded.set_force_sum_reduction_for_comms(True)
             if mesh.shards.size(0) > 1:  # hybrid sharding; `Gradients` puts this off until a step's end
                 sharded.set_all_reduce_hook(mesh.sum_copies)
-
-
-def set_compiler_switches(mesh: Mesh) -> None:
-    # Only sizes vary, never a norm's epsilon. Sizes 0 and 1, and inputs with no gradient, get graphs of their own.
-    _cleanup.enter_context(torch._dynamo.config.patch(specialize_float=True, recompile_limit=32))
-    if mesh.device.type == "cpu":  # just under 1, it redoes norms and activations in backward, but no matmul
-        _cleanup.enter_context(importlib.import_module("torch._functorch.config").patch(activation_memory_budget=0.99))
-
-
-def blocks_to_recompute(args: Args, blocks: int) -> dict[int, bool]:
-    """For each block that is recomputed, whether it keeps its attention."""
-    if kept := args.keep_attention_layers:
-        full = args.recompute_layers or range(blocks - kept if args.recompute else 0)
-        start = max(full, default=-1) + 1
-        chosen = dict.fromkeys(full, False) | dict.fromkeys(range(start, start + kept), True)
-    else:
-        every = range(blocks) if args.recompute or args.keep_attention else []
-        chosen = dict.fromkeys(args.recompute_layers or every, args.keep_attention)
-    if (last := max(chosen, default=0)) >= blocks:
-        flag = "--keep-attention-layers" if kept else "--recompute-layers"
-        raise UserError(f"{flag} reaches block {last}, but the blocks are numbered 0 to {blocks - 1}")
-    return chosen
 
 
 def should_compile(args: Args, mesh: Mesh, flops: float, block_passes: int = 0) -> bool:
@@ -1831,37 +910,6 @@ class _RingAttention(torch.autograd.Function):
 # `stage` and `x`: it embeds if the stage is the first, starts from x if not, and returns x unless it is the last.
 
 
-class Stage(NamedTuple):
-    blocks: range
-    first: bool = True
-    last: bool = True
-
-
-def check_pipeline_flags(args: Args) -> None:
-    """Any two of --pipeline-stages, --virtual-stages and the length of --stage-layers give the third."""
-    listed = len(args.stage_layers or [])
-    fill_defaults(args, pipeline_stages=max(1, listed // (args.virtual_stages or 1)))
-    fill_defaults(args, virtual_stages=max(1, listed // args.pipeline_stages))
-    if listed > 1 and listed != args.pipeline_stages * args.virtual_stages:
-        wanted = f"{args.pipeline_stages} ranks x {args.virtual_stages} virtual stages"
-        raise UserError(f"--stage-layers (--layers-per-ipu) lists {listed} stages, but there are {wanted}")
-    if args.virtual_stages > 1 and args.pipeline_stages == 1:
-        raise UserError("--virtual-stages interleaves the stages of several ranks; add --pipeline-stages 2")
-    if (args.profile_stage or 0) >= args.pipeline_stages:
-        raise UserError(f"--profile-stage: the pipeline's ranks are numbered 0 to {args.pipeline_stages - 1}")
-
-
-def plan_stages(args: Args, blocks: int) -> list[Stage]:
-    """By default as even as can be, with the fewest blocks last, where the head is."""
-    n = args.pipeline_stages * args.virtual_stages
-    sizes = args.stage_layers or [len(part) for part in np.array_split(range(blocks), n)]
-    sizes = sizes * n if len(sizes) == 1 else sizes
-    if sum(sizes) != blocks:
-        raise UserError(f"--stage-layers (--layers-per-ipu) adds up to {sum(sizes)} blocks; the model has {blocks}")
-    starts = [0, *itertools.accumulate(sizes)]
-    return [Stage(range(starts[j], starts[j + 1]), j == 0, j == n - 1) for j in range(n)]
-
-
 def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
     """Note who holds each parameter. A tied weight is among both of the model's `ends`, so two stages hold it."""
     stages, members = plan_stages(args, len(model.blocks)), dict[Tensor, set[int]]()
@@ -1879,63 +927,6 @@ def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
         return new_team(ranks, mesh, timedelta(seconds=args.timeout))
 
     mesh.homes = {name: team_of(*sorted(members[parameter])) for name, parameter in model.named_parameters()}
-
-
-def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[int], mesh: Mesh) -> Tensor | None:
-    """Forward only: `run(stage=, x=)` for each stage in turn, where x has this shape. The last rank gets the result."""
-    team = mesh.team
-    if team.size == 1:
-        return run()
-    x: Any = None
-    for stage in stages[team.me :: team.size]:
-        if not stage.first:
-            comm.recv(x := torch.empty(shape, device=mesh.device), team.ranks[team.me - 1], team.group)
-        x = run(stage=stage, x=x)
-        if not stage.last:
-            comm.send(x.contiguous(), team.ranks[(team.me + 1) % team.size], team.group)
-    return x if team.me == team.size - 1 else None
-
-
-class Pipeline:
-    """Runs a step's micro-batches through the stages, forward and backward, on one of torch's schedules."""
-
-    def __init__(self, model: Any, shape: Sequence[int], args: Args, mesh: Mesh) -> None:
-        """`shape` is that of x between any two stages, for every micro-batch."""
-        from torch.distributed import pipelining
-
-        self.model, self.mesh, ranks, mine = model, mesh, mesh.team.size, list[Any]()
-        stages = plan_stages(args, len(model.blocks))
-        x, loss = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, [1]))
-        for j in range(mesh.team.me, len(stages), ranks):
-            module, stage = nn.Module(), stages[j]
-            module.forward = functools.partial(self._forward, stage)
-            examples = loss.detach() if stage.first else x, loss if stage.last else x  # what goes in and comes out
-            mine.append(pipelining.PipelineStage(module, j, len(stages), mesh.device, *examples, group=mesh.team.group))
-        options: dict[str, Any] = {"loss_fn": lambda loss, scale: (loss * scale).sum(), "scale_grads": False}
-        if len(mine) == 1 and args.grad_accum >= ranks:  # one forward, one backward: few micro-batches are in flight
-            self.schedule: Any = pipelining.Schedule1F1B(mine[0], args.grad_accum, **options)
-        elif args.grad_accum % ranks == 0:
-            self.schedule = pipelining.ScheduleInterleaved1F1B(mine, args.grad_accum, **options)
-        else:
-            warn(f"the pipeline will often stand idle; make --grad-accum a multiple of {ranks}, such as {4 * ranks}")
-            self.schedule = pipelining.ScheduleLoopedBFS(mine, args.grad_accum, **options)
-
-    def _forward(self, stage: Stage, x: Tensor, number: Tensor) -> Tensor:
-        with self.mesh.autocast():  # every member has the batches, so only their numbers go through the schedule
-            y = self.model(self.mesh.put(self.batches[int(number)]), stage=stage, x=x)
-        if stage.last:
-            self.loss += y.detach()
-        y = y[None] if stage.last else y
-        return y if y.requires_grad else y.detach().requires_grad_()  # a stage may have nothing to train
-
-    def run(self, batches: Sequence[Any], total: float, loss_scale: Tensor) -> Tensor:
-        """Add the gradient of the batches' summed loss over `total`. Returns that loss on the last stage, else 0."""
-        self.batches, self.loss, n = batches, torch.zeros((), device=self.mesh.device), len(batches)
-        # The schedule cuts each of these in n. It insists on an input for the first stage, which ours does not need,
-        # and its `target` is how the loss's scale reaches `loss_fn`.
-        dummy_input = [torch.zeros(n, device=self.mesh.device)] if self.mesh.team.me == 0 else []
-        self.schedule.step(*dummy_input, number=torch.arange(n), target=(loss_scale / total).repeat(n))
-        return self.loss / total
 
 
 # ---- Gradients -------------------------------------------------------------------------------------------------------
@@ -2298,42 +1289,6 @@ class Optimizer:
 # ---- Data order ------------------------------------------------------------------------------------------------------
 
 
-def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """The samples at these positions of an endless stream, in which each epoch is a new permutation of range(size).
-
-    The permutation is a small cipher (a Feistel network) and not a table, so it takes no memory or time to set up,
-    any position can be looked up directly, and no library's update can change it.
-    """
-    epoch, x = np.divmod(np.asarray(positions, dtype=np.uint64), np.uint64(size))
-    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
-    mask, keys = (np.uint64(1) << half) - np.uint64(1), _scramble(epoch + np.uint64(int(digest(seed)[:15], 16)))
-    todo = np.ones(len(x), dtype=bool)
-    while todo.any():  # the cipher permutes a power of 4; applying it again brings a stray value back below `size`
-        left, right = x[todo] >> half, x[todo] & mask
-        for turn in np.arange(6, dtype=np.uint64):
-            left, right = right, left ^ (_scramble(_scramble(keys[todo] + turn) + right) & mask)
-        x[todo] = (left << half) | right
-        todo = x >= size
-    return x.astype(np.int64)
-
-
-def _scramble(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's mixing step."""
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return x ^ (x >> np.uint64(31))
-
-
-def hold_out(samples: Sequence[T], args: Args, cap: int) -> tuple[list[T], list[T]]:
-    """Split off a small part for validation. It does not depend on --seed, so runs stay comparable."""
-    size = min(len(samples) // 20, cap) if args.val_fraction is None else round(len(samples) * args.val_fraction)
-    held = set(shuffled(np.arange(size), len(samples), seed=0).tolist())
-    train, val = [x for i, x in enumerate(samples) if i not in held], [samples[i] for i in sorted(held)]
-    if not (train if args.training else val):
-        raise UserError(f"no samples are left to {'train' if args.training else 'validate'} on; see --val-fraction")
-    return train, val
-
-
 def deal(samples: Sequence[int], micro_steps: int, mesh: Mesh, costs: np.ndarray | None = None) -> list[list[int]]:
     """This team's share of a global batch, for each micro-step. A short batch leaves some shares empty.
 
@@ -2382,76 +1337,6 @@ def held_out_batches(make: Callable[[list[int]], T], size: int, args: Args, mesh
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
 
-def checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
-
-
-def checksum(path: Path) -> int:
-    value = 0
-    with open(path, "rb") as file:
-        while piece := file.read(1 << 22):
-            value = zlib.crc32(piece, value)
-    return value
-
-
-class Damaged(UserError):
-    """A checkpoint that is not as it was written."""
-
-
-def checked_state(path: Path) -> dict:
-    try:
-        state = read_json(path / "trainer_state.json")
-        is_newer = state["format_version"] > FORMAT_VERSION
-        checksums = {} if is_newer else state["checksums"]
-        for name, value in checksums.items():
-            if checksum(path / name) != value:
-                raise UserError(f"{name} has changed")
-    except (UserError, FileNotFoundError, KeyError, TypeError) as error:
-        raise Damaged(f"{path} is damaged ({error})") from error
-    if is_newer:
-        raise UserError(f"{path} was written by a newer plaintrain; upgrade to resume it")
-    return state
-
-
-def newest_whole_checkpoint(folder: Path) -> tuple[Path | None, dict]:
-    """Its path and state. Damaged ones on the way are set aside under another name, never deleted."""
-    for path in checkpoints(folder):
-        try:
-            return path, checked_state(path)
-        except Damaged as damage:
-            aside = path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))
-            warn(f"{damage}. It is now {aside.name}; going on from before it")
-    return None, {}
-
-
-def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
-    """Seal a finished checkpoint. One rename makes it appear, and only then may older ones go.
-
-    Files whose `checksums` the state already has are not read back.
-    """
-    known = state.get("checksums", {})
-    names = sorted(str(file.relative_to(partial)) for file in partial.rglob("*.safetensors") if file.is_file())
-    sums = {name: known[name] if name in known else checksum(partial / name) for name in names}
-    write_json(partial / "trainer_state.json", {"format_version": FORMAT_VERSION, **state, "checksums": sums})
-    for written in [*partial.rglob("*"), partial]:
-        flush(written)
-    partial.rename(path)
-    flush(path.parent)
-    for old in checkpoints(path.parent)[keep_last:] if keep_last else []:
-        shutil.rmtree(old.rename(partial))  # renamed first, so that a half-deleted one is never taken for whole
-
-
-@contextmanager
-def writing_checkpoint(partial: Path, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise UserError(f"could not write {path} ({error}). Earlier checkpoints stand: --resume") from error
-
-
 def source_files(script: Path) -> dict[Path, Path]:
     """All that a fork needs, by its place in the fork."""
     files = {Path(file.name): file for file in (script, Path(__file__), Path(kernels.__file__))}
@@ -2462,94 +1347,6 @@ def source_files(script: Path) -> dict[Path, Path]:
 
 
 # ---- Metrics and profiles --------------------------------------------------------------------------------------------
-
-PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}
-
-
-def peak_flops(mesh: Mesh) -> float | None:
-    card = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else ""
-    known = [peak for name, peak in PEAK_BF16_FLOPS.items() if name in card and "NVL" not in card]
-    return known[0] * mesh.size if known and mesh.dtype != torch.float32 else None
-
-
-class Metrics:
-    """metrics.jsonl and the trackers of --report-to. Rank 0 alone has one."""
-
-    def __init__(self, folder: Path, step: int, args: Args) -> None:
-        self.path, self.rows = folder / "metrics.jsonl", []
-        if self.path.exists():  # steps after the checkpoint will be done again, and a kill may have cut the last row
-            lines = [line for line in self.path.read_text().splitlines() if line.endswith("}")]
-            self.rows = [row for line in lines if (row := parse_json(line, self.path))["step"] <= step]
-        with atomic(self.path) as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
-        self.trackers: list[Callable[[int, dict], Any]] = []
-        if "plot" in args.report_to:
-            self.trackers.append(lambda step, values: self.plot() if "val_loss" in values else None)
-            _cleanup.callback(self.plot)
-        if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            board = _cleanup.enter_context(SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None))
-            self.trackers.append(lambda step, values: [board.add_scalar(*item, step) for item in values.items()])
-        if "wandb" in args.report_to:
-            import wandb
-
-            name = args.sub_tracker_name or folder.name
-            try:
-                run = wandb.init(project=args.tracker_name, name=name, dir=folder, config=vars(args))
-            except wandb.Error as error:
-                raise UserError(f"--report-to wandb: {error}; log in, or set WANDB_MODE=offline") from error
-            _cleanup.callback(run.finish)
-            self.trackers.append(lambda step, values: run.log(values, step=step))
-
-    def write(self, step: int, values: dict[str, float]) -> None:
-        finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        self.rows.append({"step": step, **dict.fromkeys(values), **finite})  # JSON has no NaN, so those are null
-        with open(self.path, "a") as file:
-            file.write(json.dumps(self.rows[-1]) + "\n")
-        for tracker in self.trackers:
-            tracker(step, finite)
-
-    def plot(self) -> None:
-        from matplotlib.figure import Figure
-
-        figure = Figure(layout="constrained")
-        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
-        for name, style in ("loss", "-"), ("val_loss", "o-"):
-            rows = [row for row in self.rows if row.get(name) is not None]
-            axes.plot([row["step"] for row in rows], [row[name] for row in rows], style, label=name)
-        axes.legend()
-        figure.savefig(self.path.with_name("curves.png"))
-
-
-def profile_table(events: Sequence[Any], on_gpu: bool) -> str:
-    """Milliseconds by block and by operator. torch gives a backward node the number of its forward operator."""
-    overall = "device_time_total" if on_gpu else "cpu_time_total"
-    times: dict[str, Counter] = {"forward": Counter(), "backward": Counter(), "operator": Counter()}
-    events, block_of = [event for event in events if event.device_type.name == "CPU"], {}
-
-    def claim(event: Any, block: str) -> None:
-        block_of[event.sequence_nr] = block
-        for child in event.cpu_children:
-            claim(child, block)
-
-    for event in events:
-        if event.name.startswith("block "):
-            times["forward"][event.name] += getattr(event, overall) / 1e3
-            claim(event, event.name)
-        else:
-            times["operator"][event.name] += getattr(event, f"self_{overall}") / 1e3
-    for event in events:
-        if event.name.startswith("autograd::engine") and event.sequence_nr >= 0 and event.sequence_nr in block_of:
-            times["backward"][block_of[event.sequence_nr]] += getattr(event, overall) / 1e3
-    if on_gpu and not times["operator"].total():  # many containers and clusters keep a card's counters to themselves
-        return f"The profiler recorded no device time, so these are the host's.\n{profile_table(events, False)}"
-    total = times["operator"].total() or 1
-    lines = [f"{'block':<12}{'forward ms':>12}{'backward ms':>13}"]
-    lines += [f"{name:<12}{ms:>12.2f}{times['backward'][name]:>13.2f}" for name, ms in times["forward"].items()]
-    lines += ["", f"{'operator':<60}{'own ms':>12}{'share':>8}"]
-    lines += [f"{name[:59]:<60}{ms:>12.2f}{ms / total:>8.1%}" for name, ms in times["operator"].most_common(12)]
-    return "\n".join(lines)
 
 
 # ---- The run ---------------------------------------------------------------------------------------------------------
@@ -2870,14 +1667,6 @@ def from_here(path: str | Path) -> str:
 # What sharding does to weights, gradients and optimizer state is then arithmetic.
 
 
-class Layout(NamedTuple):
-    shard: str = "none"
-    copies: int = 1  # under --shard full
-    recompute: str = ""  # the flag
-    sequence: int = 1
-    stages: int = 1
-
-
 class Tally(TorchDispatchMode):
     """Follows a rehearsal: its FLOPs and, after each operator, the bytes of activations, casts and gradients."""
 
@@ -2983,39 +1772,6 @@ class Rehearsal:
         if layout.stages > 1:  # torch keeps a buffer for each micro-batch's input, and one for its gradient
             rest += 2 * args.grad_accum * layout.stages * between_stages
         return share * self.shardable + self.apart, min(state, 2**29) if args.offload_optimizer else state, rest
-
-
-def candidate_layouts(args: Args, pipelines: bool) -> list[Layout]:
-    nodes, ranks = args.simulated_nnodes, args.simulated_nnodes * args.simulated_nproc_per_node
-    sharding = [Layout(), *[Layout("optimizer"), Layout("full")] * (ranks > 1)]
-    sharding += [Layout("full", nodes)] * (1 < nodes < ranks)  # shards within a machine, copies across machines
-    layouts = [x._replace(recompute=flag) for flag in ("", "--keep-attention", "--recompute") for x in sharding]
-    for size in (size for size in (2, 4, 8) if args.simulated_nproc_per_node % size == 0):
-        if pipelines:
-            layouts += [Layout("optimizer", recompute=flag, stages=size) for flag in ("", "--recompute")]
-        else:
-            layouts += [x._replace(recompute="--recompute", sequence=size) for x in sharding if x.shard == "full"]
-    return layouts
-
-
-def layout_flags(layout: Layout, args: Args) -> str:
-    """A team takes the place of several ranks, so more micro-steps keep the global batch the same."""
-    team, flags = layout.sequence * layout.stages, [f"--shard {layout.shard}"]
-    if layout.copies > 1:
-        flags += [f"--replication-factor {layout.copies}"]
-    if layout.recompute:
-        flags += [layout.recompute]
-    if team > 1:
-        flags += [f"--{'pipeline-stages' if layout.stages > 1 else 'seq-parallel-size'} {team}"]
-        flags += [f"--grad-accum {args.grad_accum * team}"]
-    return " ".join(flags)
-
-
-def waiting(layout: Layout, args: Args) -> float:
-    """How much longer a step takes for talking and idling. These are guesses, good only for ranking."""
-    across = args.simulated_nnodes > layout.copies
-    sharding = {"none": 1.0, "optimizer": 1.01, "full": 1.15 if across else 1.05}[layout.shard]
-    return sharding * 1.05 ** math.log2(layout.sequence) * (1 + (1 - 1 / layout.stages) / args.grad_accum)
 
 
 def plan(build: Callable, step: Callable, args: Args, mesh: Mesh, between_stages: int = 0) -> None:

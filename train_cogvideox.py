@@ -13,6 +13,7 @@ Shapes: B clips; F, H, W frames, height and width in pixels; f, h, w the same in
 tokens; C width. Pixels are (B, 3, F, H, W) and latents (B, f, channels, h, w), as in diffusers.
 """
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import dataclasses
@@ -41,31 +42,42 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import dist, kernels
 
+from plaintrain.clips import LARGEST_LIST, Clip, Crop, TooShort, probe_video, read_npz
+from plaintrain.cogvideox_files import (
+    LORA_TARGETS,
+    REMEMBERED,
+    TRANSFORMER_DEFAULTS,
+    WEIGHT_FILES,
+    Pipeline,
+    export,
+    plan_adapter,
+    prefixed,
+    read_torch_file,
+    transformer_config,
+)
+from plaintrain.cogvideox_flags import check_model, choose_defaults, resolution, sampling_type
+from plaintrain.poses import numbers, read_pose_file, relative_poses
+from plaintrain.scenes import Scene, first_frame, write_video
+from plaintrain.t5 import T5, T5_DEFAULTS, text_tokenizer
+from plaintrain.vae import (
+    VAE_DEFAULTS,
+    CausalConv,
+    Decoder,
+    Encoder,
+    GroupNorm,
+    LatentNorm,
+    Resnet,
+    each_frame,
+    fade,
+    level,
+    stretch,
+    vae_config,
+)
+
 group = kernels.group
-LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
-WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix that its tensors have in our model
-    "controlnetxs": ("controlnetxs.safetensors", "control."),
-    "lora": ("pytorch_lora_weights.safetensors", ""),
-    "sft": ("diffusion_pytorch_model.safetensors", "transformer."),
-}
-REMEMBERED = ["image_latent_scale", "train_resolution", "keep_aspect_ratio", "allow_switch_hw", "enable_tiling"]
-REMEMBERED += ["camera_condition_start_timestep", "time_sampling_type", "time_sampling_mean", "time_sampling_std"]
-REMEMBERED += ["enable_align_factor"]
 
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
-
-
-def resolution(text: str) -> list[int]:
-    if not re.fullmatch(r"\d{1,5}x\d{1,5}x\d{1,5}", text.lower()):
-        raise dist.UserError(f"--train-resolution {text} should be frames x height x width, as in 49x480x720")
-    return [int(part) for part in text.lower().split("x")]
-
-
-def sampling_type(text: str) -> str:
-    if re.fullmatch(r"[\d.]+", text):
-        raise dist.UserError(f"--time-sampling-type {text} is a number; did you mean --time-sampling-std {text}?")
-    return text.lower().replace("-", "_")
 
 
 def parse_args(argv: list[str] | None = None) -> dist.Args:
@@ -143,83 +155,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     return args
 
 
-def choose_defaults(args: dist.Args, pipe: Pipeline) -> None:
-    """What was not typed comes from the checkpoint, then from the model's configs. Then check it against them."""
-    config, vae = pipe.config, pipe.vae
-    for name in set(REMEMBERED) & set(pipe.settings) - set(args.given):
-        setattr(args, name, pipe.settings[name])
-    if pipe.addon and args.training_type not in (None, pipe.addon):
-        raise dist.UserError(f"--training-type {args.training_type} does not fit the {pipe.addon} weights given")
-    wanted = args.training_type or ("lora" if args.lora_rank else "controlnetxs")
-    args.training_type = pipe.addon or (wanted if args.training else "sft")  # sft: nothing is added to the base
-    if args.lora_rank and args.training and args.training_type != "lora":
-        raise dist.UserError(f"--lora-rank is for --training-type lora, not {args.training_type}")
-    args.lora_rank = args.lora_rank or (128 if args.training_type == "lora" else 0)
-    args.control = args.training_type == "controlnetxs"
-
-    own_size = [config.sample_frames, config.sample_height * vae.shrink, config.sample_width * vae.shrink]
-    dist.fill_defaults(
-        args,
-        lr={"controlnetxs": 4e-5, "lora": 1e-4, "sft": 2e-5}[args.training_type],
-        train_resolution=[81, 768, 1360] if config.sample_height == 300 else own_size,  # 300 is a cap, not a size
-        image_latent_scale=1 / vae.scaling_factor if vae.invert_scale_latents else vae.scaling_factor,
-        time_sampling_type="truncated_normal" if args.control else "uniform",
-        control_layers=max(1, config.num_layers // 3),
-    )
-    if args.time_sampling_type == "uniform":
-        dist.unused(args, "with uniform timesteps", "time_sampling_mean", "time_sampling_std")
-    if not args.control:
-        if args.prompt is not None and "camera" in args.given:
-            raise dist.UserError("--camera needs a trained camera branch; give it as --adapter or --model")
-        flags = "control_layers control_width enable_align_factor camera_condition_start_timestep camera camera_scale"
-        dist.unused(args, "without a camera branch", "focal_length", *flags.split())
-        args.camera_condition_start_timestep = 0
-    if not config.takes_image:
-        dist.unused(args, "on a text-to-video model", "image", "image_latent_scale", "validation_images")
-    check_model(args, pipe, own_size)
-
-
-def check_model(args: dist.Args, pipe: Pipeline, own_size: list[int]) -> None:
-    config, kind = pipe.config, "i2v" if pipe.config.takes_image else "t2v"
-    name = f"cogvideox{'1.5' if config.patch_size_t else ''}-{kind}"
-    if args.model_name not in (None, name) or args.model_type not in (None, kind):
-        raise dist.UserError(f"--model-name or --model-type does not fit --model, whose config says {name}")
-    if args.control and args.control_width % 16:
-        raise dist.UserError("--control-width must be a multiple of 16")
-    if args.control and args.control_layers > config.num_layers:
-        raise dist.UserError(f"--control-layers is {config.num_layers} at most, the depth of --model")
-    if args.control and pipe.vae.shrink != 8:
-        raise dist.UserError(f"the camera branch shrinks frames 8 times, but this VAE {pipe.vae.shrink} times")
-
-    (frames, *size), step = args.train_resolution, pipe.vae.shrink * config.patch_size
-    nearest = [max(1, round((frames - 1) / 8)) * 8 + 1, *(max(1, round(side / step)) * step for side in size)]
-    why = f"frames must be 8n + 1, and height and width multiples of {step}"
-    if config.use_learned_positional_embeddings:
-        nearest[1:], why = own_size[1:], "frames must be 8n + 1, and this model has positions for one size only"
-        if args.allow_switch_hw:
-            raise dist.UserError("--allow-switch-hw cannot work: this model has positions for one size only")
-    if nearest != args.train_resolution:
-        given, best = ("x".join(map(str, numbers)) for numbers in (args.train_resolution, nearest))
-        raise dist.UserError(f"--train-resolution {given} cannot work: {why}. The nearest that can is {best}")
-
-
 # ---- The transformer -------------------------------------------------------------------------------------------------
-
-TRANSFORMER_DEFAULTS = {  # older config files leave the newer keys out
-    "num_attention_heads": 30, "attention_head_dim": 64, "num_layers": 30, "in_channels": 16, "out_channels": 16,
-    "time_embed_dim": 512, "ofs_embed_dim": None, "text_embed_dim": 4096, "max_text_seq_length": 226,
-    "patch_size": 2, "patch_size_t": None, "patch_bias": True, "norm_eps": 1e-5,
-    "sample_frames": 49, "sample_height": 60, "sample_width": 90,
-    "use_rotary_positional_embeddings": False, "use_learned_positional_embeddings": False,
-    "spatial_interpolation_scale": 1.875, "temporal_interpolation_scale": 1.0,
-}  # fmt: skip
-
-
-def transformer_config(stored: dict) -> Any:
-    config = SimpleNamespace(**TRANSFORMER_DEFAULTS | stored)
-    config.width = config.num_attention_heads * config.attention_head_dim
-    config.takes_image = config.in_channels == 2 * config.out_channels
-    return config
 
 
 def sinusoid(values: Tensor, width: int) -> Tensor:
@@ -382,131 +318,6 @@ class Transformer(nn.Module):
 # It shrinks time 4 times and each side 8 times. Frame 0 stands alone, so that a picture is a video of one frame.
 # Long clips go through in chunks of time; `past` carries each convolution's last two frames to the next chunk.
 
-VAE_DEFAULTS = {
-    "in_channels": 3, "latent_channels": 16, "block_out_channels": [128, 256, 256, 512], "layers_per_block": 3,
-    "norm_num_groups": 32, "sample_height": 480, "sample_width": 720, "scaling_factor": 1.15258426,
-    "invert_scale_latents": False,
-}  # fmt: skip
-
-
-def vae_config(stored: dict) -> Any:
-    config = SimpleNamespace(**VAE_DEFAULTS | stored)
-    config.shrink = 2 ** (len(config.block_out_channels) - 1)
-    return config
-
-
-class CausalConv(nn.Module):
-    def __init__(self, n_in: int, n_out: int, size: int = 3) -> None:
-        super().__init__()
-        self.conv = nn.Conv3d(n_in, n_out, size, padding=(0, size // 2, size // 2))
-
-    def forward(self, x: Tensor, past: dict) -> Tensor:
-        before = past[self] if self in past else x[:, :, :1].expand(-1, -1, 2, -1, -1)  # the first frame, twice
-        x = torch.cat([before, x], dim=2)
-        past[self] = x[:, :, -2:].clone()  # a view would keep the whole chunk alive
-        return self.conv(x)
-
-
-def stretch(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Nearest-neighbour enlargement to (F, H, W). With an odd F, frame 0 stays one frame."""
-    if size[0] % 2 == 0 or size[0] == 1:
-        return F.interpolate(x, tuple(size))
-    first, rest = F.interpolate(x[:, :, :1], (1, *size[1:])), F.interpolate(x[:, :, 1:], (size[0] - 1, *size[1:]))
-    return torch.cat([first, rest], dim=2)
-
-
-class GroupNorm(nn.GroupNorm):
-    def forward(self, x: Tensor, latent: Tensor | None = None) -> Tensor:
-        return F.group_norm(x, self.num_groups, self.weight.to(x), self.bias.to(x), 1e-6)
-
-
-class LatentNorm(nn.Module):
-    """The decoder's norm: the latent itself sets the scale and the shift at each place."""
-
-    def __init__(self, groups: int, C: int, latent_channels: int) -> None:
-        super().__init__()
-        self.norm_layer = GroupNorm(groups, C)
-        self.conv_y, self.conv_b = (CausalConv(latent_channels, C, size=1) for _ in range(2))
-
-    def forward(self, x: Tensor, latent: Tensor) -> Tensor:
-        # A 1x1 convolution gives the same before enlarging as after, for a tiny share of the work.
-        scale, shift = (stretch(layer.conv(latent), x.shape[2:]) for layer in (self.conv_y, self.conv_b))
-        return torch.addcmul(shift, self.norm_layer(x), scale)
-
-
-class Resnet(nn.Module):
-    def __init__(self, n_in: int, n_out: int, norm: Callable[[int], nn.Module]) -> None:
-        super().__init__()
-        self.norm1, self.conv1 = norm(n_in), CausalConv(n_in, n_out)
-        self.norm2, self.conv2 = norm(n_out), CausalConv(n_out, n_out)
-        self.conv_shortcut = nn.Conv3d(n_in, n_out, 1) if n_in != n_out else nn.Identity()
-
-    def forward(self, x: Tensor, past: dict, latent: Tensor | None = None) -> Tensor:
-        y = self.conv1(F.silu(self.norm1(x, latent)), past)
-        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(y, latent)), past)
-
-
-def level(n_in: int, n_out: int, count: int, norm: Callable[[int], nn.Module], **resample: nn.Conv2d | None) -> Any:
-    resnets = nn.ModuleList(Resnet(n_out if i else n_in, n_out, norm) for i in range(count))
-    resamplers = {name: nn.ModuleList([group(conv=conv)]) for name, conv in resample.items() if conv}
-    return group(resnets=resnets, **resamplers)
-
-
-def each_frame(conv: nn.Module, x: Tensor) -> Tensor:
-    return rearrange(conv(rearrange(x, "b c t y x -> (b t) c y x")), "(b t) c y x -> b c t y x", b=len(x))
-
-
-class Encoder(nn.Module):
-    """(B, channels, F, H, W) -> the latent's mean and log-variance. At a quarter of the width it reads cameras."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        widths, norm = config.block_out_channels, functools.partial(GroupNorm, config.norm_num_groups)
-        self.conv_in, self.down_blocks = CausalConv(config.in_channels, widths[0]), nn.ModuleList()
-        for i, C in enumerate(widths):
-            halve = nn.Conv2d(C, C, 3, stride=2) if i < len(widths) - 1 else None
-            self.down_blocks.append(level(widths[max(0, i - 1)], C, config.layers_per_block, norm, downsamplers=halve))
-        self.mid_block, self.norm_out = level(widths[-1], widths[-1], 2, norm), norm(widths[-1])
-        self.conv_out = CausalConv(widths[-1], 2 * config.latent_channels)
-
-    def forward(self, x: Tensor, past: dict) -> Tensor:
-        x = self.conv_in(x, past)
-        blocks: list[Any] = [*self.down_blocks, self.mid_block]
-        for i, block in enumerate(blocks):
-            for resnet in block.resnets:
-                x = resnet(x, past)
-            if "downsamplers" in block:
-                if i < 2:  # average pairs of frames
-                    alone = x.shape[2] % 2
-                    x = torch.cat([x[:, :, :alone], (x[:, :, alone::2] + x[:, :, alone + 1 :: 2]) / 2], dim=2)
-                x = each_frame(block.downsamplers[0].conv, F.pad(x, (0, 1, 0, 1)))
-        return self.conv_out(F.silu(self.norm_out(x)), past)
-
-
-class Decoder(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        widths = config.block_out_channels[::-1]
-        norm = functools.partial(LatentNorm, config.norm_num_groups, latent_channels=config.latent_channels)
-        self.conv_in, self.up_blocks = CausalConv(config.latent_channels, widths[0]), nn.ModuleList()
-        self.mid_block = level(widths[0], widths[0], 2, norm)
-        for i, C in enumerate(widths):
-            double = nn.Conv2d(C, C, 3, padding=1) if i < len(widths) - 1 else None
-            self.up_blocks.append(level(widths[max(0, i - 1)], C, config.layers_per_block + 1, norm, upsamplers=double))
-        self.norm_out, self.conv_out = norm(widths[-1]), CausalConv(widths[-1], 3)
-
-    def forward(self, latent: Tensor, past: dict) -> Tensor:
-        x = self.conv_in(latent, past)
-        blocks: list[Any] = [self.mid_block, *self.up_blocks]
-        for i, block in enumerate(blocks):
-            for resnet in block.resnets:
-                x = resnet(x, past, latent)
-            if "upsamplers" in block:
-                frames, height, width = x.shape[2:]
-                frames = 2 * frames - frames % 2 if i <= 2 else frames
-                x = each_frame(block.upsamplers[0].conv, stretch(x, (frames, 2 * height, 2 * width)))
-        return self.conv_out(F.silu(self.norm_out(x, latent)), past)
-
 
 class Codec(nn.Module):
     """Runs an `encoder` or a `decoder` piece by piece, to bound its memory.
@@ -560,13 +371,6 @@ class Codec(nn.Module):
         return torch.cat([torch.cat(row, dim=4) for row in kept], dim=3)
 
 
-def fade(before: Tensor, tile: Tensor, span: int) -> Tensor:
-    """Let the tile's first columns rise out of the last columns of the one before."""
-    span = min(span, before.shape[-1], tile.shape[-1])
-    share = torch.arange(span, device=tile.device).div(span).to(tile.dtype)
-    return torch.cat([before[..., before.shape[-1] - span :].lerp(tile[..., :span], share), tile[..., span:]], dim=-1)
-
-
 def noise(shape: Sequence[int], generators: Sequence[torch.Generator], device: torch.device) -> Tensor:
     """Each clip draws from its own generator, so its noise is the same in any batch and on any rank."""
     draws = [torch.randn(shape[1:], generator=generator) for generator in generators]
@@ -592,70 +396,6 @@ def pad_front(latent: Tensor, config: Any) -> Tensor:
 
 
 # ---- The T5 text encoder ---------------------------------------------------------------------------------------------
-
-T5_DEFAULTS = {"relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6}
-
-
-class T5(nn.Module):
-    """Tokens (B, L) -> (B, L, C), under the tensor names of transformers' T5EncoderModel. Padding is not masked."""
-
-    def __init__(self, stored: dict) -> None:
-        super().__init__()
-        self.config = config = SimpleNamespace(**T5_DEFAULTS | stored)
-        C, inner, Linear = config.d_model, config.num_heads * config.d_kv, functools.partial(nn.Linear, bias=False)
-        norm = functools.partial(kernels.RMSNorm, C, config.layer_norm_epsilon)
-        ups = ["wi_0", "wi_1"] if "gated" in stored.get("feed_forward_proj", "relu") else ["wi"]
-
-        def block() -> Any:
-            attention = group(q=Linear(C, inner), k=Linear(C, inner), v=Linear(C, inner), o=Linear(inner, C))
-            mlp = group(**{name: Linear(C, config.d_ff) for name in ups}, wo=Linear(config.d_ff, C))
-            halves = group(SelfAttention=attention, layer_norm=norm()), group(DenseReluDense=mlp, layer_norm=norm())
-            return group(layer=nn.ModuleList(halves))
-
-        self.shared = nn.Embedding(config.vocab_size, C)
-        self.encoder = group(block=nn.ModuleList(block() for _ in range(config.num_layers)), final_layer_norm=norm())
-        first = self.encoder.block[0].layer[0].SelfAttention
-        first.relative_attention_bias = nn.Embedding(config.relative_attention_num_buckets, config.num_heads)
-
-    def position_bias(self, places: Tensor) -> Tensor:
-        """(H, L, L). Near distances have a bucket each, far ones share theirs, and each direction has its own set."""
-        offset, half = places - places[:, None], self.config.relative_attention_num_buckets // 2
-        near, reach = half // 2, self.config.relative_attention_max_distance
-        far = near + ((offset.abs().clamp(min=1) / near).log() / math.log(reach / near) * (half - near)).long()
-        bucket = torch.where(offset.abs() < near, offset.abs(), far.clamp(max=half - 1)) + half * (offset > 0)
-        return self.encoder.block[0].layer[0].SelfAttention.relative_attention_bias(bucket).permute(2, 0, 1)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x, bias = self.shared(tokens).float(), self.position_bias(torch.arange(tokens.shape[1], device=tokens.device))
-        for block in self.encoder.block:
-            attn, y = block.layer[0].SelfAttention, block.layer[0].layer_norm(x)
-            q, k, v = (rearrange(attn[name](y), "b l (h d) -> b h l d", d=self.config.d_kv) for name in "qkv")
-            y = F.scaled_dot_product_attention(q, k, v, bias[None].to(q.dtype), scale=1.0)
-            x = x + attn.o(rearrange(y, "b h l d -> b l (h d)"))
-            mlp, y = block.layer[1].DenseReluDense, block.layer[1].layer_norm(x)
-            x = x + mlp.wo(F.relu(mlp.wi(y)) if "wi" in mlp else F.gelu(mlp.wi_0(y), approximate="tanh") * mlp.wi_1(y))
-        return self.encoder.final_layer_norm(x)
-
-
-def text_tokenizer(folder: Path, length: int) -> Callable[[str], Tensor]:
-    """Text -> (1, length): its tokens, cut if need be, then the end (1), then padding (0)."""
-    from sentencepiece import SentencePieceProcessor
-    from tokenizers import Tokenizer
-
-    try:
-        fast = Tokenizer.from_file(str(folder / "tokenizer.json")) if (folder / "tokenizer.json").exists() else None
-        pieces = None if fast else SentencePieceProcessor(model_file=str(folder / "spiece.model"))
-    except Exception as error:  # the libraries have no narrower class
-        raise dist.UserError(f"--model: {folder} needs a readable tokenizer.json or spiece.model ({error})") from error
-    if fast:
-        fast.no_padding()
-        fast.no_truncation()
-
-    def tokenize(text: str) -> Tensor:
-        tokens = fast.encode(text, add_special_tokens=False).ids if fast else pieces.encode(text)  # type: ignore[union-attr]
-        return torch.tensor([[*tokens[: length - 1], 1, *[0] * length][:length]])
-
-    return tokenize
 
 
 # ---- Cameras ---------------------------------------------------------------------------------------------------------
@@ -696,47 +436,6 @@ def interpolate_path(poses: Tensor, frames: int) -> Tensor:
     return result
 
 
-def numbers(value: Any, name: str) -> Tensor:
-    try:
-        found = torch.from_numpy(np.asarray(value, dtype=np.float64).copy())
-    except (ValueError, TypeError, OverflowError) as error:
-        raise dist.UserError(f"{name} should be a regular array of numbers ({error})") from error
-    if value is None or not found.isfinite().all():
-        raise dist.UserError(f"{name} is missing, or holds numbers that are not finite")
-    return found
-
-
-def relative_poses(world_to_camera: Any, scale: float = 1, name: str = "camera_extrinsics") -> Tensor:
-    """World-to-camera matrices (n, 3 or 4, 4) -> poses (n, 4, 4), with distances multiplied by `scale`."""
-    given = numbers(world_to_camera, name)
-    if given.shape[1:] not in ((3, 4), (4, 4)) or not len(given):
-        raise dist.UserError(f"{name} should be a 4 x 4 matrix a frame, not of shape {list(given.shape)}")
-    if not (given[:, :3, :3] @ given[:, :3, :3].mT - torch.eye(3)).abs().max() < 0.05:
-        raise dist.UserError(f"{name} holds a matrix whose first three columns are not a rotation")
-    full = torch.eye(4).double().repeat(len(given), 1, 1)
-    full[:, :3] = given[:, :3]
-    poses = full[0] @ full.inverse()
-    poses[:, :3, 3] *= scale
-    return poses
-
-
-def read_pose_file(path: Path) -> tuple[Tensor, Tensor]:
-    """RealEstate10K's text format -> (fx, fy, cx, cy) and world-to-camera matrices (n, 3, 4)."""
-    rows = []
-    for index, (row, line) in enumerate(dist.read_lines(path)):
-        fields = re.findall(r'[^\s,;"]+', line)  # a spreadsheet adds quotes, and rows of bare commas
-        is_header = index == 0 and not re.match(r'"?[-+.\d]', line)  # the video's address, or titles
-        if not fields or is_header or line.startswith("#"):
-            continue
-        if len(fields) != 19:
-            wanted = "expected 19 numbers (time, fx, fy, cx, cy, 0, 0, a 3 x 4 matrix)"
-            raise dist.UserError(f"{path}, row {row}: {wanted}, with decimal points; found {len(fields)}")
-        rows.append(numbers(fields, f"{path}, row {row}"))
-    if not rows:
-        raise dist.UserError(f"{path} holds no poses")
-    return rows[0][1:5], torch.stack(rows)[:, 7:].view(-1, 3, 4)
-
-
 def camera_path(name: str, args: dist.Args) -> Tensor:
     frames = args.train_resolution[0]
     if (move := name.lower().replace("_", "-")) in MOVES:
@@ -744,37 +443,6 @@ def camera_path(name: str, args: dist.Args) -> Tensor:
     if not Path(name).is_file():
         raise dist.UserError(f"--camera {name} is neither a pose file nor one of: {' '.join(MOVES)}")
     return interpolate_path(relative_poses(read_pose_file(Path(name))[1], args.camera_scale, name), frames)
-
-
-class Crop(NamedTuple):
-    """Resize to (full_height, full_width), then keep the middle (height, width)."""
-
-    height: int
-    width: int
-    full_height: int
-    full_width: int
-
-    @classmethod
-    def plan(cls, size: Sequence[int], args: dist.Args) -> Crop:
-        (source_width, source_height), (_, H, W) = size, args.train_resolution
-        if args.allow_switch_hw and (source_width - source_height) * (W - H) < 0:
-            H, W = W, H
-        if not args.keep_aspect_ratio:
-            return cls(H, W, H, W)
-        return cls(H, W, max(H, source_height * W // source_width), max(W, source_width * H // source_height))
-
-    @property
-    def corner(self) -> tuple[int, int]:
-        return (self.full_width - self.width) // 2, (self.full_height - self.height) // 2
-
-    def pixels(self, image: Image.Image) -> Tensor:
-        """(3, H, W) in 8 bits."""
-        (left, top), image = self.corner, image.resize((self.full_width, self.full_height), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(image)[top : top + self.height, left : left + self.width]).permute(2, 0, 1)
-
-    def intrinsics(self, shares: Tensor) -> Tensor:
-        """(fx, fy, cx, cy) as shares of the source's width and height -> in pixels of the crop."""
-        return shares * torch.tensor([self.full_width, self.full_height] * 2) - torch.tensor([0, 0, *self.corner])
 
 
 def plucker_rays(poses: Tensor, intrinsics: Tensor, height: int, width: int) -> Tensor:
@@ -906,28 +574,6 @@ class Denoiser(nn.Module):
 # ---- Pipelines and checkpoints, as diffusers has them ----------------------------------------------------------------
 
 
-@dataclasses.dataclass
-class Pipeline:
-    """What --model and --adapter name. Nothing large is loaded yet."""
-
-    name: str  # by which an adapter refers to the base: the pipeline, or a fully tuned checkpoint of it
-    origin: str  # the pipeline's own name
-    root: Path  # holds vae/, text_encoder/, tokenizer/ and scheduler/
-    stored: dict  # the transformer's config.json
-    weights: dist.Weights  # under a Denoiser's names
-    addon: str | None = None  # lora or controlnetxs, if the weights hold one
-    lora: dict | None = None
-    settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
-
-    def __post_init__(self) -> None:
-        self.config = transformer_config(self.stored)
-        self.vae = vae_config(dist.read_json(self.root / "vae/config.json"))
-
-
-def prefixed(prefix: str, weights: dist.Weights) -> dist.Weights:
-    return {prefix + name: read for name, read in weights.items()}
-
-
 def open_pipeline(name: str, weights: bool = True) -> Pipeline:
     """A diffusers pipeline, or one of our checkpoints on top of the model that it names."""
     folder = dist.find_folder(name, "--model", ["*.json", *["*.safetensors", "*.model"] * weights])
@@ -966,15 +612,6 @@ def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
     return dataclasses.replace(pipe, weights=weights, addon=kind, lora=lora, settings=settings)
 
 
-def read_torch_file(file: Path) -> dist.Weights:
-    try:
-        stored = torch.load(file, "cpu", weights_only=True)
-        tensors = stored.get("module", stored)  # DeepSpeed's name for the model
-        return {name: x.detach for name, x in tensors.items()}
-    except Exception as error:  # torch.load fails in many ways
-        raise dist.UserError(f"--adapter {file} is not a file of plain tensors ({type(error).__name__})") from error
-
-
 def read_lora_config(file: Path, weights: dist.Weights) -> dict:
     """From the file's metadata. A file that has none is used at scale 1, as diffusers would."""
     with dist.safe_open(file, "pt") as opened:
@@ -984,16 +621,6 @@ def read_lora_config(file: Path, weights: dist.Weights) -> dict:
     config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
     layers = {name.removeprefix("transformer."): read for name, read in weights.items()}
     return dist.stored_adapter(config, layers, file)
-
-
-def plan_adapter(pipe: Pipeline, args: dist.Args) -> dict | None:
-    """The LoRA's peft config, if there is one. A stored camera branch sets its own depth and width."""
-    if pipe.addon == "controlnetxs":
-        dist.unused(args, "as a stored branch keeps its own shape", "control_layers", "control_width")
-        args.control_width = len(pipe.weights["control.emb_projector.weight"]())
-        args.control_layers = len({name.split(".")[2] for name in pipe.weights if ".up_projectors." in name})
-    adapter = dist.adapter_config(args, dist.Source(pipe.name, [], {}, {}, pipe.lora), LORA_TARGETS)
-    return adapter and adapter | {"task_type": None}
 
 
 def assemble(pipe: Pipeline, adapter: dict | None, args: dist.Args) -> Denoiser:
@@ -1061,20 +688,6 @@ def load_t5(pipe: Pipeline, mesh: dist.Mesh) -> Callable[[str], Tensor]:
     return lambda text: t5(tokenize(text))[0].to(mesh.dtype)
 
 
-def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, args: dist.Args) -> None:
-    file, prefix = WEIGHT_FILES[args.training_type]
-    named = dist.parameters(model) if args.training_type == "sft" else dist.trained(model)
-    # Without its alpha in the file, diffusers would use the adapter at another strength than it was trained at.
-    notes = {"lora_adapter_metadata": json.dumps(prefixed("transformer.", adapter))} if adapter else {}
-    dist.write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **notes)
-    if dist.is_first_rank():
-        base = pipe.origin if args.training_type == "sft" else pipe.name
-        settings = {name: getattr(args, name) for name in REMEMBERED if args.control or "sampling" not in name}
-        dist.write_json(folder / "plaintrain.json", {"format_version": dist.FORMAT_VERSION, "base": base, **settings})
-        if args.training_type == "sft":
-            dist.write_json(folder / "config.json", pipe.stored)
-
-
 def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
     """A clip's video tokens, and the FLOPs of the base's forward and backward pass over it."""
     (frames, height, width), config = args.train_resolution, pipe.config
@@ -1088,37 +701,6 @@ def count_tokens(pipe: Pipeline, args: dist.Args) -> tuple[int, float]:
 
 
 ArraysOnly = dist.ArraysOnly  # all that a list's pickle may name
-LARGEST_LIST = 1 << 32  # bytes once unzipped: 100,000 clips of 300 poses in fp32 take under half of this
-
-
-def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
-    """RealCam-Vid's list: one pickled array of dicts."""
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(archive.namelist()[0]) as file:
-            old = np.lib.format.read_magic(file) == (1, 0)
-            (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-            if archive.infolist()[0].file_size > LARGEST_LIST:
-                raise dist.UserError(f"it unzips to more than {LARGEST_LIST:,} bytes; save the list as JSON lines")
-            rows = dist.unpickle(file.read(), "its array").tolist()
-    except Exception as error:  # a damaged pickle can raise almost anything
-        raise dist.UserError(f"{path} cannot be read as a list of clips: {error}") from error
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise dist.UserError(f"{path} should hold one array of dicts, a dict for each clip")
-    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-class Clip(NamedTuple):
-    where: str
-    video: Path
-    caption: str
-    crop: Crop
-    content: str  # a hash of the video's bytes
-    poses: np.ndarray  # (F, 4, 4)
-    intrinsics: np.ndarray  # (4,), in pixels of the crop
-
-
-class TooShort(dist.UserError):
-    """Expected of a good part of a real data set, so these are counted apart from faults."""
 
 
 def read_clip(where: str, row: dict, root: Path, cache: Cache, args: dist.Args) -> Clip:
@@ -1146,11 +728,6 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: dist.Args) 
     crop = Crop.plan(facts["size"], args)
     camera = poses[:frames].float().numpy(), crop.intrinsics(shares).float().numpy()
     return Clip(where, video, str(captions[0]), crop, facts["content"], *camera)
-
-
-def probe_video(path: Path) -> dict:
-    (first,) = dist.read_frames(path, [0])
-    return {"frames": dist.video_length(path)[0], "size": first.size}
 
 
 def read_clips(path: Path | None, flag: str, cache: Cache, args: dist.Args, mesh: dist.Mesh) -> list[Clip]:
@@ -1363,21 +940,6 @@ class Diffusion:
 # ---- Evaluation and sampling -----------------------------------------------------------------------------------------
 
 
-class Scene(NamedTuple):
-    """One video to make."""
-
-    prompt: str
-    image: Tensor  # (3, H, W) in 8 bits; for a text-to-video model it only gives the size
-    poses: Tensor
-    intrinsics: Tensor
-
-
-def first_frame(path: Path) -> Image.Image:
-    if (mimetypes.guess_type(path.name)[0] or "").startswith("video/"):
-        return next(dist.read_frames(path, [0]))
-    return dist.read_picture(path)
-
-
 def plan_scenes(prompt: str, picture: Path | None, pipe: Pipeline, args: dist.Args) -> list[Scene]:
     """One for each --camera. A picture does not say what lens took it, so --focal-length stands in."""
     if pipe.config.takes_image and picture is None:
@@ -1405,18 +967,6 @@ def listed_scenes(pipe: Pipeline, args: dist.Args) -> list[Scene]:
 def scene_of(clip: Clip, cache: Cache) -> Scene:
     batch = cache.batch([clip], [0])
     return Scene(clip.caption, batch.images[0], batch.poses[0], batch.intrinsics[0])
-
-
-def write_video(path: Path, frames: np.ndarray, fps: int) -> None:
-    """frames: (F, H, W, 3) in 8 bits."""
-    import av
-
-    with av.open(str(path.resolve()), "w", format="mp4") as container:
-        stream: Any = container.add_stream("libx264", rate=fps, options={"crf": "17"})
-        stream.height, stream.width = frames.shape[1:3]
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode())
 
 
 def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: Callable, names: list[Path]) -> None:

@@ -15,6 +15,7 @@ start from `first_value`), and a new loss in `LanguageModel.loss`. On a first re
 Shapes: B rows, T tokens a row, C width, H heads, D head size, V vocabulary.
 """
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import dataclasses
@@ -46,6 +47,44 @@ else:  # installed from a wheel
     from . import dist, kernels
 
 from plaintrain import generation
+from plaintrain.benchmarks import WIKITEXT_SPACING
+from plaintrain.corpus import (
+    MARKUP,
+    TOKEN_FORMATS,
+    choose_files,
+    demo_files,
+    files_in,
+    find_files,
+    format_of,
+    is_binary,
+    is_tokens,
+    knows_nanogpt,
+    whole_words,
+)
+from plaintrain.gpt2_files import HF_FIELDS, HF_FIXED, config_to_hf
+from plaintrain.gpt2_flags import add_graphcore_flags
+from plaintrain.token_formats import (
+    CRC32C,
+    checked_ids,
+    example_ids,
+    map_megatron,
+    map_tokens,
+    masked_crc,
+    proto_fields,
+    read_pickle,
+    read_tfrecord,
+    sibling,
+    varint,
+)
+from plaintrain.vocabularies import (
+    END_OF_TEXT,
+    Vocabulary,
+    byte_level,
+    byte_vocabulary,
+    char_tokenizer,
+    nanogpt_vocabulary,
+    stored_vocabulary,
+)
 
 PRESETS = {  # layers, heads, width, context
     "tiny": (4, 4, 128, 64),
@@ -55,7 +94,6 @@ PRESETS = {  # layers, heads, width, context
     "gpt2-large": (36, 20, 1280, 1024),
     "gpt2-xl": (48, 25, 1600, 1024),
 }
-END_OF_TEXT = "<|endoftext|>"
 
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
@@ -97,15 +135,6 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     args = parser.parse(argv)
     check_flags(args)
     return args
-
-
-def add_graphcore_flags(parser: dist.Parser) -> None:
-    parser.hidden("--checkpoint-input-dir")
-    parser.hidden("--enable-sequence-serialized", type=dist.boolean, default=None)
-    parser.hidden("--embedding-serialization-factor", type=dist.positive)
-    parser.switch("--async-dataloader", false={"num_workers": 0})
-    parser.switch("--remap-logit", true="it places logits on an IPU's tiles, and other devices have none")
-    parser.refuse("--matmul-proportion", "it shares out an IPU's on-chip memory, and other devices have none")
 
 
 def check_flags(args: dist.Args) -> None:
@@ -353,23 +382,6 @@ class Modern(LanguageModel):
 
 # ---- Configs and checkpoints, as transformers has them ---------------------------------------------------------------
 
-HF_FIELDS = {  # our field: its name in config.json
-    "gpt2": {name: name for name in ("vocab_size", "n_layer", "n_head", "n_embd", "n_positions", "n_inner")}
-    | {"eps": "layer_norm_epsilon"},
-    "modern": {
-        "vocab_size": "vocab_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads",
-        "n_embd": "hidden_size", "n_positions": "max_position_embeddings", "n_inner": "intermediate_size",
-        "eps": "rms_norm_eps", "softcap": "final_logit_softcapping",
-    },
-}  # fmt: skip
-HF_FIXED: dict[str, dict] = {  # what transformers can vary and these models do not
-    "gpt2": {
-        "model_type": "gpt2", "activation_function": "gelu_new", "tie_word_embeddings": True,
-        "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False,
-    },
-    "modern": {"model_type": "nanochat", "hidden_act": "relu2", "tie_word_embeddings": False, "attention_bias": False},
-}  # fmt: skip
-
 
 def preset_config(args: dist.Args, vocab_size: int) -> Config:
     n_layer, n_head, n_embd, context = PRESETS[args.model]
@@ -391,17 +403,6 @@ def config_from_hf(stored: dict, where: object) -> Config:
         raise dist.UserError(f"--model {where}: config.json lacks {HF_FIELDS[arch][min(missing)]}")
     theta = (stored.get("rope_parameters") or stored).get("rope_theta", Config.rope_theta)
     return Config(arch, rope_theta=theta, **{"n_inner": 4 * fields["n_embd"]} | fields)
-
-
-def config_to_hf(config: Config, end_of_text: int | None) -> dict:
-    stored = HF_FIXED[config.arch] | {theirs: getattr(config, ours) for ours, theirs in HF_FIELDS[config.arch].items()}
-    stored |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "pad_token_id": None, "dtype": "float32"}
-    if config.arch == "gpt2":
-        dropouts = dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout)
-        return stored | dropouts | {"architectures": ["GPT2LMHeadModel"]}
-    rope = {"rope_type": "default", "rope_theta": config.rope_theta}
-    stored["final_logit_softcapping"] = config.softcap or None
-    return stored | {"architectures": ["NanoChatForCausalLM"], "rope_parameters": rope}
 
 
 def open_source(args: dist.Args) -> dist.Source | None:
@@ -459,111 +460,6 @@ def flops_per_token(config: Config, seq_len: int) -> int:
 # ---- Files and text --------------------------------------------------------------------------------------------------
 
 
-TOKEN_FORMATS = {  # by a file's ending
-    ".bin": "bin", ".tfrecord": "tfrecord", ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
-    ".pkl": "pickle", ".pickle": "pickle",
-}  # fmt: skip
-MARKUP = ".csv", ".tsv", ".html", ".htm", ".xml", ".rtf", ".pdf"  # text, but seldom the text that was meant
-
-
-def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = None) -> list[Path]:
-    files = []
-    for pattern in patterns or []:
-        path = Path(pattern).expanduser()
-        named = [path, Path(f"{path}.idx"), Path(str(path).replace("\\", "/"))]  # Megatron names just the prefix
-        matches = [x for x in named if x.exists()][:1] or map(Path, sorted(glob.glob(str(path), recursive=True)))
-        found = [file for match in matches for file in (files_in(match, dataset) if match.is_dir() else [match])]
-        if not found:
-            raise dist.UserError(f"{flag} {pattern}: no such file, or a folder with nothing to read")
-        files += found
-    if len({is_tokens(file, dataset) for file in files}) > 1:
-        raise dist.UserError(f"{flag} mixes text with token files; name one kind, as in 'folder/*.bin'")
-    if not dataset and (marked := [file for file in files if file.suffix.lower() in MARKUP]):
-        advice = "Export it as .txt to learn only its words; --dataset text says that you mean it"
-        dist.warn(f"{marked[0]} is read as it stands, with its markup or columns. {advice}")
-    pairs = {sibling(file, ".idx") for file in files if file.suffix.lower() == ".bin"}
-    return [file for file in files if file not in pairs]  # a Megatron pair counts once
-
-
-def files_in(folder: Path, dataset: str | None = None) -> list[Path]:
-    """What is not hidden, less the pictures, indexes and other strays that folders collect."""
-    visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder)}"]
-    kinds = {path: format_of(path) for path in visible if path.is_file() and path.name != "meta.pkl"}
-    if "tfrecord" in kinds.values():  # Graphcore's writer leaves an index beside each
-        kinds = {path: kind for path, kind in kinds.items() if path.suffix != ".index"}
-    kinds |= {path: "other" for path, kind in kinds.items() if kind == "text" and is_binary(path)}
-    # Text and .bin files come first: beside them, a pickle or a log in TFRecord's framing is a stray.
-    wanted = {"text", "bin", "mmap"} & set(kinds.values()) or {"tfrecord", "pickle"}
-    if dataset in kinds.values():
-        wanted = {str(dataset)}
-    if others := [path for path, kind in kinds.items() if kind not in wanted]:
-        dist.warn(f"skipping {len(others)} files in {folder} that are not data of this kind, such as {others[0].name}")
-    return [path for path, kind in kinds.items() if kind in wanted]
-
-
-def sibling(path: Path, ending: str) -> Path:
-    """The other file of a Megatron pair, in the same letter case."""
-    return path.with_suffix(ending.upper() if path.suffix.isupper() else ending)
-
-
-def format_of(path: Path, dataset: str | None = None) -> str:
-    """As --dataset says; else by the file's ending; else by its first bytes."""
-    if dataset not in (None, "generated"):
-        return str(dataset)
-    if path.suffix.lower() in (".bin", ".idx") and all(sibling(path, end).exists() for end in (".bin", ".idx")):
-        return "mmap"
-    if kind := TOKEN_FORMATS.get(path.suffix.lower()):
-        return kind
-    with open(path, "rb") as file:
-        start = file.read(12)
-    if start.startswith(b"MMIDIDX"):
-        return "mmap"
-    if start[8:] == masked_crc(start[:8]):
-        return "tfrecord"
-    return "pickle" if re.match(rb"\x80[\x02-\x05]", start) else "text"
-
-
-def is_tokens(path: Path, dataset: str | None = None) -> bool:
-    return format_of(path, dataset) != "text"
-
-
-def knows_nanogpt(args: dist.Args) -> bool:
-    """False only when resuming a run from before nanoGPT's folders were understood: it read them as bare .bin files."""
-    resumed = dist.checkpoints(args.out_dir) if args.resume else []
-    earlier = dist.stored_flags(resumed[0]) if resumed else {}
-    return earlier.get("nanogpt", False) if earlier else True
-
-
-def choose_files(args: dist.Args) -> tuple[list[Path], list[Path], Path | None]:
-    """The training files, the held-out files, and nanoGPT's meta.pkl if they have one."""
-    if args.dataset == "generated":
-        return [], find_files(args.val_data, "--val-data"), None
-    args.nanogpt, data, val_data = knows_nanogpt(args), args.data, args.val_data
-    if args.nanogpt and len(data or []) == 1 and all(Path(data[0], f"{x}.bin").is_file() for x in ("train", "val")):
-        dist.unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
-        data, val_data = [str(Path(data[0], "train.bin"))], val_data or [str(Path(data[0], "val.bin"))]
-    files = demo_files() if args.demo else find_files(data, "--data", args.dataset)
-    val_files = find_files(val_data, "--val-data", args.dataset)
-    metas = [file.with_name("meta.pkl") for file in files + val_files if args.nanogpt and file.suffix == ".bin"]
-    return files, val_files, next((meta for meta in metas if meta.exists()), None)
-
-
-def is_binary(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return b"\0" in (start := file.read(4096)) and start[:2] not in (b"\xff\xfe", b"\xfe\xff")  # UTF-16's marks
-
-
-def demo_files() -> list[Path]:
-    """About 150 kB of the standard library: real text that every Python has."""
-    library = Path(sysconfig.get_path("stdlib"))
-    dist.say(f"No --data or --prompt, so this is a demo: it trains on Python's standard library source in {library}")
-    files = [path for path in sorted(library.glob("[a-z]*.py")) if 4_000 < path.stat().st_size < 20_000]
-    sizes = itertools.accumulate(path.stat().st_size for path in files)
-    if not files:
-        raise dist.UserError("this Python came without its source files; give --data some text")
-    return [path for path, size in zip(files, sizes, strict=True) if size < 150_000]
-
-
 def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, Iterator[str]]]:
     """Yield (where, pieces of its text) for each document: a row of a JSON file, or the whole of any other file."""
     skips, good = dist.Skips(skip_limit), 0
@@ -595,50 +491,6 @@ def cached(path: Path, files: Sequence[Path], build: Callable[[Path], dict]) -> 
     )
 
 
-def whole_words(pieces: Iterator[str]) -> Iterator[str]:
-    """Cut a stream again, just before a space or line break, where a tokenizer would start a new token anyway."""
-    rest = ""
-    for piece in pieces:
-        cut = re.search(r"(?<=\S) \S", piece) or re.search(r"(?<=\S)\n", piece)
-        if rest and (cut or len(rest) > 1 << 22):  # text with no break at all must be cut somewhere
-            at = cut.start() if cut else 0
-            yield rest + piece[:at]
-            rest = piece[at:]
-        else:
-            rest += piece
-    yield rest
-
-
-class Vocabulary:
-    """A Hugging Face tokenizer, and the token that separates documents. Bytes and characters are tokenizers too."""
-
-    def __init__(self, tokenizer: Tokenizer, end: str | None = None) -> None:
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        known = [name for name in (end, END_OF_TEXT, "</s>") if name and tokenizer.token_to_id(name) is not None]
-        self.tokenizer, self.end = tokenizer, known[0] if known else END_OF_TEXT
-        tokenizer.add_special_tokens([self.end])
-        self.end_of_text: int = tokenizer.token_to_id(self.end) or 0
-        self.size: int = max(tokenizer.get_vocab().values()) + 1
-
-    def encode(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """The tokens of each (where, text)."""
-        try:
-            return [found.ids for found in self.tokenizer.encode_batch_fast([text for _, text in texts], False, False)]
-        except Exception as error:  # the library has no narrower class
-            for where, text in texts:
-                if unknown := [c for c in sorted(set(text)) if self.tokenizer.token_to_id(c) is None]:
-                    problem = f"the tokenizer has no token for {', '.join(map(repr, unknown[:20]))}"
-                    advice = "take that out, or train a new model with --tokenizer byte"
-                    raise dist.UserError(f"{where}: {problem}; {advice}") from error
-            raise
-
-    def save(self, folder: Path) -> None:
-        (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), encoding="utf-8")
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": self.end, "eos_token": self.end}
-        dist.write_json(folder / "tokenizer_config.json", settings | {"clean_up_tokenization_spaces": False})
-
-
 def load_vocabulary(
     args: dist.Args, source: dist.Source | None, files: Sequence[Path], meta: Path | None = None
 ) -> Vocabulary:
@@ -662,48 +514,6 @@ def load_vocabulary(
     if name == "char":
         return char_vocabulary(files, args)
     return stored_vocabulary("openai-community/gpt2" if name == "gpt2" else name)
-
-
-def stored_vocabulary(name: str) -> Vocabulary:
-    path = Path(name)
-    path = path if path.is_file() else dist.find_folder(name, "--tokenizer", ["tokenizer*.json"]) / "tokenizer.json"
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library has no narrower class
-        raise dist.UserError(f"--tokenizer {name}: cannot read {path} as a tokenizer.json ({error})") from error
-    settings = path.with_name("tokenizer_config.json")
-    end = dist.read_json(settings).get("eos_token") if settings.exists() else None
-    return Vocabulary(tokenizer, end.get("content") if isinstance(end, dict) else end)
-
-
-def byte_vocabulary() -> Vocabulary:
-    """Byte n is token n. The library spells bytes as letters: printable ones as themselves, the rest from U+0100."""
-    letters = set(pre_tokenizers.ByteLevel.alphabet())
-    spare = map(chr, itertools.count(256))
-    spellings = {chr(n) if chr(n) in letters else next(spare): n for n in range(256)}
-    return byte_level(models.BPE(spellings, []), split_words=False)
-
-
-def byte_level(model: models.BPE, split_words: bool) -> Vocabulary:
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split_words)
-    tokenizer.decoder = decoders.ByteLevel()
-    return Vocabulary(tokenizer)
-
-
-def char_tokenizer(characters: Sequence[str]) -> Tokenizer:
-    # Naming an unknown-token that does not exist makes a new character an error, and not a silent gap.
-    tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(characters)}, [], unk_token="<unknown>"))
-    tokenizer.decoder = decoders.Fuse()
-    return tokenizer
-
-
-def nanogpt_vocabulary(path: Path) -> Vocabulary:
-    meta = dist.unpickle(path.read_bytes(), path)
-    try:
-        return Vocabulary(char_tokenizer([meta["itos"][n] for n in range(len(meta["itos"]))]))
-    except (LookupError, TypeError, ValueError) as error:
-        raise dist.UserError(f'{path} should hold "itos", each id\'s character; or give a --tokenizer') from error
 
 
 def char_vocabulary(files: Sequence[Path], args: dist.Args) -> Vocabulary:
@@ -765,131 +575,6 @@ def read_tokens(path: Path, args: dist.Args) -> np.ndarray:
         return map_tokens(path) if kind == "bin" else map_megatron(path)
     records = read_tfrecord(path) if kind == "tfrecord" else read_pickle(path)
     return cached_tokens(dist.digest(path.resolve(), kind), [path], "<u4", records, args)
-
-
-def map_tokens(path: Path) -> np.ndarray:
-    """An llm.c shard if the file opens with its magic number; otherwise bare uint16, as nanoGPT writes them."""
-    size, header = path.stat().st_size, np.fromfile(path, "<i4", count=3).tolist()
-    if len(header) == 3 and header[0] in (20240520, 20240801):
-        width = {(20240520, 1): 2, (20240801, 7): 4}.get((header[0], header[1]))
-        if not width:
-            raise dist.UserError(f"{path} is an llm.c shard of unknown version {header[1]}")
-        if header[2] <= 0 or size != 1024 + width * header[2]:
-            raise dist.UserError(f"{path}: its header promises {header[2]} tokens, but it ends at byte {size}")
-        return np.memmap(path, f"<u{width}", "r", offset=1024)
-    if size == 0 or size % 2:
-        raise dist.UserError(f"{path} ends at byte {size}, so it is not a file of uint16 tokens, or it was cut short")
-    return np.memmap(path, "<u2", "r")
-
-
-def map_megatron(path: Path) -> np.ndarray:
-    """The .bin holds bare tokens. The .idx gives their type, and each sequence's length and place."""
-    index, data = sibling(path, ".idx"), sibling(path, ".bin")
-    if not (index.is_file() and data.is_file()):
-        raise dist.UserError(f"{path}: Megatron's format needs both {index.name} and {data.name}")
-    header, size = np.fromfile(index, np.uint8, count=34).tobytes(), index.stat().st_size
-    if len(header) < 34 or header[:17] != b"MMIDIDX\0\0" + struct.pack("<Q", 1):
-        raise dist.UserError(f"{index}, byte 0: this is not the header of a Megatron mmap index of version 1")
-    code, sequences, documents = struct.unpack("<BQQ", header[17:])
-    if not (dtype := {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.get(code)):
-        raise dist.UserError(f"{index}, byte 17: type code {code} is not one for whole numbers")
-    if size - (needed := 34 + 12 * sequences + 8 * documents) not in (0, sequences) or not sequences:  # maybe modes
-        raise dist.UserError(f"{index} ends at byte {size}, but its {sequences} sequences need {needed}")
-    lengths, end = np.memmap(index, "<i4", "r", 34, (sequences,)), 0
-    places = np.memmap(index, "<i8", "r", 34 + 4 * sequences, (sequences,))
-    for start in range(0, sequences, 1 << 20):  # a million at a time, as there may be billions
-        sizes = lengths[start : start + (1 << 20)].astype(np.int64) * np.dtype(dtype).itemsize
-        wrong = (places[start : start + len(sizes)] != end + sizes.cumsum() - sizes) | (sizes < 0)
-        if wrong.any():
-            at = 34 + 4 * sequences + 8 * (start + wrong.argmax())
-            raise dist.UserError(f"{index}, byte {at}: a sequence does not start where the one before it ends")
-        end += int(sizes.sum())
-    if end != data.stat().st_size or not end:
-        raise dist.UserError(f"{data} ends at byte {data.stat().st_size}, but {index.name} promises {end}")
-    return np.memmap(data, dtype, "r")
-
-
-def checked_ids(ids: Any, where: str) -> np.ndarray:
-    is_flat = isinstance(ids, np.ndarray) or (isinstance(ids, list | tuple) and all(map(np.isscalar, ids)))
-    found = np.asarray(ids if is_flat else None)
-    if found.ndim != 1 or (found.size and (found.dtype.kind not in "iu" or found.min() < 0 or found.max() >> 31)):
-        raise dist.UserError(f"{where} is not a list of token ids")
-    return found
-
-
-def read_pickle(path: Path) -> Iterator[np.ndarray]:
-    """A list of articles, each a list of ids that already ends in an end-of-text."""
-    articles = dist.unpickle(path.read_bytes(), path)
-    if not (isinstance(articles, list | tuple) or np.ndim(articles)):
-        raise dist.UserError(f"{path} should hold a list of articles, each a list of token ids")
-    for number, article in enumerate(articles, 1):
-        yield checked_ids(article, f"{path}, article {number}")
-
-
-CRC32C = [functools.reduce(lambda x, _: x >> 1 ^ 0x82F63B78 * (x & 1), range(8), byte) for byte in range(256)]
-
-
-def masked_crc(data: bytes) -> bytes:
-    """TFRecord's checksum: CRC-32C (not zlib's), turned by 15 bits, plus a constant."""
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = CRC32C[(crc ^ byte) & 255] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def read_tfrecord(path: Path) -> Iterator[np.ndarray]:
-    """Each record is a length, its checksum, a tf.train.Example, and that one's checksum."""
-    size = path.stat().st_size
-    with open(path, "rb") as file, dist.progress(None, path.name, total=size, unit="B", unit_scale=True) as bar:
-        while header := file.read(12):
-            where, length = f"{path}, byte {file.tell() - len(header)}", int.from_bytes(header[:8], "little")
-            if header[8:] != masked_crc(header[:8]) or length + 4 > size - file.tell():
-                raise dist.UserError(f"{where}: the record's length is damaged, or the file was cut short")
-            if masked_crc(example := file.read(length)) != file.read(4):
-                raise dist.UserError(f"{where}: the record does not match its checksum")
-            try:
-                ids = example_ids(example)
-            except (ValueError, LookupError, TypeError) as error:
-                raise dist.UserError(f'{where}: the record has no readable "input_ids" list of integers') from error
-            yield checked_ids(ids, where)
-            bar.update(length + 16)
-
-
-def example_ids(example: bytes) -> list[int]:
-    """Example.features (1) maps (1) names (1) to features (2); an int64_list (3) has values (1), packed or not."""
-    features = {entry[1][0]: entry[2][0] for entry in map(proto_fields, proto_fields(proto_fields(example)[1][0])[1])}
-    ids = []
-    for value in proto_fields(proto_fields(features[b"input_ids"])[3][0]).get(1, []):
-        stream = iter(b"" if isinstance(value, int) else value)
-        ids += [value] if isinstance(value, int) else [varint(first, stream) for first in stream]
-    return ids
-
-
-def proto_fields(message: bytes) -> dict[int, list]:
-    """A protobuf message's values by field number: integers, or bytes for all else."""
-    fields, stream = dict[int, list](), iter(message)
-    for first in stream:
-        number, kind = divmod(varint(first, stream), 8)
-        if kind == 0:
-            value: Any = varint(next(stream, 128), stream)
-        else:
-            size = varint(next(stream, 128), stream) if kind == 2 else {1: 8, 5: 4}[kind]
-            if len(value := bytes(itertools.islice(stream, min(size, len(message))))) < size:
-                raise ValueError("the message ends within a field")
-        fields.setdefault(number, []).append(value)
-    return fields
-
-
-def varint(byte: int, rest: Iterator[int]) -> int:
-    """Seven bits a byte, lowest first. The top bit says that more follow."""
-    value = 0
-    for shift in range(0, 70, 7):
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value
-        byte = next(rest, 128)
-    raise ValueError("a number does not end")
 
 
 # ---- Windows ---------------------------------------------------------------------------------------------------------
@@ -1079,12 +764,6 @@ def validate(
 
 
 # ---- Published benchmarks --------------------------------------------------------------------------------------------
-
-WIKITEXT_SPACING = [  # WikiText has spaces around punctuation, which a model of ordinary text does not expect
-    (r" @([-,.])@ ", r"\1"), (r" ([:;.!?,])(?= )", r"\1"), (r" 's", "'s"), (r" ° ", "°"), (r" N(?= )", " 1"),
-    (r"([(\[{]) +", r"\1"), (r" +([)\]}])", r"\1"), (r'" ([^"\n]*) "', r'"\1"'), (r" ' ([^'\n]*) ' ", r" '\1' "),
-    (r"= (?==)", "="), (r" ?\n ?", "\n"),
-]  # fmt: skip
 
 
 def wikitext(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: dist.Args) -> Callable:

@@ -19,6 +19,7 @@ To change it: new data goes in `parse_turns`, a new block in `DecoderBlock`, a n
 Shapes: B rows, T tokens a row, N tiles, P patches a tile, S tokens a tile, C width, H heads, D head size.
 """
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import argparse
@@ -59,11 +60,64 @@ else:  # installed from a wheel
     from . import dist, kernels
 
 from plaintrain import background, generation, pictures
+from plaintrain.conversations import (
+    PICTURES,
+    ROLES,
+    VIDEOS,
+    Slot,
+    Turn,
+    fill_slots,
+    is_answer,
+    locate,
+    media_of,
+    messages_of,
+    parse_part,
+    places_of,
+    prompt_turns,
+    with_answer,
+    without_answer,
+)
+from plaintrain.mixtures import Subset, chosen_rows, find_subsets, read_mixture, read_subset, select
+from plaintrain.rewards import exact_reward, format_reward, load_rewards
+from plaintrain.sample_cache import (
+    FACTS,
+    SHAPING,
+    Rows,
+    Sample,
+    SampleFile,
+    Samples,
+    facts_of,
+    from_json,
+    media_stamp,
+    read_samples,
+    to_json,
+    try_reading,
+)
+from plaintrain.tiling import (
+    Loaded,
+    Media,
+    choose_frames,
+    cut_tiles,
+    decode,
+    fit,
+    load_for_device,
+    load_tiles,
+    plan_picture,
+    plan_video,
+)
+from plaintrain.vlm_files import (
+    FULL_PRECISION,
+    PROCESSOR_FILES,
+    copy_processor,
+    open_source,
+    read_config,
+    stretch_context,
+)
+from plaintrain.vlm_flags import add_upstream_flags, check_flags, choose_defaults, follow_upstream, name_unused_flags
+from plaintrain.vlm_parts import LORA_TARGETS, PARTS, describe, is_tuned, part_of, rate_of
 
 group = kernels.group
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj"]
-PARTS = {"vision_tower": ["vision_model"], "connector": ["connector"], "language_model": ["text_model", "lm_head"]}
 
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
@@ -150,162 +204,7 @@ def parse_args(argv: list[str] | None = None) -> dist.Args:
     return args
 
 
-def add_upstream_flags(parser: dist.Parser) -> None:
-    for name in "peft-enable", "apply-diagonal-block-attention", "loss-reduction-all-gather":
-        parser.hidden(f"--{name}", type=dist.boolean, default=None)
-    for name in "--downcast-to-bf16", "--log-tps":
-        parser.hidden(name, type=dist.boolean)
-    parser.hidden("--padding-side", choices=["right", "left"])
-    parser.hidden("--dpo-loss-type", choices=["sigmoid"])
-    parser.hidden("--data-balance-sorting-algo", choices=["post_global_balancing_greedy_without_pad"])
-    parser.hidden("--mbs-data-balance-sorting-algo", choices=["post_mbs_balancing_greedy_without_pad"])
-    for name, reduction in {"token": "token", "square": "square", "per-sample": "sample"}.items():
-        parser.switch(f"--calculate-{name}-loss", true={"loss_reduction": reduction})
-    parser.switch("--disable-flash-attn2", true={"attention_kernel": False})
-    parser.switch("--debug-e2e", true={"log_every": 1, "patience": 1})
-    parser.switch("--trust-remote-code", true="only weights and JSON are read, and no model's code is ever run")
-    parser.switch("--remove-unused-columns", true="there are no columns")
-    parser.refuse("--lora-register-forward-hook", "recompute here is not re-entrant, so adapters need no such hook")
-    parser.refuse("--allow-internal-format", "it allows Ascend's own tensor layouts, and other devices have none")
-    parser.refuse("--enable-dummy-optimizer", "a part with nothing to train always works")
-
-
-def check_flags(args: dist.Args) -> None:
-    is_grpo, ranks = args.stage == "grpo", int(os.environ.get("WORLD_SIZE", 1))
-    jobs = args.merge + args.eval_only + args.plan + bool(args.preview) + (args.prompt is not None)
-    for wrong, message in [
-        (jobs > 1, "--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one"),
-        ((args.image or args.video) and not (jobs or args.data), "--image and --video need a --prompt: the question"),
-        (args.training and not (args.data or args.plan),
-         "give --data a file of conversations; examples/vlm_tickets.py draws some to try"),
-        (args.merge and (not args.out_dir or any(args.out_dir.glob("*"))),
-         "--merge needs an --out-dir that is new or empty"),
-        (args.dynamic_batching and not args.packed, "--dynamic-batching fills packed rows; leave out --packed false"),
-        (dist.sequence_size(args) > 1 and not args.packed,
-         "--seq-parallel-size shares out one packed row; leave out --packed false"),
-        (dist.sequence_size(args) > 1 and is_grpo,
-         "--seq-parallel-size does not go with --stage grpo: answers grow a token at a time, which cannot be shared"),
-        (is_grpo and 0 in (args.temperature, args.max_new_tokens),
-         "--stage grpo compares different answers, so --temperature and --max-new-tokens must be above 0"),
-        (len(args.reward_weights or args.reward) != len(args.reward), "--reward-weights needs one for each --reward"),
-        (args.dpo_label_smoothing > 0.5, "--dpo-label-smoothing is 0.5 at most"),
-        (args.padding_side == "left", "--padding_side left is refused: training rows are packed or right-padded"),
-        (args.apply_diagonal_block_attention is False and args.packed,
-         "--apply_diagonal_block_attention false is refused with --packed: samples never see each other"),
-        (args.loss_reduction_all_gather is False and ranks > 1,
-         "--loss_reduction_all_gather false is refused on several ranks: the loss is always weighed over all of them"),
-    ]:  # fmt: skip
-        if wrong:
-            raise dist.UserError(message)
-    dist.fill_defaults(args, temperature=float(is_grpo and args.prompt is None), balance_samples=args.packed)
-    name_unused_flags(args, ranks)
-    args.balance_samples &= not is_grpo
-    args.steps_per_rollout = args.steps_per_rollout if is_grpo else 1
-    follow_upstream(args)
-
-
-def name_unused_flags(args: dist.Args, ranks: int) -> None:
-    is_dpo, is_grpo = args.stage == "dpo", args.stage == "grpo"
-    grpo_flags = "reward reward_weights group_size steps_per_rollout clip_range kl_weight"
-    dist.warn_unused(
-        args,
-        (args.prompt is not None, "without --prompt", "image video"),
-        (args.prompt is None, "with --prompt", "out_dir data_folder packed mask_user_tokens mask_system_tokens stage"),
-        (args.training, "when nothing is trained", "loss_reduction dynamic_batching tune_vision_tower log_tps"),
-        (args.training, "when nothing is trained", "vision_tower_lr connector_lr language_model_lr"),
-        (args.dynamic_batching, "without --dynamic-batching", "max_seq_len dynamic_batch_buffer_size"),
-        (args.bits == 4, "without --bits 4", "quant_type double_quant"),
-        (args.temperature, "without --temperature", "top_k"),
-        (args.tune_vision_tower is not False, "with --tune-vision-tower false", "vision_tower_lr"),
-        (not args.preview, "with --preview", "out_dir steps epochs lr resume"),
-        (not args.merge, "with --merge", "data val_data dtype shard"),
-        (args.peft_enable is not False, "with --peft_enable false", "lora_rank"),
-        (is_dpo, "without --stage dpo", "dpo_beta dpo_label_smoothing dpo_loss_type pref_ftx"),
-        (not is_dpo, "with --stage dpo, where each pair counts equally", "loss_reduction"),
-        (is_grpo, "without --stage grpo", grpo_flags),
-        (not is_grpo, "with --stage grpo, which draws from the whole vocabulary", "top_k"),
-        (not is_grpo, "with --stage grpo, where lengths are not known beforehand", "balance_samples"),
-        (not is_grpo or args.steps_per_rollout > 1, "without --steps-per-rollout above 1", "clip_range"),
-        (is_dpo or (is_grpo and args.kl_weight), "without --stage dpo, or grpo with a --kl-weight", "ref_model"),
-        (args.training or not is_grpo, "when only rewards are measured", "ref_model kl_weight steps_per_rollout"),
-        (args.stage == "sft", "as only the last answer is trained", "mask_user_tokens mask_system_tokens"),
-        (ranks > 1, "on one rank", "balance_tiles"),
-        (ranks * args.grad_accum > 1, "on one rank without --grad-accum", "balance_samples"),
-        (args.balance_samples, "with --balance-samples false", "data_balance_sorting_algo"),
-        (args.balance_tiles, "without --use-image-mbs-data-balance", "mbs_data_balance_sorting_algo"),
-        (args.shard == "full" or args.plan, "without --shard full, as the tower is whole anyway", "hetero_parallel"),
-        (args.grad_accum > 1, "without --grad-accum", "hetero_encoder_mbs_scale"),
-    )
-
-
-def follow_upstream(args: dist.Args) -> None:
-    """Where an upstream flag stands for more than one setting of ours."""
-    wants_lora = args.peft_enable or args.lora_target_modules or args.lora_target_parameters
-    if args.peft_enable is False:
-        args.lora_rank = 0
-    elif wants_lora and "lora_rank" not in args.given:
-        args.lora_rank = 64 if args.peft_enable else 8  # SmolVLM's default, and MindSpeed's
-    args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer  # as MindSpeed means it
-    args.hetero_parallel |= args.hetero_encoder_mbs_scale > 1  # they then run apart from the decoder's forward pass
-
-
-def choose_defaults(args: dist.Args, source: dist.Source) -> None:
-    """What was not typed comes from the checkpoint's own run, then from the model's files."""
-    media = "image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro"
-    dist.remember_flags(args, source.folders[0], *media.split())
-    if source.adapter:
-        dist.remember_flags(args, source.folders[0], "seq_len", "bits", "quant_type", "double_quant")
-    else:
-        dist.unused(args, "as --model is not an adapter", "load_base_model")
-    processor = dist.read_json(path) if (path := source.file("preprocessor_config.json")) else {}
-    if (path := source.file("processor_config.json")) and not processor:  # newer files nest it
-        processor = dist.read_json(path).get("image_processor", {})
-    video, (vision, text) = processor.get("video_sampling", {}), read_config(source.config)
-    edge = processor.get("size", {}).get("longest_edge", 4 * vision.image_size)
-    dist.fill_defaults(args, image_target_size=edge if processor.get("do_image_splitting", True) else vision.image_size)
-    dist.fill_defaults(args, video_target_size=args.image_target_size, seq_len=text.max_position_embeddings)
-    dist.fill_defaults(args, fps=video.get("fps", 1), max_frames=video.get("max_frames", 64))
-    if args.image_target_size > 6 * vision.image_size:
-        raise dist.UserError(f"--image-target-size is {6 * vision.image_size} at most: the model can name 6 x 6 tiles")
-
-    lr = 2e-4 if args.lora_rank or source.adapter else 2e-5
-    dist.fill_defaults(args, lr=lr, weight_decay=0.0, batch_size=1 if args.dynamic_batching else 4)
-    dist.fill_defaults(args, tune_vision_tower=bool(args.vision_tower_lr))
-    dist.fill_defaults(args, vision_tower_lr=args.lr / 5, connector_lr=args.lr, language_model_lr=args.lr)
-
-
 # ---- Model -----------------------------------------------------------------------------------------------------------
-
-
-def read_config(config: dict) -> tuple[Any, Any]:
-    """The tower's and the decoder's settings. The files leave out whatever equals transformers' defaults."""
-    if config.get("model_type") not in ("smolvlm", "idefics3"):
-        raise dist.UserError(f"--model is a {config.get('model_type')} model; this trainer is for SmolVLM")
-    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
-    vision |= {"image_size": 224, "patch_size": 32, "scale_factor": config.get("scale_factor", 2)}
-    text = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
-    text |= {"max_position_embeddings": 2048, "rope_theta": 10000, "vocab_size": 32000}
-    V = SimpleNamespace(**{"layer_norm_eps": 1e-6} | vision | config["vision_config"])
-    L = SimpleNamespace(**{"rms_norm_eps": 1e-6} | text | config["text_config"])
-    V.tile_tokens = (V.image_size // V.patch_size // V.scale_factor) ** 2
-    L.head_dim = vars(L).get("head_dim") or L.hidden_size // L.num_attention_heads
-    L.num_key_value_heads = vars(L).get("num_key_value_heads") or L.num_attention_heads
-    rope = vars(L).get("rope_parameters") or vars(L).get("rope_scaling") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "linear"):
-        raise dist.UserError(f"--model scales its rotary positions by {kind!r}; only linear scaling is supported")
-    L.rope_theta, L.rope_factor = rope.get("rope_theta", L.rope_theta), rope.get("factor", 1)
-    return V, L
-
-
-def stretch_context(config: dict, seq_len: int) -> dict:
-    """Reach past the model's own length by slowing all rotations (position interpolation, arXiv 2306.15595)."""
-    _, text = read_config(config)
-    if (factor := math.ceil(seq_len / text.max_position_embeddings)) == 1:
-        return config
-    rope = {"rope_type": "linear", "factor": float(factor * text.rope_factor), "rope_theta": text.rope_theta}
-    changes = {"rope_scaling": rope, "rope_parameters": rope}  # the older name and the newer
-    changes["max_position_embeddings"] = factor * text.max_position_embeddings
-    return config | {"text_config": config["text_config"] | changes}
 
 
 class TowerBlock(nn.Module):
@@ -459,18 +358,6 @@ class SmolVLM(nn.Module):
 # ---- What trains -----------------------------------------------------------------------------------------------------
 
 
-def part_of(name: str) -> str:
-    return next(part for part, modules in PARTS.items() if set(modules) & set(name.split(".")))
-
-
-def rate_of(name: str, args: dist.Args) -> float:
-    return getattr(args, f"{part_of(name)}_lr")
-
-
-def is_tuned(part: str, args: dist.Args) -> bool:
-    return getattr(args, f"{part}_lr") > 0 and (part != "vision_tower" or args.tune_vision_tower)
-
-
 def plan_adapter(config: dict, source: dist.Source, args: dist.Args) -> dict | None:
     """The adapter's peft config, with each layer spelled out: `q_proj` alone would match the tower's too."""
     adapter = dist.adapter_config(args, source, [] if args.lora_target_parameters else LORA_TARGETS)
@@ -541,25 +428,6 @@ def build_model(
     return model
 
 
-def open_source(args: dist.Args) -> dist.Source:
-    source = dist.open_model(args.model, base=args.load_base_model, weights=not (args.preview or args.plan))
-    if args.downcast_to_bf16:
-        stored = source.weights
-        source.weights = {name: functools.partial(lambda n: stored[n]().bfloat16().float(), name) for name in stored}
-    return source
-
-
-def describe(model: SmolVLM, args: dist.Args) -> str:
-    lines = []
-    for part in PARTS:
-        sizes = {name: p.numel() for name, p in dist.trained(model).items() if part_of(name) == part}
-        how = "adapters" if any(".lora_" in name for name in sizes) else "weights"
-        state = f"{sum(sizes.values()):,} {how} trained at {getattr(args, f'{part}_lr'):g}" if sizes else "frozen"
-        stored = f", held in {args.bits} bits" if part == "language_model" and args.bits < 16 else ""
-        lines.append(f"        {part.replace('_', ' ')}: {state}{stored}")
-    return "\n".join(lines)
-
-
 def sample_flops(config: dict, facts: np.ndarray, args: dist.Args, adapted: bool) -> np.ndarray:
     """The decoder's matmuls and attention, and the tower's if it is tuned. Frozen weights need no gradient."""
     (V, L), passes, tokens = read_config(config), 4 if adapted else 6, facts["tokens"].astype(float)
@@ -590,23 +458,6 @@ def count_flops(config: dict, samples: Sequence[Sample], args: dist.Args, adapte
     return float(sample_flops(config, np.array(sizes, FACTS), args, adapted).sum())
 
 
-FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
-PROCESSOR_FILES = ["tokenizer*.json", "*token*_map.json", "added_tokens.json", "*processor_config.json"]
-PROCESSOR_FILES += ["chat_template.*", "generation_config.json"]
-
-
-def copy_processor(folder: Path, source: dist.Source, args: dist.Args) -> None:
-    """So that transformers prepares pictures for the checkpoint at the size it was trained on."""
-    for origin, pattern in itertools.product(reversed(source.folders), PROCESSOR_FILES):
-        for file in origin.glob(pattern):
-            shutil.copyfile(file, folder / file.name)
-    for file in folder.glob("*processor_config.json"):
-        settings = dist.read_json(file)
-        if "size" in (processor := settings.get("image_processor", settings)) and "video" not in file.name:
-            processor["size"] = {"longest_edge": args.image_target_size}
-            dist.write_json(file, settings)
-
-
 def export(
     folder: Path, model: SmolVLM, config: dict, adapter: dict | None, source: dist.Source, args: dist.Args
 ) -> None:
@@ -617,101 +468,6 @@ def export(
 
 # ---- Pictures and videos ---------------------------------------------------------------------------------------------
 # A Media is planned from sizes alone. That fixes its tokens, so samples are checked and packed before any pixel loads.
-
-
-class Media(NamedTuple):
-    files: tuple[Path, ...]  # one picture, one video, or the chosen frames of a folder
-    side: int  # of a tile
-    edge: int  # the longest side is first brought to this
-    grid: tuple[int, int] = (1, 1)  # a picture's rows and columns of tiles
-    frames: tuple[int, ...] = ()  # a video's chosen frames
-    rate: float = 0  # its frames a second
-    length: int = 0  # and all its frames
-    per_clip: int = 1
-
-    @property
-    def tiles(self) -> int:
-        return len(self.frames) or math.prod(self.grid) + (self.grid != (1, 1))
-
-
-def fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """Bring the longest side to `edge`, and the other to an even length. Rounding follows the released processor."""
-    ratio = size[0] / size[1]
-    short = int(edge / ratio) if ratio >= 1 else int(edge * ratio)
-    short = max(1, short + short % 2)
-    return (edge, short) if ratio >= 1 else (short, edge)
-
-
-def plan_picture(path: Path, side: int, args: dist.Args) -> Media:
-    """The picture will be stretched to whole tiles: first along its longer side, then along the other."""
-    width, height = fit(dist.picture_size(path), args.image_target_size)
-    long, ratio = math.ceil(max(width, height) / side), width / height
-    short = max(1, math.ceil(int(long * side / ratio if ratio >= 1 else long * side * ratio) / side))
-    return Media((path,), side, args.image_target_size, (short, long) if ratio >= 1 else (long, short))
-
-
-def choose_frames(length: int, rate: float, args: dist.Args) -> list[int]:
-    """Evenly spaced frames, about --fps a second. A long video loses its first and last second."""
-    seconds, k = length / rate, args.frames_per_clip
-    wanted = k * min(max(1, round(args.fps * seconds / k)), args.max_frames, length // k)
-    if not wanted:
-        raise dist.UserError(f"its video has {length} frames, fewer than --frames-per-clip {k}")
-    first, last = 0, length - 1
-    if seconds - 2 > args.max_frames * args.fps and int(length - rate) > int(rate):
-        first, last = int(rate), min(last, int(length - rate))
-    frames = np.linspace(first, last, wanted, dtype=int).tolist()
-    return sorted(set(frames)) if k == 1 else frames
-
-
-def plan_video(path: Path, side: int, folder_rate: float, args: dist.Args) -> Media:
-    if not path.is_dir():
-        files, (length, rate) = [path], dist.video_length(path)
-    else:  # frame_2 comes before frame_10
-        files = [file for file in path.iterdir() if re.fullmatch(r"[^.].*\.(jpe?g|png|webp|bmp)", file.name.lower())]
-        files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
-        if not files:
-            raise dist.UserError(f"{path} holds no .jpg or .png frames")
-        length, rate = len(files), folder_rate
-    frames = choose_frames(length, rate, args)
-    files = [files[index] for index in frames] if path.is_dir() else files
-    return Media(tuple(files), side, args.video_target_size, (1, 1), tuple(frames), rate, length, args.frames_per_clip)
-
-
-Loaded = Tensor | list[Tensor]  # features, tiles in 8 bits, or whole pictures that the device is to cut into tiles
-
-
-def decode(media: Media) -> Iterator[Image.Image]:
-    is_file = media.frames and media.files[0].suffix.lower() not in (".jpg", ".jpeg", ".png", ".webp", ".bmp")
-    return dist.read_frames(media.files[0], media.frames) if is_file else map(dist.read_picture, media.files)
-
-
-def cut_tiles(media: Media, images: Iterable[pictures.Picture]) -> Tensor:
-    """(N, 3, side, side) in 8 bits: a video's frames, or a picture's tiles by rows and then all of it in one."""
-    (rows, cols), side = media.grid, media.side
-    tiles: list[Tensor] = []
-    for image in images:
-        image = pictures.resize(image, fit(pictures.size_of(image), media.edge))
-        image = pictures.resize(image, (cols * side, rows * side))
-        if media.grid != (1, 1):
-            tiles.append(rearrange(pictures.as_tensor(image), "(r y) (c x) rgb -> (r c) y x rgb", r=rows, c=cols))
-        overview = pictures.resize(image, (side, side))
-        tiles.append(pictures.as_tensor(overview)[None])
-    return rearrange(torch.cat(tiles), "n y x rgb -> n rgb y x")
-
-
-def load_tiles(media: Media) -> Tensor:
-    """With Pillow, on the host."""
-    return cut_tiles(media, decode(media))
-
-
-def load_for_device(media: Media) -> Loaded:
-    """Only decode, and leave the rest to the device, unless the pictures are too large for that."""
-    images = decode(media)
-    first = next(images)
-    images = itertools.chain([first], images)
-    if pictures.suits_device(first.size, len(media.frames) or 1):
-        return [pictures.as_tensor(image) for image in images]
-    return cut_tiles(media, images)
 
 
 class Sight:
@@ -864,25 +620,6 @@ def backward_once(x: Tensor, sizes: list[int]) -> list[Tensor]:
 
 # ---- Conversations ---------------------------------------------------------------------------------------------------
 
-ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
-PICTURES = ".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic"
-VIDEOS = ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"
-
-
-class Slot(NamedTuple):
-    """The place of a picture or video in a turn."""
-
-    kind: str  # image or video
-    name: Any = None  # None until it is matched with an entry of the row's lists
-
-
-Turn = tuple[str, list]  # a role, and its parts: text, and Slots that later become Media
-
-
-def places_of(kind: type, turns: list[Turn]) -> list[tuple[list, int]]:
-    """Each (parts, i) for which parts[i] is of this kind."""
-    return [(parts, i) for _, parts in turns for i, part in enumerate(parts) if isinstance(part, kind)]
-
 
 def parse_turns(row: dict) -> list[Turn]:
     """Read any form of conversation, and give each placeholder its file."""
@@ -902,133 +639,7 @@ def parse_turns(row: dict) -> list[Turn]:
     return fill_slots(turns, row)
 
 
-def messages_of(row: dict) -> list[dict]:
-    """The row's list of turns. A question with its answer, or a caption, stands for a list of two."""
-    messages = row.get("conversations", row.get("messages"))
-    answers = [row[key] for key in ("answer", "response", "output", "caption", "text") if row.get(key) is not None]
-    if messages is None and answers and (prompt_turns(row) or media_of(row)):
-        prompt = prompt_turns(row) or [{"role": "user", "content": "What is this?"}]
-        messages = [*prompt, {"role": "assistant", "content": answers[0]}]
-    if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) for m in messages):
-        forms = 'a list of turns as "conversations" or "messages", or an "image" with a "caption"'
-        raise dist.UserError(f"it needs {forms}, as docs/data.md shows; its fields are {list(row)[:9]}")
-    return messages
-
-
-def parse_part(part: Any, role: str) -> list:
-    if isinstance(part, dict) and part.get("type") == "text":
-        part = part.get("text")
-    elif isinstance(part, dict) and part.get("type") in ("image", "image_url", "video", "video_url"):
-        if role != "user":
-            raise dist.UserError(f"the {role} turn holds a picture or video; only the user's turns can")
-        name = part.get(part["type"]) or part.get("path") or part.get("url")
-        return [Slot(part["type"][:5], name.get("url") if isinstance(name, dict) else name)]
-    if isinstance(part, int | float):  # an answer typed without its quotes
-        part = str(part)
-    if not isinstance(part, str) or re.search("[\ud800-\udfff]", part):
-        raise dist.UserError(f"a turn should hold text, or parts of type text, image or video; got {part!r:.80}")
-    pieces = re.split(r"\s*<(image|video)>\s*", part) if role == "user" else [part]
-    return [Slot(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
-
-
-def media_of(row: dict) -> list[Slot]:
-    """The files under "image" and "video" or, failing those, under a field such as "photo" or "file_name"."""
-
-    def listed(value: Any) -> list:
-        return value if isinstance(value, list) else [value] if value else []
-
-    pictures, videos = (listed(row.get(kind) or row.get(kind + "s")) for kind in ("image", "video"))
-    if not pictures and not videos:
-        others = [listed(row[key]) for key in row if re.search("(?i)im(age|g)|photo|pic|video|file|path", key)]
-        pictures = next((names for names in others if names and str(names[0]).lower().endswith(PICTURES + VIDEOS)), [])
-    all_videos = str(row.get("type")).lower() == "video"  # LLaVA rows may file a video under "image"
-    kinds = ["video" if all_videos or str(name).lower().endswith(VIDEOS) else "image" for name in pictures]
-    return [*map(Slot, kinds, pictures), *(Slot("video", name) for name in videos)]
-
-
-def fill_slots(turns: list[Turn], row: dict) -> list[Turn]:
-    files = media_of(row)
-    empty = [(parts, i) for parts, i in places_of(Slot, turns) if not parts[i].name]
-    questions = [parts for role, parts in turns if role == "user"]
-    if files and questions and not empty:  # no placeholders at all: the media open the conversation
-        questions[0][:0] = files
-    elif len(empty) != len(files):
-        raise dist.UserError(f"it has {len(empty)} <image> or <video> placeholders, but {len(files)} files")
-    for parts, index in empty:  # the next file of that kind or, as the two spellings get mixed up, of the other
-        parts[index] = next((file for file in files if file.kind == parts[index].kind), files[0])
-        files.remove(parts[index])
-    return turns
-
-
-def prompt_turns(row: dict) -> list:
-    """The turns before the answer. Besides a conversation, a row may give a "prompt", or Alpaca's "instruction"."""
-    turns = next((row[key] for key in ("conversations", "messages", "prompt", "question") if row.get(key)), None)
-    turns = turns or "\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key)) or []
-    return turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
-
-
-def is_answer(turn: Any) -> bool:
-    return isinstance(turn, dict) and ROLES.get(str(turn.get("from", turn.get("role"))).strip().lower()) == "assistant"
-
-
-def with_answer(row: dict, key: str) -> dict:
-    """A preference row as one conversation. Its answer is text, a turn, or a list of turns, perhaps with the prompt."""
-    if (answer := row.get(key)) is None:
-        raise dist.UserError(f'--stage dpo needs a "{key}" answer in it')
-    prompt = prompt_turns(row)
-    if not isinstance(answer, list | dict):
-        answer = {"role": "assistant", "content": answer}
-    turns = answer if isinstance(answer, list) else [answer]
-    if not turns or not is_answer(turns[-1]):
-        raise dist.UserError(f'its "{key}" should end in a turn of the assistant')
-    if not prompt and is_answer(turns[0]):
-        raise dist.UserError('it needs a prompt: "messages", "conversations", "prompt", "question" or "instruction"')
-    return row | {"conversations": prompt + turns if is_answer(turns[0]) else turns}
-
-
-def without_answer(row: dict) -> dict:
-    """A row for GRPO: just the prompt, and the right "answer" under that name, if it is anywhere."""
-    turns, nested = list(prompt_turns(row)), row.get("reward_model")
-    last = turns.pop() if turns and is_answer(turns[-1]) else {}
-    found = [row.get(key) for key in ("answer", "ground_truth", "solution")]
-    found += [nested.get("ground_truth") if isinstance(nested, dict) else None, last.get("value", last.get("content"))]
-    answer = next((answer for answer in found if answer is not None), None)
-    if isinstance(answer, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in answer):
-        answer = "".join(text for part in answer for text in parse_part(part, "assistant"))
-    return row | {"conversations": turns, "answer": answer}
-
-
-def locate(name: Any, folder: Path, args: dist.Args) -> Path:
-    """A row names media by a path, a file:// address, or a data: address that holds the bytes themselves."""
-    if isinstance(name, str) and name.startswith("data:"):
-        if not (path := args.cache_dir / "inline" / dist.digest(name)).exists():
-            with dist.atomic(path) as partial:
-                try:
-                    partial.write_bytes(base64.b64decode(name.partition(",")[2]))
-                except ValueError as error:
-                    raise dist.UserError(f"its data: address is not valid base64 ({error})") from error
-        return path
-    path = dist.media_path(folder, unquote(name[7:]) if str(name).startswith("file://") else name)
-    if not path.exists() and args.prompt is None:
-        raise dist.UserError(f"{path}: there is no such file; --data-folder says where paths start")
-    return path
-
-
 # ---- Tokens ----------------------------------------------------------------------------------------------------------
-
-
-class Sample(NamedTuple):
-    where: str
-    tokens: np.ndarray
-    trained: np.ndarray  # for each token, whether the model is taught to predict it
-    media: list[Media]
-    rejected: Sample | None = None  # for DPO: the same prompt with the worse answer
-    row: dict | None = None  # for GRPO: what rewards are given; the tokens are then only a prompt
-
-    @property
-    def last_answer(self) -> int:
-        """Where the last run of trained tokens starts."""
-        return int(np.flatnonzero(np.diff(self.trained.astype(int)) > 0)[-1]) + 1
 
 
 NO_SAMPLE = Sample("", np.zeros(1, np.int32), np.zeros(1, bool), [])
@@ -1186,223 +797,9 @@ class Chat:
 # ---- Data ------------------------------------------------------------------------------------------------------------
 
 
-class Subset(NamedTuple):
-    path: Path
-    folder: Path  # of its media
-    strategy: str = "all"
-    folder_rate: float = 1  # frames a second, for videos that are folders of frames
-    modality: str = ""
-
-
-def read_mixture(path: Path, args: dist.Args) -> list[Subset]:
-    import yaml
-
-    text = "".join(dist.read_text(path))
-    try:
-        content = yaml.safe_load(text)
-    except Exception as error:  # besides its own errors, the library lets those of int() and the like through
-        raise dist.UserError(f"{path} is not valid YAML: {error}") from error
-    lists = content.values() if isinstance(content, dict) else [content]
-    entries = [entry for entries in lists if isinstance(entries, list) for entry in entries]
-    if not entries:
-        raise dist.UserError(f"{path} should list datasets, each with a json_path")
-    subsets = []
-    for number, entry in enumerate(entries, 1):
-        try:
-            subsets.append(read_subset(entry, path.parent, args))
-        except dist.UserError as error:
-            raise dist.UserError(f"{path}, entry {number}: {error}") from error
-    return subsets
-
-
-def read_subset(entry: Any, beside: Path, args: dist.Args) -> Subset:
-    if not isinstance(entry, dict) or "json_path" not in entry:
-        raise dist.UserError("it needs a json_path")
-    for key in "json_path", "path", "sampling_strategy", "source_fps", "modality":
-        if isinstance(entry.get(key), list | dict):  # by its aliases, a small YAML file can spell a vast one
-            raise dist.UserError(f"its {key} should be a single value")
-    choices = [dist.media_path(folder, entry["json_path"]) for folder in (beside, Path())]
-    if not (file := next((choice for choice in choices if choice.is_file()), None)):
-        raise dist.UserError(f"json_path {entry['json_path']}: there is no such file")
-    strategy = str(entry.get("sampling_strategy") or "all").lower().replace(" ", "")
-    if not re.fullmatch(r"all|(first|end|random):(\d+|\d*\.?\d+%)", strategy):
-        raise dist.UserError(f"sampling_strategy {strategy!r} is not all, first:K, end:K or random:K (K as 500 or 20%)")
-    root = args.data_folder or (beside if entry.get("path") else file.parent)
-    fps = entry.get("source_fps")
-    try:
-        rate = 1.0 if fps is None else dist.number(float, 1e-6)(str(fps))
-    except argparse.ArgumentTypeError as error:
-        raise dist.UserError(f"its source_fps {error}") from error
-    folder = dist.media_path(root, str(entry.get("path") or "."))
-    return Subset(file, folder, strategy, rate, str(entry.get("modality")))
-
-
-def select(rows: list, strategy: str) -> list:
-    how, _, amount = strategy.partition(":")
-    if how == "all":
-        return rows
-    keep = max(1, math.ceil(len(rows) * Fraction(amount[:-1]) / 100)) if "%" in amount else int(amount)
-    if how == "random":  # a fixed seed, as in SmolVLM's own recipe: the mixture file alone decides the subset
-        random.Random(42).shuffle(rows := list(rows))
-    return rows[max(0, len(rows) - keep) :] if how == "end" else rows[:keep]
-
-
-def find_subsets(path: Path, flag: str, args: dist.Args) -> list[Subset]:
-    if path.is_dir():
-        advice = f'give a file of rows such as {{"image": "cat.jpg", "caption": "Tom"}}, and --data-folder {path}'
-        raise dist.UserError(f"{flag} {path} is a folder; {advice}")
-    if not path.is_file():
-        raise dist.UserError(f"{flag} {path}: there is no such file")
-    is_mixture = path.suffix.lower() in (".yaml", ".yml")
-    return read_mixture(path, args) if is_mixture else [Subset(path, args.data_folder or path.parent)]
-
-
-def chosen_rows(subsets: list[Subset], skips: dist.Skips) -> Iterator[tuple[str, dict, Path, float]]:
-    """The arguments of `Chat.read_for_stage`, for each row that the subsets keep."""
-    for subset in subsets:
-        rows = dist.read_rows(subset.path, skips)
-        kept = rows if subset.strategy == "all" else select(list(rows), subset.strategy)
-        for where, row in dist.progress(kept, f"reading {subset.path.name}"):
-            yield where, {"type": subset.modality} | row, subset.folder, subset.folder_rate
-
-
-def read_samples(path: Path, flag: str, chat: Chat, args: dist.Args, first: int | None = None) -> list[Sample]:
-    """Every usable conversation, or the `first` few, as tokens and planned media. Nothing is cached."""
-    skips, found = dist.Skips(1 if first else args.skip_limit), list[Sample]()  # a few rows say little of the share
-    for origin in chosen_rows(find_subsets(path, flag, args), skips):
-        with skips.sample(origin[0]):
-            found.append(chat.read_for_stage(*origin))
-        if len(found) == first:
-            break
-    skips.report(len(found))
-    if not found:
-        raise dist.UserError(f"{flag} {path} holds no conversations")
-    return found
-
-
 # ---- Samples on disk -------------------------------------------------------------------------------------------------
 # Conversations are tokenised once, into a file. Memory holds only a few facts about each, which is all that shuffling,
 # packing and balancing need, so a large data set starts as quickly as a small one.
-
-FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
-SHAPING = "stage image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro seq_len"
-SHAPING += " mask_user_tokens mask_system_tokens data_folder"  # the flags that a sample's tokens depend on
-
-
-def facts_of(place: int, sample: Sample) -> tuple:
-    tokens = np.concatenate([sample.tokens, sample.rejected.tokens]) if sample.rejected else sample.tokens
-    return place, len(tokens), sum(media.tiles for media in sample.media), hashlib.sha256(tokens.data).digest()
-
-
-class Samples(Sequence):
-    """A list of samples, each fetched from its place by `read` only when it is asked for."""
-
-    def __init__(self, facts: np.ndarray, read: Callable[[int], Sample]) -> None:
-        self.facts, self.read = facts, read
-
-    @classmethod
-    def of(cls, samples: Sequence[Sample]) -> Samples:
-        if isinstance(samples, Samples):
-            return samples
-        return cls(np.array([facts_of(*entry) for entry in enumerate(samples)], FACTS), samples.__getitem__)
-
-    def __len__(self) -> int:
-        return len(self.facts)
-
-    def __getitem__(self, index: Any) -> Any:
-        """One sample by its number or, by a slice or a list of numbers, a shorter list."""
-        chosen = self.facts[index]
-        return Samples(chosen, self.read) if chosen.ndim else self.read(int(chosen["place"]))
-
-
-class Rows(Sequence):
-    """What an epoch shuffles and --batch-size counts: single samples or, with dynamic batching, full rows of them."""
-
-    def __init__(self, samples: Samples, bounds: np.ndarray) -> None:
-        self.samples, self.bounds = samples, bounds
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(row := range(len(self))[index], range):
-            return [self[number] for number in row]
-        return list(self.samples[self.bounds[row] : self.bounds[row + 1]])
-
-    def totals(self, per_sample: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(per_sample, self.bounds[:-1])
-
-
-def to_json(sample: Sample) -> list:
-    rejected = sample.rejected and to_json(sample.rejected)
-    return [sample.where, sample.tokens.tolist(), sample.trained.tolist(), sample.media, rejected, sample.row]
-
-
-def from_json(where: str, tokens: list, trained: list, media: list, rejected: list | None, row: dict | None) -> Sample:
-    planned = [Media(tuple(map(Path, x[0])), x[1], x[2], tuple(x[3]), tuple(x[4]), *x[5:]) for x in media]
-    other = from_json(*rejected) if rejected else None
-    return Sample(where, np.array(tokens, np.int32), np.array(trained), planned, other, row)
-
-
-def media_stamp(sample: Sample) -> str | None:
-    """Changes when a file that the sample's tokens were planned from does, or its folder of frames."""
-    files = [file for media in sample.media for file in media.files]
-    files += [media.files[0].parent for media in sample.media if len(media.files) > 1]
-    try:
-        return dist.digest([dist.stamp(file) for file in files])
-    except OSError:
-        return None
-
-
-class SampleFile:
-    """Compressed records, each after its length, and then a table of FACTS."""
-
-    def __init__(self, path: Path, count: int, chat: Chat) -> None:
-        self.data, self.chat = np.memmap(path, np.uint8, "r"), chat
-        self.facts = self.data[len(self.data) - count * FACTS.itemsize :].view(FACTS)
-
-    @staticmethod
-    def write(path: Path, subsets: list[Subset], chat: Chat) -> dict:
-        skips, failed, facts = dist.Skips(), [], bytearray()
-        with open(path, "wb") as file:
-            file.write(b"plaintrain samples\n")
-            for origin in chosen_rows(subsets, skips):
-                if (sample := try_reading(origin, chat, skips)) is None:
-                    if "--seq-len" not in skips.reasons[origin[0]]:  # no file can mend that, and there may be many
-                        failed.append([*origin[:2], str(origin[2]), origin[3]])
-                    continue
-                text = json.dumps([origin, media_stamp(sample), to_json(sample)], default=str)
-                record = zlib.compress(text.encode(), level=1)
-                facts += np.array(facts_of(file.tell(), sample), FACTS).tobytes()
-                file.write(len(record).to_bytes(8, "little") + record)
-            file.write(facts)
-        return {"count": len(facts) // FACTS.itemsize, "skipped": skips.reasons, "failed": failed}
-
-    def record(self, place: int) -> tuple[list, Sample, bool]:
-        """The row that it came from, the sample, and whether its media are still as they were."""
-        size = int.from_bytes(self.data[place : place + 8].tobytes(), "little")
-        try:
-            origin, stamp, stored = json.loads(zlib.decompress(self.data[place + 8 :][:size].tobytes()))
-        except zlib.error as error:
-            raise OSError(f"{self.data.filename} is damaged; delete it, and it will be made again") from error
-        return origin, (sample := from_json(*stored)), stamp == media_stamp(sample)
-
-    def read(self, place: int) -> Sample:
-        origin, sample, is_fresh = self.record(place)
-        return sample if is_fresh else try_reading(origin, self.chat, dist.Skips()) or sample  # the loader will name it
-
-    def is_stale(self, failed: list) -> bool:
-        """Whether a bad row has been mended, or a spot check finds changed media."""
-        places = self.facts["place"][:: max(1, len(self.facts) // 64)].tolist()
-        mended = (try_reading(origin, self.chat, dist.Skips()) for origin in failed)
-        return not all(self.record(place)[2] for place in places) or any(mended)
-
-
-def try_reading(origin: Sequence, chat: Chat, skips: dist.Skips) -> Sample | None:
-    where, row, folder, folder_rate = origin
-    with skips.sample(where):
-        return chat.read_for_stage(where, row, Path(folder), folder_rate)
-    return None
 
 
 def cached_samples(path: Path, flag: str, chat: Chat, args: dist.Args) -> Samples:
@@ -1696,44 +1093,6 @@ def generate(model: SmolVLM, question: Sample, chat: Chat, sight: Sight, args: d
     batch = sight.look(collate([question], chat.image)._replace(loaded=sight.load_all([question])), alone=True)
     (answer,) = draw_answers(model, batch, 1, args.top_k, dist.generator(args.seed, "sample"), chat, args, mesh)
     return chat.tokenizer.decode(answer).strip()
-
-
-def exact_reward(answer: str, row: dict) -> float:
-    """1 if the answer, or what it puts in \\boxed{} or <answer>, is the row's, apart from case and a full stop."""
-
-    def core(text: str) -> str:
-        text = text.rpartition("</think>")[2]
-        marked = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", text, re.DOTALL)
-        return ("".join(marked[-1]) if marked else text).strip().rstrip(".").casefold()
-
-    return float(core(answer) == core(str(row["answer"])))
-
-
-def format_reward(answer: str, row: dict) -> float:
-    """1 if the answer opens with one <think>...</think>, and then says something."""
-    return float(bool(re.match(r"<think>.*</think>\s*\S", answer, re.DOTALL)) and answer.count("think>") == 2)
-
-
-def load_rewards(args: dist.Args) -> Callable[[str, dict], float]:
-    """The weighted sum of all that --reward names."""
-
-    def find(name: str) -> Callable:
-        file, _, function = name.rpartition(":")
-        names = runpy.run_path(file) if Path(file).is_file() else {"exact": exact_reward, "format": format_reward}
-        if not callable(found := names.get(function if Path(file).is_file() else name)):
-            raise dist.UserError(f"--reward {name} is not exact, format, or FILE.py:function for a function in a file")
-        return found
-
-    functions, weights = [find(name) for name in args.reward], args.reward_weights or [1.0] * len(args.reward)
-
-    def reward(answer: str, row: dict) -> float:
-        scores = [function(answer, row) for function in functions]
-        for name, score in zip(args.reward, scores, strict=True):
-            if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
-                raise dist.UserError(f"--reward {name} must return a finite number, but gave {score!r} for {answer!r}")
-        return float(np.dot(weights, scores))
-
-    return reward
 
 
 def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Batch], step: int | None) -> list[Batch]:

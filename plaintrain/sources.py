@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from plaintrain.checkpoints import checkpoints
+from plaintrain.messages import UserError, is_watched
+from plaintrain.reading import read_json
+from plaintrain.tensor_files import read_tensors
+
+if TYPE_CHECKING:
+    from plaintrain.tensor_files import Weights
+
+
+MODEL_FILES = "*.json", "*.jinja", "merges.txt", "*model*.safetensors"
+
+
+def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> Path:
+    """A local folder, the newest checkpoint of a run's folder, or a download from the Hugging Face hub."""
+    if (path := Path(name).expanduser()).is_dir():
+        return next(iter(checkpoints(path)), path)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
+        raise UserError(f"{flag} {name}: there is no such folder")
+    from huggingface_hub import snapshot_download, utils
+
+    if not is_watched():
+        utils.disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*"]))
+    except Exception as error:  # the hub has many ways to say no
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{flag} {name}: no such folder, and the Hugging Face hub says: {reason}") from error
+
+
+@dataclasses.dataclass
+class Source:
+    """What --model names: a model's folder, and perhaps an adapter for it."""
+
+    name: str  # by which an adapter's config refers to this model
+    folders: list[Path]  # the adapter's, if any, then the model's
+    config: dict
+    weights: Weights
+    adapter: dict | None = None  # peft's adapter_config.json
+
+    def file(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.folders if (folder / name).exists()), None)
+
+
+def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
+    """Find a model, or an adapter and its `base`, and read the config. No weights are loaded yet."""
+    folder = find_folder(name, flag) if weights else find_folder(name, flag, MODEL_FILES[:-1])
+    found = read_weights(folder)
+    if (folder / "adapter_config.json").exists():
+        adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
+        source = open_model(base or str(adapter.get("base_model_name_or_path")), f"the base of {flag}", None, weights)
+        return Source(source.name, [folder, *source.folders], source.config, source.weights | found, adapter)
+    if not (folder / "config.json").exists():
+        raise UserError(f"{flag} {name} has no config.json; give a Hugging Face model folder or a checkpoint")
+    if weights and not found:
+        raise UserError(f"{flag} {name} has no .safetensors weights; save it again with save_pretrained")
+    return Source(lasting_name(name, folder), [folder], read_json(folder / "config.json"), found)
+
+
+def lasting_name(name: str, folder: Path) -> str:
+    """A hub id as it is; a folder by a path that works from anywhere."""
+    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
+
+
+def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:
+    """peft has many ways to choose layers. The tensors say which they came to."""
+    exotic = ["lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens", "use_qalora"]
+    changes_base = re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights")))
+    if config.get("peft_type", "LORA") != "LORA" or changes_base or any(config.get(name) for name in exotic):
+        raise UserError(f"{where} is a kind of adapter other than plain LoRA or DoRA; merge it with peft first")
+    layers = sorted(name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight"))
+    others = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"])
+    return config | others | {"target_modules": layers}
+
+
+def read_weights(folder: Path | None) -> Weights:
+    """The model or adapter tensors in a folder, in one file or many, without the prefix that peft adds."""
+    files = sorted(folder.glob("*.safetensors")) if folder else []
+    weights = read_tensors(*(file for file in files if file.name != "optimizer.safetensors" and file.name[0] != "."))
+    names = [name.removeprefix("base_model.model.") for name in weights]
+    names = [re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name) for name in names]  # undoes `peft_name`
+    return dict(zip(names, weights.values(), strict=True))
