@@ -1,7 +1,16 @@
 """Every test: `pytest`, or `pytest test_all.py`. `-m "not slow"` is the quick part, and `-m gpu` needs a card.
 
 Each test compares with something computed another way: a library, float64, one rank, or an unbroken run.
-They lie in tests/, a file a subject. Each file's first line says what it covers.
+They lie in tests/, a file a subject:
+
+    kernels, tuned_path, gpu     against float64; trainers through Triton and the compiler; on a card
+    dist, layouts, plan          order and optimizers; every layout against one rank; --plan
+    gpt2, vlm, cogvideox         each trainer against its library
+    generation, pictures         batched sampling; resizing on a device
+    runs, background             what any run relies on; writing in a thread
+    strangers, upstream          messy files, limits and faults; the upstream trainers' flags
+    forks, installs, release     the docs' edits; wheels and imports; what a release promised
+    bench                        the benchmarks still run
 """
 
 import importlib

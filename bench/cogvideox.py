@@ -16,6 +16,12 @@ import harness
 import numpy as np
 import torch
 
+from plaintrain.cogvideox_files import transformer_config
+from plaintrain.decoding import write_video
+from plaintrain.reading import write_json
+from plaintrain.t5 import T5
+from plaintrain.vae import Codec, vae_config
+
 RANK = 128
 CONFIG = {
     "num_layers": 2, "num_attention_heads": 48, "in_channels": 32, "patch_size_t": 2, "patch_bias": False,
@@ -31,28 +37,25 @@ def write_inputs(folder: Path, options: argparse.Namespace) -> None:
     from safetensors.torch import save_file
     from tokenizers import Tokenizer, models
 
-    import dist
     import train_cogvideox as cog
 
     stored = CONFIG | ({"num_attention_heads": 2} if options.small else {})
     vae = {"block_out_channels": [4, 4, 4, 4], "layers_per_block": 1, "norm_num_groups": 1}
     t5 = {"vocab_size": 3, "d_model": 4096, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
     for name, model, config in [
-        ("transformer", cog.Transformer(cog.transformer_config(stored)), stored),
-        ("vae", cog.Codec(cog.vae_config(vae), "encoder"), vae),
-        ("text_encoder", cog.T5(t5), t5),
+        ("transformer", cog.Transformer(transformer_config(stored)), stored),
+        ("vae", Codec(vae_config(vae), "encoder"), vae),
+        ("text_encoder", T5(t5), t5),
     ]:
         (folder / name).mkdir()
         save_file(model.bfloat16().state_dict(), folder / name / "diffusion_pytorch_model.safetensors")
-        dist.write_json(folder / name / "config.json", config)
+        write_json(folder / name / "config.json", config)
     for name in "tokenizer", "scheduler":
         (folder / name).mkdir()
     Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "?": 2}, "?")).save(str(folder / "tokenizer/tokenizer.json"))
     scheduler = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
-    dist.write_json(folder / "scheduler/scheduler_config.json", scheduler)
-    cog.write_video(
-        folder / "clip.mp4", np.random.default_rng(0).integers(256, size=(*size(options), 3), dtype="u1"), 8
-    )
+    write_json(folder / "scheduler/scheduler_config.json", scheduler)
+    write_video(folder / "clip.mp4", np.random.default_rng(0).integers(256, size=(*size(options), 3), dtype="u1"), 8)
     (folder / "clips.jsonl").write_text(json.dumps({"video_path": "clip.mp4", "caption": "noise"}))
 
 

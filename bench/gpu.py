@@ -27,8 +27,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-import dist
 import kernels
+from plaintrain import backends, order
+from plaintrain.layers import DTYPES
 
 DEVICE = harness.DEVICE
 OURS = "triton" if DEVICE == "cuda" else "torch"
@@ -116,7 +117,7 @@ def time_pass(attend: Callable, qkv: list[Tensor], backward: bool, repeats: int)
 
 def time_attention(options: argparse.Namespace) -> None:
     torch._functorch.config.donated_buffer = False  # so that one compiled backward pass can be run many times
-    chats = torch.empty(32).log_normal_(5.8, 0.8, generator=dist.generator(0)).clamp(20, 2000).int().tolist()
+    chats = torch.empty(32).log_normal_(5.8, 0.8, generator=order.generator(0)).clamp(20, 2000).int().tolist()
     for name, B, lengths, H, H_kv, D, causal in [
         ("dense causal, as in GPT-2", 16, [1024], 12, 12, 64, True),
         ("dense causal, head size 128", 2, [8192], 16, 16, 128, True),
@@ -124,9 +125,7 @@ def time_attention(options: argparse.Namespace) -> None:
         ("32 packed chats, as in SmolVLM", 1, chats, 9, 3, 64, True),
     ]:
         lengths = [n // 128 + 1 for n in lengths] if options.small else lengths
-        qkv = [
-            torch.randn(B, sum(lengths), n, D, dtype=dist.DTYPES[options.dtype], device=DEVICE) for n in (H, H_kv, H_kv)
-        ]
+        qkv = [torch.randn(B, sum(lengths), n, D, dtype=DTYPES[options.dtype], device=DEVICE) for n in (H, H_kv, H_kv)]
         print(f"Attention, {name}: {B} x {sum(lengths)} tokens")
         for who, attend in attention_contestants(lengths, len(lengths) > 1, causal).items():
             forward, backward = (time_pass(attend, qkv, back, 1 if options.small else 10) for back in (False, True))
@@ -139,11 +138,11 @@ def main() -> None:
     options, start = parser.parse_args(), time.monotonic()
     if DEVICE != "cuda" and not options.small:
         parser.error("there is no GPU here; add --small to see it run on the CPU")
-    if options.sweep and not kernels.can_run_triton(torch.empty(0, dtype=dist.DTYPES[options.dtype], device=DEVICE)):
+    if options.sweep and not backends.can_run_triton(torch.empty(0, dtype=DTYPES[options.dtype], device=DEVICE)):
         parser.error("--sweep needs Triton and a GPU, or else TRITON_INTERPRET=1 and --dtype fp32")
     if options.sweep:
         return sweep.run(options)
-    check_kernels(dist.DTYPES[options.dtype])
+    check_kernels(DTYPES[options.dtype])
     parts: list[Callable] = [
         time_attention,
         feeding.run,

@@ -20,6 +20,8 @@ import vlm
 
 import dist
 import train_vlm
+from plaintrain import order, vlm_flags
+from plaintrain.sources import open_model
 
 PROMPTS, GROUP = 4, 8
 
@@ -49,20 +51,21 @@ def race_generators(options: argparse.Namespace) -> None:
 
     flags = ["--model", options.folder, "--prompt", "a " * 93, "--dtype", options.dtype, "--temperature", 1]
     args = train_vlm.parse_args([*map(str, flags), "--max-new-tokens", str(new_tokens(options))])
-    mesh, source = dist.setup(args), dist.open_model(args.model)
-    train_vlm.choose_defaults(args, source)
+    mesh, source = dist.setup(args), open_model(args.model)
+    vlm_flags.choose_defaults(args, source)
     model = train_vlm.build_model(source.config, source.weights, None, args, mesh)
     chat = train_vlm.Chat(source, args)
+    sampling = train_vlm.sampling_for(chat, args, top_k=0)
     theirs: Any = AutoModelForImageTextToText.from_pretrained(options.folder, dtype=mesh.dtype)
     theirs.to(mesh.device)
     for prompts, count in (PROMPTS, GROUP), (PROMPTS * GROUP, 1):  # in the second, no answers share a prompt
         questions = mesh.put(train_vlm.collate([chat.question(args.prompt)] * prompts, chat.image))
-        generators = [dist.generator(number) for number in range(prompts)]
+        generators = [order.generator(number) for number in range(prompts)]
         tokens = questions.tokens.view(prompts, -1)
         settings = {"max_new_tokens": args.max_new_tokens, "num_return_sequences": count, "eos_token_id": None}
         settings |= {"do_sample": True, "top_k": 0, "attention_mask": torch.ones_like(tokens)}
         works = [
-            functools.partial(train_vlm.answer_all, model, questions, count, 0, generators, chat, args, mesh),
+            functools.partial(train_vlm.answer_all, model, questions, count, generators, sampling, mesh),
             functools.partial(theirs.generate, tokens, **settings),
         ]
         answers, sequences = (work() for work in works)  # this warms them up

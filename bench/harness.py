@@ -27,6 +27,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
+from plaintrain.layers import DTYPES
+from plaintrain.metrics import peak_flops
+from plaintrain.ranks import keep_freed_memory
 
 ROOT = Path(dist.__file__).parent
 FIRST_RELEASE = "bf73ac3"
@@ -139,7 +142,7 @@ def _contestant(work: Callable, options: argparse.Namespace, pipe: Connection) -
         pipe.recv()  # even tidying up would disturb the other's last step
 
     if options.peer_keeps_memory:
-        dist.keep_freed_memory()
+        keep_freed_memory()
     with contextlib.redirect_stdout(sys.stderr):
         work(options, steps)
 
@@ -204,13 +207,13 @@ def run_command(script: Any, *argv: Any) -> tuple[float, int]:
 def matmul_speed(options: argparse.Namespace) -> float:
     """FLOP/s of one large matmul. It is timed between the steps, as a shared machine's speed drifts."""
     size = 256 if options.small else 4096
-    x = torch.randn(size, size, dtype=dist.DTYPES[options.dtype], device=DEVICE)
+    x = torch.randn(size, size, dtype=DTYPES[options.dtype], device=DEVICE)
     return 2 * size**3 / in_turn([functools.partial(torch.mm, x, x.T, out=torch.zeros_like(x))], rounds=1)[0]
 
 
 def ceiling(options: argparse.Namespace) -> tuple[float, str]:
     """The card's stated peak, or else the best matmul of this run."""
-    if peak := dist.peak_flops(dist.Mesh(device=torch.device(DEVICE), dtype=dist.DTYPES[options.dtype])):
+    if peak := peak_flops(dist.Mesh(device=torch.device(DEVICE), dtype=DTYPES[options.dtype])):
         return peak, "MFU"
     return max(options.ceilings), f"of the matmul ceiling of {max(options.ceilings) / 1e9:,.0f} GFLOP/s"
 

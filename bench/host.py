@@ -24,9 +24,14 @@ from PIL import Image
 import dist
 import train_gpt2
 import train_vlm
+from plaintrain import vlm_flags
+from plaintrain.caching import _content_hash
+from plaintrain.features import ImageFeatures
+from plaintrain.sources import open_model
+from plaintrain.tiling import Media, picture_media
 
 
-class SightForGpu(train_vlm.Sight):
+class FeaturesForGpu(ImageFeatures):
     resizes_on_device = True
 
 
@@ -35,20 +40,19 @@ def time_loading(options: argparse.Namespace) -> None:
     vlm.write_model(folder, small=True)  # loading needs no real tower
     vlm.write_photos(folder / "chats.json", count, vlm.TWO_MEGAPIXELS)
     args = train_vlm.parse_args(["--model", str(folder), "--data", "unread", "--cache-dir", str(folder)])
-    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
+    vlm_flags.choose_defaults(args, source := open_model(args.model))
     model = train_vlm.build_model(source.config, source.weights, None, args, dist.Mesh())
-    args.image_target_size = 2048
-    photos = [train_vlm.plan_picture(folder / f"{number}.jpg", 512, args) for number in range(count)]
+    photos = [picture_media(folder / f"{number}.jpg", 512, 2048) for number in range(count)]
 
-    def decode(media: train_vlm.Media) -> None:
+    def decode(media: Media) -> None:
         with Image.open(media.files[0]) as image:
             image.load()
 
-    def on_next(load: Callable, media: Iterator[train_vlm.Media]) -> None:
-        dist._content_hash.cache_clear()  # as in the first epoch, when the feature cache has yet to name the file
+    def on_next(load: Callable, media: Iterator[Media]) -> None:
+        _content_hash.cache_clear()  # as in the first epoch, when the feature cache has yet to name the file
         load(next(media))
 
-    loads = decode, SightForGpu(model, args, dist.Mesh()).load, train_vlm.Sight(model, args, dist.Mesh()).load
+    loads = decode, FeaturesForGpu(model, args, dist.Mesh()).load, ImageFeatures(model, args, dist.Mesh()).load
     bare, *others = harness.in_turn([functools.partial(on_next, load, iter(photos)) for load in loads], count)
     print(f"A photo of 2 megapixels, on {harness.hardware()}\n  bare decoding: {1e3 * bare:.1f} ms")
     for name, seconds in zip(["for a GPU", "with Pillow's tiles"], others, strict=True):

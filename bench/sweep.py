@@ -1,7 +1,7 @@
 """Tile sizes for this card: `python bench/gpu.py --sweep`. It ends with a line to put in kernels.py.
 
 Each setting needs a compilation, so one option is varied at a time, from the best so far. A setting counts only if
-its result matches the twin's. The shapes are GPT-2's, with heads of 64; larger heads may need smaller tiles.
+its result matches the reference's. The shapes are GPT-2's, with heads of 64; larger heads may need smaller tiles.
 """
 
 import argparse
@@ -12,8 +12,8 @@ import harness
 import torch
 from torch import Tensor
 
-import dist
 import kernels
+from plaintrain.layers import DTYPES
 
 LAUNCH = {"num_warps": [4, 8], "num_stages": [2, 3, 4]}
 ATTENTION = {"OWN": [64, 128], "STEP": [32, 64, 128], **LAUNCH}
@@ -28,13 +28,13 @@ Work = Callable[[], Sequence[Tensor]]
 
 
 def contests(options: argparse.Namespace) -> dict[str, list[Work]]:
-    """For each kernel: a call of it, and the same call of its twin."""
+    """For each kernel: a call of it, and the same call of its reference."""
     T, H, rows, V, width = (40, 1, 2, 100, 20) if options.small else (16384, 12, 4096, 50304, 768)
-    randn = functools.partial(torch.randn, dtype=dist.DTYPES[options.dtype], device=harness.DEVICE)
+    randn = functools.partial(torch.randn, dtype=DTYPES[options.dtype], device=harness.DEVICE)
     q, k, v, dout = randn(4, 1, T, H, 64)
     offsets = torch.tensor([0, *range(T // 40, T, T // 16), T], device=q.device)
     inputs = q, k, v, *kernels.key_ranges(T, T, True, offsets, q.device)
-    out, lse = kernels.attention_forward_twin(*inputs)
+    out, lse = kernels.attention_forward_reference(*inputs)
     per_query = dout, lse, (dout.float() * out).sum(-1).mT.contiguous()
     logits, targets, X = randn(rows, V), torch.arange(rows, device=q.device), randn(H, width, 4 * width)
 
@@ -45,16 +45,16 @@ def contests(options: argparse.Namespace) -> dict[str, list[Work]]:
     def gram(function: Callable) -> list[Tensor]:
         return [function(X, None, 1.0, 0.0)]
 
-    forward = kernels.attention_forward_triton, kernels.attention_forward_twin
-    backward = kernels.attention_backward_triton, kernels.attention_backward_twin
+    forward = kernels.attention_forward_triton, kernels.attention_forward_reference
+    backward = kernels.attention_backward_triton, kernels.attention_backward_reference
     backwards: list[Work] = [functools.partial(f, *inputs, *per_query) for f in backward]
-    losses = kernels.cross_entropy_triton, kernels.cross_entropy_twin
+    losses = kernels.cross_entropy_triton, kernels.cross_entropy_reference
     return {
         "forward": [functools.partial(f, *inputs) for f in forward],
         "dq": backwards,  # backward launches both kernels, of which one is varied
         "dkv": backwards,
         "cross_entropy": [functools.partial(cross_entropy, f) for f in losses],
-        "gram": [functools.partial(gram, f) for f in (kernels.gram_triton, kernels.gram_twin)],
+        "gram": [functools.partial(gram, f) for f in (kernels.gram_triton, kernels.gram_reference)],
     }
 
 
@@ -76,8 +76,8 @@ def time_setting(name: str, setting: dict, work: Work, wanted: Sequence[Tensor],
 
 def run(options: argparse.Namespace) -> None:
     print(f"Tile sizes, in {options.dtype} on {harness.hardware()}")
-    for name, (work, twin) in contests(options).items():
-        best, wanted = dict(kernels.tuned.get(name, {})), twin()
+    for name, (work, reference) in contests(options).items():
+        best, wanted = dict(kernels.tuned.get(name, {})), reference()
         fastest = time_setting(name, best, work, wanted, options)
         for option, values in CHOICES[name].items():
             for value in values[:1] if options.small else values:

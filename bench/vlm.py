@@ -20,8 +20,14 @@ from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-import dist
 import train_vlm
+from plaintrain import vlm_flags
+from plaintrain.layers import DTYPES
+from plaintrain.order import shuffled
+from plaintrain.reading import write_json
+from plaintrain.sample_cache import read_samples
+from plaintrain.sources import open_model
+from plaintrain.tiling import load_tiles
 
 RANK, CHATS = 64, 8
 TWO_MEGAPIXELS = 1732, 1155
@@ -42,7 +48,7 @@ def write_model(folder: Path, small: bool) -> None:
         "text_config": SMOLVLM_256M["text_config"] | (SMALL | {"vocab_size": 64} if small else {}),
     }
     save_file(train_vlm.SmolVLM(config).state_dict(), folder / "model.safetensors", {"format": "pt"})
-    dist.write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     markers = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
     frames = ["<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>"]
     names = ["<pad>", "word", "<image>", *frames, *markers]
@@ -85,9 +91,9 @@ def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
 
 def padded_batches(options: argparse.Namespace) -> list[dict]:
     args = train_vlm.parse_args(flags(options))
-    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
-    samples, batches = train_vlm.read_samples(args.data, "--data", train_vlm.Chat(source, args), args), []
-    for numbers in dist.shuffled(np.arange(len(samples)), len(samples), args.seed).reshape(-1, args.batch_size):
+    vlm_flags.choose_defaults(args, source := open_model(args.model))
+    samples, batches = read_samples(args.data, "--data", train_vlm.Chat(source, args), args), []
+    for numbers in shuffled(np.arange(len(samples)), len(samples), args.seed).reshape(-1, args.batch_size):
         rows = [samples[number] for number in numbers]
         tokens, trained = (
             torch.nn.utils.rnn.pad_sequence([torch.tensor(getattr(row, name)) for row in rows], batch_first=True)
@@ -96,7 +102,7 @@ def padded_batches(options: argparse.Namespace) -> list[dict]:
         # Padding on the right needs no mask under causal attention, which lets the peer use SDPA's fastest path.
         batch = {"input_ids": tokens.long(), "labels": tokens.long().where(trained, -100)}
         if not options.text:
-            batch["pixel_values"] = train_vlm.load_tiles(rows[0].media[0])[None] / 127.5 - 1
+            batch["pixel_values"] = load_tiles(rows[0].media[0])[None] / 127.5 - 1
         batches.append({name: x.to(harness.DEVICE) for name, x in batch.items()})
     return batches
 
@@ -104,7 +110,7 @@ def padded_batches(options: argparse.Namespace) -> list[dict]:
 def peer(options: argparse.Namespace, steps: harness.Steps) -> None:
     from transformers import AutoModelForImageTextToText
 
-    dtype = torch.float32 if options.text else dist.DTYPES[options.dtype]  # weights that train stay fp32, as ours do
+    dtype = torch.float32 if options.text else DTYPES[options.dtype]  # weights that train stay fp32, as ours do
     model: Any = AutoModelForImageTextToText.from_pretrained(options.folder, dtype=dtype, attn_implementation="sdpa")
     harness.compile_blocks([*model.model.text_model.layers, *model.model.vision_model.encoder.layers], options)
     if not options.text:

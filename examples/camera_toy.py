@@ -31,6 +31,14 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 import train_cogvideox as cog
+from plaintrain import order, parameters, t5
+from plaintrain.cogvideox_files import transformer_config
+from plaintrain.decoding import read_frames, write_video
+from plaintrain.layers import group
+from plaintrain.messages import progress, say
+from plaintrain.ranks import keep_freed_memory
+from plaintrain.reading import read_json, write_json
+from plaintrain.vae import Decoder, Encoder, vae_config
 
 FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
 MOVES = ["pan-left", "pan-right", "pan-up", "pan-down", "zoom-in", "zoom-out"]
@@ -48,7 +56,7 @@ T5 = {"vocab_size": 9, "d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "nu
 
 def render(scene: int, poses: Tensor) -> Tensor:
     """(F, H, W, 3) in 8 bits, by following each pixel's ray to the wall and past each ball."""
-    generator = dist.generator("scene", scene)
+    generator = order.generator("scene", scene)
 
     def between(low: float, high: float, *shape: int) -> Tensor:
         return low + (high - low) * torch.rand(shape, generator=generator)
@@ -76,8 +84,8 @@ def clip_row(scene: int, poses: Tensor, caption: str = CAPTION) -> str:
 
 def write_clips(folder: Path, train: range, held_out: range) -> None:
     (folder / "clips").mkdir(parents=True, exist_ok=True)
-    for scene in dist.progress([*train, *held_out], "rendering"):
-        cog.write_video(folder / f"clips/{scene}.mp4", render(scene, path_of(scene)).numpy(), fps=8)
+    for scene in progress([*train, *held_out], "rendering"):
+        write_video(folder / f"clips/{scene}.mp4", render(scene, path_of(scene)).numpy(), fps=8)
     captions = [MOVES[scene % len(MOVES)] if scene % 5 else CAPTION for scene in train]
     rows = [clip_row(scene, path_of(scene), caption) for scene, caption in zip(train, captions, strict=True)]
     (folder / "captioned.jsonl").write_text("\n".join(rows))
@@ -92,7 +100,7 @@ def write_clips(folder: Path, train: range, held_out: range) -> None:
 
 def blurring_vae() -> Any:
     """A VAE that starts as a plain blur, down and up again. From there a few hundred steps are enough."""
-    vae = cog.group(encoder=cog.Encoder(cog.vae_config(VAE)), decoder=cog.Decoder(cog.vae_config(VAE)))
+    vae = group(encoder=Encoder(vae_config(VAE)), decoder=Decoder(vae_config(VAE)))
     tent = torch.tensor([0.25, 0.5, 0.25])
     for name, parameter in vae.named_parameters():
         values = parameter.data
@@ -111,24 +119,24 @@ def blurring_vae() -> Any:
 def train_vae(steps: int) -> tuple[nn.Module, float]:
     """Returns the VAE, and the factor that gives its latents unit variance."""
     vae = blurring_vae()
-    trained = list(dist.trained(vae).values())
+    trained = list(parameters.trained(vae).values())
     # The trainer's Muon takes matrices, so each convolution is shown to it as one.
     matrices = nn.ParameterList(nn.Parameter(p.data.flatten(1) if p.ndim > 1 else p.data) for p in trained)
     args = cog.parse_args(["--data", "unread", "--optimizer", "muon", "--lr", "1e-3"])
     optimizer = dist.Optimizer(matrices, [matrices], args, dist.Mesh())
-    for step in dist.progress(range(1, steps + 1), "training the VAE"):
+    for step in progress(range(1, steps + 1), "training the VAE"):
         frames = 1 if step % 4 == 0 else FRAMES  # lone pictures too: the first frame is encoded as one
         scenes = range(-8 * step, -8 * step + (6 if frames == 1 else 2))
         pixels = torch.stack([render(scene, path_of(scene + step)[:frames]) for scene in scenes]).permute(0, 4, 1, 2, 3)
         pixels = pixels / 127.5 - 1
-        latent = cog.draw_latent(vae.encoder(pixels, {}), [dist.generator(scene) for scene in scenes]).transpose(1, 2)
+        latent = cog.draw_latent(vae.encoder(pixels, {}), [order.generator(scene) for scene in scenes]).transpose(1, 2)
         loss = F.mse_loss(vae.decoder(latent, {}), pixels) + 0.01 * latent.mean((0, 2, 3, 4)).square().mean()
         grads = torch.autograd.grad(loss, trained)
         for matrix, grad in zip(matrices, grads, strict=True):
             matrix.grad = grad.reshape(matrix.shape)
         optimizer.step(dist.schedule(step, steps, args), loss)
         if step % 50 == 0:
-            dist.say(f"VAE step {step}/{steps}: loss {loss:.4f}")
+            say(f"VAE step {step}/{steps}: loss {loss:.4f}")
     return vae, 1 / latent.std().item()
 
 
@@ -137,19 +145,19 @@ def write_pipeline(folder: Path, vae_steps: int) -> None:
     vae, scale = train_vae(vae_steps)
     parts = {
         "vae": (vae, VAE | {"scaling_factor": scale}),
-        "transformer": (cog.Transformer(cog.transformer_config(TRANSFORMER)), TRANSFORMER),
-        "text_encoder": (cog.T5(T5), T5),  # random vectors tell seven captions apart well enough
+        "transformer": (cog.Transformer(transformer_config(TRANSFORMER)), TRANSFORMER),
+        "text_encoder": (t5.T5(T5), T5),  # random vectors tell seven captions apart well enough
     }
     for name in *parts, "tokenizer", "scheduler":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name, (model, config) in parts.items():
         file = "model.safetensors" if name == "text_encoder" else "diffusion_pytorch_model.safetensors"
         save_file(model.state_dict(), folder / name / file)
-        dist.write_json(folder / name / "config.json", config)
+        write_json(folder / name / "config.json", config)
     captions = {text: number for number, text in enumerate(["<pad>", "</s>", CAPTION, *MOVES])}
     Tokenizer(models.WordLevel(captions, CAPTION)).save(str(folder / "tokenizer/tokenizer.json"))
     scheduler = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True, "snr_shift_scale": 1.0}
-    dist.write_json(folder / "scheduler/scheduler_config.json", scheduler)
+    write_json(folder / "scheduler/scheduler_config.json", scheduler)
 
 
 # ---- Was the camera followed? ----------------------------------------------------------------------------------------
@@ -175,7 +183,7 @@ def make_videos(folder: Path, scene: int, moves: list[str], out: Path) -> list[n
     flags = ["--model", folder / "control", "--image", picture, "--out-dir", out / str(scene), "--camera", *moves]
     cog.main([*map(str, flags), "--prompt", CAPTION, "--focal-length", str(FOCAL), "--guidance-scale", "1"])
     videos = [out / str(scene) / f"samples/video-{n}.mp4" for n in range(len(moves))]
-    return [np.stack(list(map(np.asarray, dist.read_frames(video, range(FRAMES))))) for video in videos]
+    return [np.stack(list(map(np.asarray, read_frames(video, range(FRAMES))))) for video in videos]
 
 
 def draw_paths(videos: list[np.ndarray], path: Path) -> None:
@@ -195,7 +203,7 @@ def measure(folder: Path, shared: list[str]) -> None:
     for name in "true", "swapped":
         flags = ["--model", folder / "control", "--val-data", folder / f"{name}.jsonl", "--out-dir", out / name]
         cog.main([*shared, "--eval-only", *map(str, flags)])
-        losses[name] = dist.read_json(out / name / "metrics.jsonl")["val_loss"]
+        losses[name] = read_json(out / name / "metrics.jsonl")["val_loss"]
     commands = {10**6 + n: MOVES[n % len(MOVES)] for n in range(30)}
     seen = [movement(make_videos(folder, scene, [move], out)[0]) for scene, move in commands.items()]
     draw_paths(make_videos(folder, 2_000_003, MOVES, out), folder / "paths.png")
@@ -208,7 +216,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out-dir", type=Path, default=Path("out", time.strftime("camera-%Y%m%d-%H%M%S")))
     folder = parser.parse_args().out_dir
-    dist.keep_freed_memory()
+    keep_freed_memory()
     if not (folder / "train.jsonl").exists():
         write_clips(folder, train=range(900), held_out=range(900, 960))
     if not (folder / "pipeline/scheduler/scheduler_config.json").exists():

@@ -20,6 +20,10 @@ from PIL import Image, ImageColor, ImageDraw
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 import train_vlm
+from plaintrain import vlm_flags
+from plaintrain.features import ImageFeatures
+from plaintrain.messages import progress
+from plaintrain.sources import open_model
 
 GATES = {"north": "circle", "south": "triangle", "east": "square", "west": "cross"}
 QUESTION = "Which gate: north, south, east or west? Answer in one word."
@@ -70,12 +74,12 @@ def draw_tickets(folder: Path, name: str, count: int, stage: str) -> dict[Path, 
 def ask(flags: list[str], pictures: list[Path]) -> list[str]:
     """What `train_vlm.py --prompt` does, for many pictures with one loading of the model."""
     args = train_vlm.parse_args([*flags, "--max-new-tokens", "20", "--prompt", QUESTION])
-    mesh, source = dist.setup(args), dist.open_model(args.model)
-    train_vlm.choose_defaults(args, source)
+    mesh, source = dist.setup(args), open_model(args.model)
+    vlm_flags.choose_defaults(args, source)
     model = train_vlm.build_model(source.config, source.weights, source.adapter, args, mesh)
-    chat, sight = train_vlm.Chat(source, args), train_vlm.Sight(model, args, mesh)
+    chat, images = train_vlm.Chat(source, args), ImageFeatures(model, args, mesh)
     questions = [chat.question(QUESTION, [picture]) for picture in pictures]
-    return [train_vlm.generate(model, q, chat, sight, args, mesh) for q in dist.progress(questions, "asking")]
+    return [train_vlm.answer_question(model, q, chat, images, args, mesh) for q in progress(questions, "asking")]
 
 
 def compare_answers(gates: dict[Path, str], run: Path) -> None:

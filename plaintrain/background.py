@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plaintrain.messages import UserError, cleanup, warn
+
 MOST_UNWRITTEN = 2**29  # bytes. If the disk falls further behind than this, the loop does wait for it
 
 
@@ -70,6 +72,19 @@ class Writer:
     def wait(self) -> None:
         while self.jobs:
             self.jobs.popleft().result()
+
+    def wait_at_exit(self) -> None:
+        """`main` does not end before the jobs have. A failed one never hides an earlier error."""
+
+        def wait(earlier: type | None, *_: object) -> None:
+            try:
+                self.wait()
+            except UserError as error:
+                if earlier is None:
+                    raise
+                warn(str(error))
+
+        cleanup.push(wait)
 
 
 class Snapshot:

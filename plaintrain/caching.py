@@ -1,3 +1,5 @@
+"""Files that appear whole or not at all, names for contents, and caches that runs can share."""
+
 from __future__ import annotations
 
 import fcntl
@@ -15,13 +17,34 @@ FORMAT_VERSION = 1  # of checkpoints and caches
 
 def digest(*parts: Any) -> str:
     """A name for these values that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:32]
+    text = json.dumps(parts, default=str, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def stamp(path: Path) -> tuple:
-    """Changes whenever the file does. The change time also catches copies that keep the old modification time."""
+    """Changes whenever the file does. The change time catches copies that keep the other times."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def read_bytes(path: Path | str) -> Iterator[bytes]:
+    """A file of any size, in pieces."""
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            yield piece
+
+
+@functools.lru_cache(maxsize=1 << 20)
+def _content_hash(path: str, *_stamp: int) -> str:
+    found = hashlib.sha256()
+    for piece in read_bytes(path):
+        found.update(piece)
+    return found.hexdigest()
+
+
+def content_hash(path: Path) -> str:
+    """Names a file by its bytes, so that a cache survives moving it and notices editing it."""
+    return _content_hash(*stamp(path))
 
 
 def flush(path: Path) -> None:
@@ -48,12 +71,20 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def cached(
-    path: Path, key: str, build: Callable[[Path], dict], is_stale: Callable[[dict], bool] = lambda notes: False
+    path: Path,
+    key: str,
+    build: Callable[[Path], dict],
+    is_stale: Callable[[dict], bool] = lambda notes: False,
 ) -> Iterator[dict]:
-    """Yield the notes that `build(file)` returned when it made `path`, building again if `key` has changed.
+    """Yield the notes that `build(file)` returned when it made `path`. A new `key` builds again.
 
-    Ranks and runs that share the folder take turns, so one builds and the rest reuse. Open the file in the block.
+    Ranks and runs that share the folder take turns, so one builds and the rest reuse.
+    Open the file within the block.
     """
+
+    def label() -> dict:
+        return {"format_version": FORMAT_VERSION, "key": key, "bytes": path.stat().st_size}
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{path}.json", "a+", encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -62,25 +93,11 @@ def cached(
             notes = json.load(file)
         except ValueError:  # new, or cut short
             notes = {}
-        found = notes.get("format_version"), notes.get("key"), notes.get("bytes")
-        if not path.exists() or found != (FORMAT_VERSION, key, path.stat().st_size) or is_stale(notes):
+        is_there = path.exists() and label().items() <= notes.items()
+        if not is_there or is_stale(notes):
             file.truncate(0)
             with atomic(path) as partial:
                 notes = build(partial)
-            notes |= {"format_version": FORMAT_VERSION, "key": key, "bytes": path.stat().st_size}
+            notes |= label()
             json.dump(notes, file)
         yield notes
-
-
-@functools.lru_cache(maxsize=1 << 20)
-def _content_hash(path: str, *_stamp: int) -> str:
-    found = hashlib.sha256()
-    with open(path, "rb") as file:
-        while piece := file.read(1 << 20):
-            found.update(piece)
-    return found.hexdigest()
-
-
-def content_hash(path: Path) -> str:
-    """Names a file by its bytes, so that a cache survives moving it and notices editing it."""
-    return _content_hash(*stamp(path))

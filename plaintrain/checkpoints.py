@@ -1,3 +1,5 @@
+"""Checkpoint folders: finding them, telling whole ones from damaged ones, and sealing new ones."""
+
 from __future__ import annotations
 
 import os
@@ -7,14 +9,26 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from plaintrain.caching import FORMAT_VERSION, flush
+from plaintrain.caching import FORMAT_VERSION, flush, read_bytes
+from plaintrain.cli import Args
 from plaintrain.messages import UserError, warn
 from plaintrain.reading import read_json, write_json
 
-if TYPE_CHECKING:
-    from plaintrain.cli import Args
+
+class Damaged(UserError):
+    """A checkpoint that is not as it was written."""
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+
+
+def newest_or_itself(folder: Path) -> Path:
+    """A run's folder stands for its newest checkpoint."""
+    return next(iter(checkpoints(folder)), folder)
 
 
 def stored_flags(folder: Path) -> dict:
@@ -25,47 +39,41 @@ def stored_flags(folder: Path) -> dict:
         return {}
 
 
+def resumed_flags(args: Args) -> dict:
+    """Those of the run that --resume goes on with; none for a new run."""
+    return stored_flags(newest_or_itself(args.out_dir)) if args.resume else {}
+
+
 def remember_flags(args: Args, folder: Path, *names: str) -> None:
-    """A checkpoint is best used as it was trained: these flags default to the values it was made with."""
+    """A checkpoint is best used as it was trained: these flags default to its values."""
     stored = stored_flags(folder)
-    vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+    for name in names:
+        if name in stored and name not in args.given:
+            setattr(args, name, stored[name])
 
 
 def checksum(path: Path) -> int:
     value = 0
-    with open(path, "rb") as file:
-        while piece := file.read(1 << 22):
-            value = zlib.crc32(piece, value)
+    for piece in read_bytes(path):
+        value = zlib.crc32(piece, value)
     return value
-
-
-class Damaged(UserError):
-    """A checkpoint that is not as it was written."""
 
 
 def checked_state(path: Path) -> dict:
     try:
         state = read_json(path / "trainer_state.json")
-        is_newer = state["format_version"] > FORMAT_VERSION
-        checksums = {} if is_newer else state["checksums"]
-        for name, value in checksums.items():
-            if checksum(path / name) != value:
-                raise UserError(f"{name} has changed")
+        if state["format_version"] <= FORMAT_VERSION:
+            for name, value in state["checksums"].items():
+                if checksum(path / name) != value:
+                    raise UserError(f"{name} has changed")
+            return state
     except (UserError, FileNotFoundError, KeyError, TypeError) as error:
         raise Damaged(f"{path} is damaged ({error})") from error
-    if is_newer:
-        raise UserError(f"{path} was written by a newer plaintrain; upgrade to resume it")
-    return state
+    raise UserError(f"{path} was written by a newer plaintrain; upgrade to resume it")
 
 
 def newest_whole_checkpoint(folder: Path) -> tuple[Path | None, dict]:
-    """Its path and state. Damaged ones on the way are set aside under another name, never deleted."""
+    """Its path and state. Damaged ones on the way are set aside, never deleted."""
     for path in checkpoints(folder):
         try:
             return path, checked_state(path)
@@ -81,15 +89,21 @@ def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
     Files whose `checksums` the state already has are not read back.
     """
     known = state.get("checksums", {})
-    names = sorted(str(file.relative_to(partial)) for file in partial.rglob("*.safetensors") if file.is_file())
-    sums = {name: known[name] if name in known else checksum(partial / name) for name in names}
-    write_json(partial / "trainer_state.json", {"format_version": FORMAT_VERSION, **state, "checksums": sums})
+    checksums = {}
+    for file in sorted(partial.rglob("*.safetensors")):
+        name = str(file.relative_to(partial))
+        if file.is_file():
+            checksums[name] = known[name] if name in known else checksum(file)
+    state = {"format_version": FORMAT_VERSION, **state, "checksums": checksums}
+    write_json(partial / "trainer_state.json", state)
     for written in [*partial.rglob("*"), partial]:
         flush(written)
     partial.rename(path)
     flush(path.parent)
-    for old in checkpoints(path.parent)[keep_last:] if keep_last else []:
-        shutil.rmtree(old.rename(partial))  # renamed first, so that a half-deleted one is never taken for whole
+    if keep_last:
+        for old in checkpoints(path.parent)[keep_last:]:
+            # Renamed first, so that a half-deleted one is never taken for whole.
+            shutil.rmtree(old.rename(partial))
 
 
 @contextmanager

@@ -1,27 +1,48 @@
+"""The command line: argparse with our house rules, and the types that flags have."""
+
 from __future__ import annotations
 
 import argparse
+import difflib
+import functools
 import math
+import re
+import sys
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from plaintrain.messages import UserError, warn
 
 
 class Args(argparse.Namespace):
-    """The flags. Those that only some trainers declare, or that a stored run may lack, fall back to these values."""
+    """The flags. Those that only some trainers declare, or that a stored run may lack, fall back."""
 
     FALLBACKS: ClassVar = {
-        "plan": False, "profile": False, "profile_stage": None, "compile_only": False, "compile_cache_dir": None,
-        "warmup_ratio": None, "lr_decay_steps": None, "auto_loss_scaling": None, "offload_optimizer": False,
-        "pipeline_stages": 1, "virtual_stages": 1, "stage_layers": None,
-        "seq_parallel_size": 1, "seq_parallel_ring_size": 1,
-        "kernels": True, "attention_kernel": True, "enable_half_partials": None, "keep_attention_layers": None,
-        "sync_every": 1, "save_per_epochs": None, "resume_training_from_checkpoint": None,
+        "plan": False,
         "device": "auto",
-        "keep_large_blocks": True,  # see `keep_freed_memory`
+        "profile": False,
+        "profile_stage": None,
+        "compile_only": False,
+        "compile_cache_dir": None,
+        "warmup_ratio": None,
+        "lr_decay_steps": None,
+        "auto_loss_scaling": None,
+        "offload_optimizer": False,
+        "pipeline_stages": 1,
+        "virtual_stages": 1,
+        "stage_layers": None,
+        "seq_parallel_size": 1,
+        "seq_parallel_ring_size": 1,
+        "kernels": True,
+        "attention_kernel": True,
+        "enable_half_partials": None,
+        "keep_attention_layers": None,
+        "sync_every": 1,
+        "save_per_epochs": None,
+        "resume_training_from_checkpoint": None,
+        "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
-    }  # fmt: skip
+    }
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.FALLBACKS:
@@ -29,8 +50,25 @@ class Args(argparse.Namespace):
         return self.FALLBACKS[name]
 
 
+def as_flag(name: str) -> str:
+    """grad_accum -> --grad-accum"""
+    return "--" + name.replace("_", "-")
+
+
+def as_name(flag: str) -> str:
+    """--grad-accum -> grad_accum"""
+    return flag[2:].replace("-", "_")
+
+
+# ---- Types ---------------------------------------------------------------------------------------
+
+
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     """An argparse type for numbers from `low` up to, but not including, `high`."""
+    noun = "whole number" if kind is int else "number"
+    wanted = f"a {noun} of at least {low}"
+    if high < math.inf:
+        wanted += f" and below {high}"
 
     def parse(text: str) -> Any:
         try:
@@ -38,19 +76,118 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
                 return kind(text)
         except ValueError:
             pass
-        bounds = f"at least {low}" + (f" and below {high}" if high < math.inf else "")
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number of {bounds}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
     return parse
 
 
-count, positive, amount, fraction = number(int, 0), number(int, 1), number(float, 0), number(float, 0, 1)
+count = number(int, 0)
+positive = number(int, 1)
+amount = number(float, 0)
+fraction = number(float, 0, 1)
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
-    return text.lower()[0] in "ty1"
+    if text.lower() in ("true", "t", "yes", "y", "1"):
+        return True
+    if text.lower() in ("false", "f", "no", "n", "0"):
+        return False
+    raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+
+
+# ---- The parser ----------------------------------------------------------------------------------
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse with the house rules. The result's `given` lists the flags that were really typed."""
+
+    def __init__(self, doc: str | None) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            usage="%(prog)s [flags]",
+            description=doc,
+            epilog="The upstream trainers' own spellings work too: see docs/upstream.md.",
+            allow_abbrev=False,
+            formatter_class=functools.partial(layout, max_help_position=34, width=120),
+        )
+        self.aliases: dict[str, str] = {}  # each spelling, and the flag that it means
+        self.sections: dict[str, Any] = {}
+        self.switches: dict[str, dict] = {}
+        self.refusals: dict[str, str] = {}
+        self.checks: list[Callable[[Args], None]] = []  # `parse` ends with these
+
+    def section(self, title: str) -> Callable[..., None]:
+        """Return `flag(name, *other_spellings, **argparse_options)`, which declares flags here."""
+        if title not in self.sections:
+            self.sections[title] = self.add_argument_group(title)
+        return functools.partial(self._declare, self.sections[title])
+
+    def _declare(self, section: Any, /, name: str, *spellings: str, **options: Any) -> None:
+        if name in self.aliases:  # the trainer's own flags come first, and win over shared ones
+            return
+        self.aliases = dict.fromkeys([name, *spellings], name) | self.aliases
+        if options.get("type") is boolean:
+            options = {"nargs": "?", "const": True, "default": False, "metavar": "BOOL"} | options
+        elif "choices" in options:
+            choices = "|".join(map(str, options["choices"]))
+            options = {"type": str.lower, "metavar": choices} | options
+        has_default = options.get("default") not in (None, False, [])
+        if has_default and options["help"] != argparse.SUPPRESS:
+            options["help"] = f"{options['help']} (default: %(default)s)"
+        section.add_argument(name, **{"metavar": "X"} | options)
+
+    def hidden(self, name: str, *spellings: str, **options: Any) -> None:
+        """A flag that exists for an upstream trainer's sake, and would only crowd --help."""
+        self.section("everyday")(name, *spellings, help=argparse.SUPPRESS, **options)
+
+    def switch(self, name: str, true: dict | str | None = None, false: dict | str | None = None) -> None:
+        """An upstream on/off flag. Each position stands for settings of ours, or a refusal's reason."""
+        if name not in self.aliases:
+            self.hidden(name, type=boolean, default=None)
+            self.switches[name] = {True: true, False: false}
+
+    def refuse(self, name: str, reason: str) -> None:
+        self.refusals[name] = reason
+
+    def parse(self, argv: list[str] | None) -> Args:
+        if argv is None:
+            argv = sys.argv[1:]
+        words, given = self._respell(argv)
+        known, unknown = self.parse_known_args(words)
+        if unknown:
+            raise UserError(f"unrecognized arguments: {' '.join(unknown)} ({self._hint(unknown)})")
+        args = Args(**vars(known), given=given)
+        for name, meanings in self.switches.items():
+            position = getattr(args, as_name(name))
+            apply_switch(args, f"{name} {str(position).lower()}", meanings.get(position) or {})
+        for check in self.checks:
+            check(args)
+        return args
+
+    def _respell(self, argv: list[str]) -> tuple[list[str], list[str]]:
+        """The words with each flag in its preferred spelling, and the names of those flags."""
+        words = []
+        given = []
+        for word in argv:
+            flag, equals, value = str(word).partition("=")
+            if re.fullmatch(r"--\w[\w-]*", flag):
+                flag = flag.replace("_", "-")
+                flag = self.aliases.get(flag, flag)
+                if flag in self.refusals:
+                    raise UserError(f"{word} is refused: {self.refusals[flag]}; leave it out")
+                given.append(as_name(flag))
+            words.append(flag + equals + value)
+        return words, given
+
+    def _hint(self, unknown: list[str]) -> str:
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        similar = []
+        for flag in flags:
+            similar += difflib.get_close_matches(flag, self.aliases, n=1)
+        return f"did you mean {' and '.join(similar)}?" if similar else "see --help"
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
 
 
 def apply_switch(args: Args, typed: str, meaning: dict | str) -> None:
@@ -65,9 +202,13 @@ def apply_switch(args: Args, typed: str, meaning: dict | str) -> None:
         args.given.append(name)
 
 
+# ---- Flags that cannot apply ---------------------------------------------------------------------
+
+
 def unused(args: Args, reason: str, *names: str) -> None:
     """No flag is ignored in silence: say which of these were typed but cannot apply."""
-    if typed := ["--" + name.replace("_", "-") for name in names if name in args.given]:
+    typed = [as_flag(name) for name in names if name in args.given]
+    if typed:
         warn(f"{', '.join(typed)}: no effect {reason}")
 
 
@@ -80,4 +221,6 @@ def warn_unused(args: Args, *rules: tuple[Any, str, str]) -> None:
 
 def fill_defaults(args: Args, **defaults: Any) -> None:
     """For defaults that depend on the model or on other flags."""
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
+    for name, value in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)

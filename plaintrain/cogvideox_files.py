@@ -1,68 +1,89 @@
+"""CogVideoX's pipelines, adapters and checkpoints, as diffusers and RealCam-I2V have them."""
+
 from __future__ import annotations
 
 import dataclasses
 import json
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+from safetensors import safe_open
 
-from plaintrain.caching import FORMAT_VERSION
+from plaintrain.caching import FORMAT_VERSION, digest
+from plaintrain.checkpoints import newest_or_itself
 from plaintrain.cli import Args, unused
 from plaintrain.lora import adapter_config
-from plaintrain.messages import UserError, is_first_rank
-from plaintrain.reading import read_json, write_json
-from plaintrain.sources import Source
-from plaintrain.tensor_files import Weights, write_tensors
+from plaintrain.messages import UserError, is_first_rank, warn
+from plaintrain.parameters import parameters, trained
+from plaintrain.reading import as_config, parse_json, read_json, write_json
+from plaintrain.sources import Source, find_folder, lasting_name, read_weights, stored_adapter
+from plaintrain.tensor_files import Weights, read_tensors, write_tensors
 from plaintrain.vae import vae_config
-from plaintrain.weights import parameters, trained
 
 if TYPE_CHECKING:
+    from plaintrain.clip_lists import Clip
     from train_cogvideox import Denoiser
 
-
 LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
-
-
-WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix that its tensors have in our model
+WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix of its tensors in our model
     "controlnetxs": ("controlnetxs.safetensors", "control."),
     "lora": ("pytorch_lora_weights.safetensors", ""),
     "sft": ("diffusion_pytorch_model.safetensors", "transformer."),
 }
+REMEMBERED = [  # the flags that a checkpoint is used with, as it was trained with them
+    "image_latent_scale",
+    "train_resolution",
+    "keep_aspect_ratio",
+    "allow_switch_hw",
+    "enable_tiling",
+    "camera_condition_start_timestep",
+    "time_sampling_type",
+    "time_sampling_mean",
+    "time_sampling_std",
+    "enable_align_factor",
+]
 
 
-REMEMBERED = ["image_latent_scale", "train_resolution", "keep_aspect_ratio", "allow_switch_hw", "enable_tiling"]
+@dataclasses.dataclass
+class TransformerConfig:
+    """Older files leave the newer keys out, so these are diffusers' defaults."""
+
+    num_attention_heads: int = 30
+    attention_head_dim: int = 64
+    num_layers: int = 30
+    in_channels: int = 16  # twice `out_channels` if a picture's latent goes in beside the video's
+    out_channels: int = 16
+    time_embed_dim: int = 512
+    ofs_embed_dim: int | None = None
+    text_embed_dim: int = 4096
+    max_text_seq_length: int = 226
+    patch_size: int = 2
+    patch_size_t: int | None = None  # latent frames in a token; only the 1.5 models have it
+    patch_bias: bool = True
+    norm_eps: float = 1e-5
+    sample_frames: int = 49
+    sample_height: int = 60  # in latents
+    sample_width: int = 90
+    use_rotary_positional_embeddings: bool = False
+    use_learned_positional_embeddings: bool = False
+    spatial_interpolation_scale: float = 1.875
+    temporal_interpolation_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.width = self.num_attention_heads * self.attention_head_dim
+        self.takes_image = self.in_channels == 2 * self.out_channels
 
 
-REMEMBERED += ["camera_condition_start_timestep", "time_sampling_type", "time_sampling_mean", "time_sampling_std"]
-
-
-REMEMBERED += ["enable_align_factor"]
-
-
-TRANSFORMER_DEFAULTS = {  # older config files leave the newer keys out
-    "num_attention_heads": 30, "attention_head_dim": 64, "num_layers": 30, "in_channels": 16, "out_channels": 16,
-    "time_embed_dim": 512, "ofs_embed_dim": None, "text_embed_dim": 4096, "max_text_seq_length": 226,
-    "patch_size": 2, "patch_size_t": None, "patch_bias": True, "norm_eps": 1e-5,
-    "sample_frames": 49, "sample_height": 60, "sample_width": 90,
-    "use_rotary_positional_embeddings": False, "use_learned_positional_embeddings": False,
-    "spatial_interpolation_scale": 1.875, "temporal_interpolation_scale": 1.0,
-}  # fmt: skip
-
-
-def transformer_config(stored: dict) -> Any:
-    config = SimpleNamespace(**TRANSFORMER_DEFAULTS | stored)
-    config.width = config.num_attention_heads * config.attention_head_dim
-    config.takes_image = config.in_channels == 2 * config.out_channels
-    return config
+def transformer_config(stored: dict) -> TransformerConfig:
+    return as_config(TransformerConfig, stored)
 
 
 @dataclasses.dataclass
 class Pipeline:
     """What --model and --adapter name. Nothing large is loaded yet."""
 
-    name: str  # by which an adapter refers to the base: the pipeline, or a fully tuned checkpoint of it
+    name: str  # by which an adapter refers to the base: the pipeline, or a fully tuned checkpoint
     origin: str  # the pipeline's own name
     root: Path  # holds vae/, text_encoder/, tokenizer/ and scheduler/
     stored: dict  # the transformer's config.json
@@ -80,6 +101,77 @@ def prefixed(prefix: str, weights: Weights) -> Weights:
     return {prefix + name: read for name, read in weights.items()}
 
 
+def open_pipeline(name: str, weights: bool = True) -> Pipeline:
+    """A diffusers pipeline, or one of our checkpoints on top of the model that it names."""
+    patterns = ["*.json"]
+    parts = ["transformer", "vae"]
+    if weights:
+        patterns += ["*.safetensors", "*.model"]
+        parts += ["text_encoder"]
+    folder = find_folder(name, "--model", patterns)
+    if (folder / "plaintrain.json").exists():
+        base = str(read_json(folder / "plaintrain.json").get("base"))
+        return add_checkpoint(open_pipeline(base, weights), folder)
+    for part in parts:
+        lacks_weights = weights and not any((folder / part).glob("*.safetensors"))
+        if lacks_weights or not (folder / part / "config.json").exists():
+            raise UserError(f"--model {name} is not a diffusers pipeline: {part}/ lacks its config or weights")
+    name = lasting_name(name, folder)
+    found = prefixed("transformer.", read_weights(folder / "transformer"))
+    return Pipeline(name, name, folder, read_json(folder / "transformer/config.json"), found)
+
+
+def read_scheduler(pipe: Pipeline) -> tuple[float, float, float]:
+    """The first and last beta, and the shift of the signal-to-noise ratio."""
+    config = read_json(pipe.root / "scheduler/scheduler_config.json")
+    if config.get("prediction_type") != "v_prediction" or not config.get("rescale_betas_zero_snr"):
+        warn("--model's scheduler is not v-prediction with zero terminal SNR, which is what this trainer uses")
+    return config.get("beta_start", 0.00085), config.get("beta_end", 0.012), config.get("snr_shift_scale", 3)
+
+
+# ---- Checkpoints and adapters --------------------------------------------------------------------
+
+
+def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
+    """Lay a checkpoint over the base: one of our folders, a diffusers LoRA, or RealCam-I2V's .pt."""
+    path = newest_or_itself(path)
+    file = weight_file(path)
+    settings = dict(pipe.settings)
+    if file.with_name("plaintrain.json").exists():
+        settings |= read_json(file.with_name("plaintrain.json"))
+    if file.suffix == ".safetensors":
+        stored = read_tensors(file)
+    else:  # upstream trained with 0.7, but its demo, which people have seen, uses 1
+        stored = read_torch_file(file)
+        settings |= {"image_latent_scale": 1.0, "enable_tiling": True}
+    kind = kind_of_weights(stored, file)
+    if pipe.addon not in (None, kind):
+        raise UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")
+    weights = pipe.weights | prefixed(WEIGHT_FILES[kind][1], stored)
+    pipe = dataclasses.replace(pipe, weights=weights, settings=settings)
+    if kind == "sft":
+        return dataclasses.replace(pipe, name=str(file.parent.resolve()))
+    lora = read_lora_config(file, weights) if kind == "lora" else None
+    return dataclasses.replace(pipe, addon=kind, lora=lora)
+
+
+def weight_file(path: Path) -> Path:
+    for file in path, *(path / name for name, _ in WEIGHT_FILES.values()):
+        if file.is_file():
+            return file
+    raise UserError(f"--adapter {path}: there is no such file, or the folder holds no adapter")
+
+
+def kind_of_weights(weights: Weights, file: Path) -> str:
+    if any(".lora_" in name for name in weights):
+        return "lora"
+    if "emb_projector.weight" in weights:
+        return "controlnetxs"
+    if "proj_out.weight" in weights:
+        return "sft"
+    raise UserError(f"{file} holds neither a LoRA, a camera branch, nor a CogVideoX transformer")
+
+
 def read_torch_file(file: Path) -> Weights:
     try:
         stored = torch.load(file, "cpu", weights_only=True)
@@ -89,25 +181,54 @@ def read_torch_file(file: Path) -> Weights:
         raise UserError(f"--adapter {file} is not a file of plain tensors ({type(error).__name__})") from error
 
 
+def read_lora_config(file: Path, weights: Weights) -> dict:
+    """From the file's metadata. A file that has none is used at scale 1, as diffusers would."""
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata() or {}
+    stored = parse_json(metadata.get("lora_adapter_metadata", "{}"), file)
+    rank = max((len(read()) for name, read in weights.items() if name.endswith("lora_A.weight")), default=1)
+    config = {"r": rank, "lora_alpha": rank}
+    config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
+    layers = {name.removeprefix("transformer."): read for name, read in weights.items()}
+    return stored_adapter(config, layers, file)
+
+
 def plan_adapter(pipe: Pipeline, args: Args) -> dict | None:
     """The LoRA's peft config, if there is one. A stored camera branch sets its own depth and width."""
     if pipe.addon == "controlnetxs":
         unused(args, "as a stored branch keeps its own shape", "control_layers", "control_width")
         args.control_width = len(pipe.weights["control.emb_projector.weight"]())
-        args.control_layers = len({name.split(".")[2] for name in pipe.weights if ".up_projectors." in name})
+        numbers = {name.split(".")[2] for name in pipe.weights if ".up_projectors." in name}
+        args.control_layers = len(numbers)
     adapter = adapter_config(args, Source(pipe.name, [], {}, {}, pipe.lora), LORA_TARGETS)
     return adapter and adapter | {"task_type": None}
 
 
 def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, args: Args) -> None:
     file, prefix = WEIGHT_FILES[args.training_type]
-    named = parameters(model) if args.training_type == "sft" else trained(model)
-    # Without its alpha in the file, diffusers would use the adapter at another strength than it was trained at.
-    notes = {"lora_adapter_metadata": json.dumps(prefixed("transformer.", adapter))} if adapter else {}
-    write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **notes)
-    if is_first_rank():
-        base = pipe.origin if args.training_type == "sft" else pipe.name
-        settings = {name: getattr(args, name) for name in REMEMBERED if args.control or "sampling" not in name}
-        write_json(folder / "plaintrain.json", {"format_version": FORMAT_VERSION, "base": base, **settings})
-        if args.training_type == "sft":
-            write_json(folder / "config.json", pipe.stored)
+    is_whole = args.training_type == "sft"
+    named = parameters(model) if is_whole else trained(model)
+    metadata = {}
+    if adapter:  # without its alpha, diffusers would use it at another strength than it trained at
+        metadata["lora_adapter_metadata"] = json.dumps(prefixed("transformer.", adapter))
+    write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **metadata)
+    if not is_first_rank():
+        return
+    notes = {"format_version": FORMAT_VERSION, "base": pipe.origin if is_whole else pipe.name}
+    notes |= {name: getattr(args, name) for name in REMEMBERED if args.control or "sampling" not in name}
+    write_json(folder / "plaintrain.json", notes)
+    if is_whole:
+        write_json(folder / "config.json", pipe.stored)
+
+
+def identity(pipe: Pipeline, adapter: dict | None, clips: list[Clip], args: Args) -> dict:
+    """What must be the same when a run is resumed."""
+    checksum = digest([(clip.content, clip.caption) for clip in clips])
+    return {
+        "the model": digest(pipe.stored),
+        "the adapter": digest(adapter),
+        "--training-type": args.training_type,
+        "--image-latent-scale": args.image_latent_scale,
+        "--train-resolution": args.train_resolution,
+        "--data": f"{len(clips)} clips (checksum {checksum[:8]})",
+    }

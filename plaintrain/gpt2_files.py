@@ -1,37 +1,130 @@
+"""GPT-2's and the modern model's configs and checkpoints, as transformers has them."""
+
 from __future__ import annotations
 
+from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from plaintrain.cli import Args
+from plaintrain.messages import UserError, is_first_rank
+from plaintrain.parameters import save_model
+from plaintrain.sources import Source, open_model
+from plaintrain.tensor_files import Weights
+from plaintrain.vocabularies import Vocabulary
+
 if TYPE_CHECKING:
-    from train_gpt2 import Config
+    from dist import Mesh
+    from train_gpt2 import Config, LanguageModel, Windows
 
-
-HF_FIELDS = {  # our field: its name in config.json
-    "gpt2": {name: name for name in ("vocab_size", "n_layer", "n_head", "n_embd", "n_positions", "n_inner")}
-    | {"eps": "layer_norm_epsilon"},
-    "modern": {
-        "vocab_size": "vocab_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads",
-        "n_embd": "hidden_size", "n_positions": "max_position_embeddings", "n_inner": "intermediate_size",
-        "eps": "rms_norm_eps", "softcap": "final_logit_softcapping",
+LORA_TARGETS = {"gpt2": ["c_attn"], "modern": ["q_proj", "v_proj"]}
+HF_FIELDS = {  # our field, and its name in config.json
+    "gpt2": {
+        "vocab_size": "vocab_size",
+        "n_layer": "n_layer",
+        "n_head": "n_head",
+        "n_embd": "n_embd",
+        "n_positions": "n_positions",
+        "n_inner": "n_inner",
+        "eps": "layer_norm_epsilon",
     },
-}  # fmt: skip
-
-
+    "modern": {
+        "vocab_size": "vocab_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_embd": "hidden_size",
+        "n_positions": "max_position_embeddings",
+        "n_inner": "intermediate_size",
+        "eps": "rms_norm_eps",
+        "softcap": "final_logit_softcapping",
+    },
+}
 HF_FIXED: dict[str, dict] = {  # what transformers can vary and these models do not
     "gpt2": {
-        "model_type": "gpt2", "activation_function": "gelu_new", "tie_word_embeddings": True,
-        "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False,
+        "model_type": "gpt2",
+        "activation_function": "gelu_new",
+        "tie_word_embeddings": True,
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
     },
-    "modern": {"model_type": "nanochat", "hidden_act": "relu2", "tie_word_embeddings": False, "attention_bias": False},
-}  # fmt: skip
+    "modern": {
+        "model_type": "nanochat",
+        "hidden_act": "relu2",
+        "tie_word_embeddings": False,
+        "attention_bias": False,
+    },
+}
+
+
+def open_unless_preset(name: str, presets: Collection[str], weights: bool) -> Source | None:
+    if name in presets:
+        return None
+    try:
+        return open_model(name, weights=weights)
+    except UserError as error:
+        if "/" in name:
+            raise
+        raise UserError(f"{error}\nThe models that start from scratch are: {' '.join(presets)}") from error
+
+
+def config_fields(stored: dict, where: object) -> dict:
+    """A config.json as the arguments of `Config`."""
+    arch = "modern" if stored.get("model_type") == "nanochat" else "gpt2"
+    for name, value in HF_FIXED[arch].items():
+        if stored.get(name, value) != value:
+            raise UserError(f"--model {where} has {name} = {stored[name]}; this trainer needs {value}")
+    names = HF_FIELDS[arch]
+    fields = {ours: stored[theirs] for ours, theirs in names.items() if stored.get(theirs) is not None}
+    missing = {"vocab_size", "n_layer", "n_head", "n_embd", "n_positions"} - set(fields)
+    if missing:
+        raise UserError(f"--model {where}: config.json lacks {names[min(missing)]}")
+    rope = stored.get("rope_parameters") or stored
+    if "rope_theta" in rope:
+        fields["rope_theta"] = rope["rope_theta"]
+    return {"arch": arch, "n_inner": 4 * fields["n_embd"]} | fields
 
 
 def config_to_hf(config: Config, end_of_text: int | None) -> dict:
-    stored = HF_FIXED[config.arch] | {theirs: getattr(config, ours) for ours, theirs in HF_FIELDS[config.arch].items()}
-    stored |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "pad_token_id": None, "dtype": "float32"}
+    stored = dict(HF_FIXED[config.arch])
+    stored |= {theirs: getattr(config, ours) for ours, theirs in HF_FIELDS[config.arch].items()}
+    stored |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "pad_token_id": None}
+    stored["dtype"] = "float32"
     if config.arch == "gpt2":
-        dropouts = dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout)
-        return stored | dropouts | {"architectures": ["GPT2LMHeadModel"]}
-    rope = {"rope_type": "default", "rope_theta": config.rope_theta}
-    stored["final_logit_softcapping"] = config.softcap or None
-    return stored | {"architectures": ["NanoChatForCausalLM"], "rope_parameters": rope}
+        stored |= dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout)
+        stored["architectures"] = ["GPT2LMHeadModel"]
+    else:
+        stored["final_logit_softcapping"] = config.softcap or None
+        stored["architectures"] = ["NanoChatForCausalLM"]
+        stored["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rope_theta}
+    return stored
+
+
+def under_our_names(weights: Weights) -> Weights:
+    """OpenAI's files omit the prefix, and hold each block's causal mask."""
+    named = {f"transformer.{name}": read for name, read in weights.items()} | weights
+    masks = (".attn.bias", ".attn.masked_bias")
+    return {name: read for name, read in named.items() if not name.endswith(masks)}
+
+
+def export(
+    folder: Path,
+    model: LanguageModel,
+    vocabulary: Vocabulary,
+    adapter: dict | None,
+    mesh: Mesh | None = None,
+) -> None:
+    end = vocabulary.end_of_text if vocabulary.end_of_text < model.config.vocab_size else None
+    save_model(folder, model, config_to_hf(model.config, end), adapter, frozen={}, mesh=mesh)
+    if is_first_rank():
+        vocabulary.save(folder)
+
+
+def identity(config: Config, adapter: dict | None, train: Windows, args: Args) -> dict:
+    """What must be the same when a run is resumed."""
+    return {
+        "the model": vars(config),
+        "the adapter": adapter,
+        "--data": len(train) and train.fingerprint(),
+        "--seq-len": args.seq_len,
+        "--stride": args.stride or args.seq_len,
+    }

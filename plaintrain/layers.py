@@ -1,16 +1,21 @@
+"""torch's layers as mixed precision and the published checkpoints need them."""
+
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype autocast would multiply in. Custom operators have to apply it themselves."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    """The dtype that autocast would multiply in. Custom operators have to apply it themselves."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
 
 
 def widen(x: Tensor) -> Tensor:
@@ -24,13 +29,17 @@ def group(**members: nn.Module) -> Any:
 
 
 class LayerNorm(nn.LayerNorm):
-    """Takes its input in any dtype: frozen or sharded weights may be bf16 while the residual stream stays fp32."""
+    """For input of any dtype: frozen or sharded weights may be bf16 while the residual is fp32."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.layer_norm(input, self.normalized_shape, self.weight.to(input), self.bias.to(input), self.eps)
+        weight = self.weight.to(input)
+        bias = self.bias.to(input)
+        return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
+    """For input of any dtype, as LayerNorm is."""
+
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x), self.eps)
 
@@ -40,10 +49,8 @@ class TransposedLinear(nn.Module):
 
     def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.empty(n_in, n_out)), nn.Parameter(torch.empty(n_out))
+        self.weight = nn.Parameter(torch.empty(n_in, n_out))
+        self.bias = nn.Parameter(torch.empty(n_out))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.T, self.bias)
-
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

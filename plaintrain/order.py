@@ -1,41 +1,58 @@
+"""Data order and randomness that do not depend on the ranks, and loading ahead in threads."""
+
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 
 from plaintrain.caching import digest
-from plaintrain.messages import UserError
+from plaintrain.messages import UserError, progress
 
 if TYPE_CHECKING:
-    from dist import T
-    from plaintrain.cli import Args
+    from dist import Mesh
+
+T = TypeVar("T")
+
+
+def seed_from(*parts: Any) -> int:
+    return int(digest(*parts)[:15], 16)
 
 
 def generator(*parts: Any) -> torch.Generator:
-    """A random stream that depends on these values alone: not on the rank, nor on what was drawn before."""
-    return torch.Generator().manual_seed(int(digest(*parts)[:15], 16))
+    """A random stream that depends on these values alone: not on the rank, nor on earlier draws."""
+    return torch.Generator().manual_seed(seed_from(*parts))
 
 
 def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """The samples at these positions of an endless stream, in which each epoch is a new permutation of range(size).
+    """The samples at these positions of an endless stream, each epoch a permutation of range(size).
 
-    The permutation is a small cipher (a Feistel network) and not a table, so it takes no memory or time to set up,
-    any position can be looked up directly, and no library's update can change it.
+    The permutation is a small cipher (a Feistel network) and not a table. So it takes no memory or
+    time to set up, any position can be looked up directly, and no library's update can change it.
     """
-    epoch, x = np.divmod(np.asarray(positions, dtype=np.uint64), np.uint64(size))
-    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
-    mask, keys = (np.uint64(1) << half) - np.uint64(1), _scramble(epoch + np.uint64(int(digest(seed)[:15], 16)))
+    epochs, x = np.divmod(np.asarray(positions, dtype=np.uint64), np.uint64(size))
+    keys = _scramble(epochs + np.uint64(seed_from(seed)))
+    half_bits = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    # The cipher permutes a power of 4. Applying it again brings a stray value back below `size`.
     todo = np.ones(len(x), dtype=bool)
-    while todo.any():  # the cipher permutes a power of 4; applying it again brings a stray value back below `size`
-        left, right = x[todo] >> half, x[todo] & mask
-        for turn in np.arange(6, dtype=np.uint64):
-            left, right = right, left ^ (_scramble(_scramble(keys[todo] + turn) + right) & mask)
-        x[todo] = (left << half) | right
+    while todo.any():
+        x[todo] = _encipher(x[todo], keys[todo], half_bits)
         todo = x >= size
     return x.astype(np.int64)
+
+
+def _encipher(x: np.ndarray, keys: np.ndarray, half_bits: np.uint64) -> np.ndarray:
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    left = x >> half_bits
+    right = x & mask
+    for turn in np.arange(6, dtype=np.uint64):
+        mixed = _scramble(_scramble(keys + turn) + right) & mask
+        left, right = right, left ^ mixed
+    return (left << half_bits) | right
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
@@ -45,11 +62,39 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-def hold_out(samples: Sequence[T], args: Args, cap: int) -> tuple[list[T], list[T]]:
-    """Split off a small part for validation. It does not depend on --seed, so runs stay comparable."""
-    size = min(len(samples) // 20, cap) if args.val_fraction is None else round(len(samples) * args.val_fraction)
+def split_off(samples: Sequence[T], fraction: float | None, cap: int, training: bool) -> tuple[list[T], list[T]]:
+    """(train, held out). By default 5% are held out, up to `cap`, and --seed has no say in which."""
+    size = min(len(samples) // 20, cap)
+    if fraction is not None:
+        size = round(len(samples) * fraction)
     held = set(shuffled(np.arange(size), len(samples), seed=0).tolist())
-    train, val = [x for i, x in enumerate(samples) if i not in held], [samples[i] for i in sorted(held)]
-    if not (train if args.training else val):
-        raise UserError(f"no samples are left to {'train' if args.training else 'validate'} on; see --val-fraction")
+    train = [sample for number, sample in enumerate(samples) if number not in held]
+    val = [samples[number] for number in sorted(held)]
+    if training and not train:
+        raise UserError("no samples are left to train on; see --val-fraction")
+    if not training and not val:
+        raise UserError("no samples are left to validate on; see --val-fraction")
     return train, val
+
+
+def prefetch(work: Callable[[Any], T], jobs: Iterable, workers: int) -> Iterator[T]:
+    """map(work, jobs), running ahead in threads: decoders and copies let go of Python's lock."""
+    if not workers:
+        yield from map(work, jobs)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        ahead: deque = deque()
+        for job in jobs:
+            ahead.append(pool.submit(work, job))
+            if len(ahead) > workers:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def my_share(jobs: Sequence[T], what: str, mesh: Mesh) -> Iterator[T]:
+    """This rank's part of some long work. Ranks meet after every round, so that none times out."""
+    for start in progress(range(0, len(jobs), mesh.size), what):
+        if start + mesh.rank < len(jobs):
+            yield jobs[start + mesh.rank]
+        mesh.sum(0)

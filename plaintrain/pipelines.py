@@ -1,8 +1,15 @@
+"""Pipeline parallelism: the model is cut into stages, and stage j is on member j mod size of a team.
+
+The model's part is to take `stage` and `x`. It embeds if the stage is the first, starts from x if
+not, and returns x unless it is the last.
+"""
+
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,11 +17,11 @@ import torch
 import torch.distributed as comm
 from torch import Tensor, nn
 
+from plaintrain.cli import Args, fill_defaults
 from plaintrain.messages import UserError, warn
 
 if TYPE_CHECKING:
-    from dist import Mesh
-    from plaintrain.cli import Args
+    from dist import Mesh, RankGroup
 
 
 class Stage(NamedTuple):
@@ -23,26 +30,66 @@ class Stage(NamedTuple):
     last: bool = True
 
 
+def check_pipeline_flags(args: Args) -> None:
+    """Any two of --pipeline-stages, --virtual-stages and --stage-layers' length give the third."""
+    listed = len(args.stage_layers or [])
+    fill_defaults(args, pipeline_stages=max(1, listed // (args.virtual_stages or 1)))
+    fill_defaults(args, virtual_stages=max(1, listed // args.pipeline_stages))
+    if listed > 1 and listed != args.pipeline_stages * args.virtual_stages:
+        wanted = f"{args.pipeline_stages} ranks x {args.virtual_stages} virtual stages"
+        raise UserError(f"--stage-layers (--layers-per-ipu) lists {listed} stages, but there are {wanted}")
+    if args.virtual_stages > 1 and args.pipeline_stages == 1:
+        raise UserError("--virtual-stages interleaves the stages of several ranks; add --pipeline-stages 2")
+    if (args.profile_stage or 0) >= args.pipeline_stages:
+        raise UserError(f"--profile-stage: the pipeline's ranks are numbered 0 to {args.pipeline_stages - 1}")
+
+
 def plan_stages(args: Args, blocks: int) -> list[Stage]:
     """By default as even as can be, with the fewest blocks last, where the head is."""
-    n = args.pipeline_stages * args.virtual_stages
-    sizes = args.stage_layers or [len(part) for part in np.array_split(range(blocks), n)]
-    sizes = sizes * n if len(sizes) == 1 else sizes
+    count = args.pipeline_stages * args.virtual_stages
+    sizes = args.stage_layers or [len(part) for part in np.array_split(range(blocks), count)]
+    if len(sizes) == 1:
+        sizes = sizes * count
     if sum(sizes) != blocks:
-        raise UserError(f"--stage-layers (--layers-per-ipu) adds up to {sum(sizes)} blocks; the model has {blocks}")
+        problem = f"--stage-layers (--layers-per-ipu) adds up to {sum(sizes)} blocks"
+        raise UserError(f"{problem}; the model has {blocks}")
     starts = [0, *itertools.accumulate(sizes)]
-    return [Stage(range(starts[j], starts[j + 1]), j == 0, j == n - 1) for j in range(n)]
+    return [Stage(range(starts[j], starts[j + 1]), j == 0, j == count - 1) for j in range(count)]
+
+
+def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
+    """Note who holds each parameter. A tied weight is at both `ends`, so two stages hold it."""
+    stages = plan_stages(args, len(model.blocks))
+    if len(stages) == 1:
+        return
+    holders: dict[Tensor, set[int]] = {}
+    for number, stage in enumerate(stages):
+        layers = [model.blocks[index] for index in stage.blocks]
+        if stage.first:
+            layers += model.ends[0]
+        if stage.last:
+            layers += model.ends[1]
+        for parameter in nn.ModuleList(layers).parameters():
+            holders.setdefault(parameter, set()).add(number % mesh.team.size)
+
+    @functools.cache
+    def group_of(*members: int) -> RankGroup:
+        ranks = [rank for rank in range(mesh.size) if rank % mesh.team.size in members]
+        return mesh.new_group(ranks, timedelta(seconds=args.timeout))
+
+    mesh.homes = {name: group_of(*sorted(holders[x])) for name, x in model.named_parameters()}
 
 
 def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[int], mesh: Mesh) -> Tensor | None:
-    """Forward only: `run(stage=, x=)` for each stage in turn, where x has this shape. The last rank gets the result."""
+    """Forward only: `run(stage=, x=)` for each stage, with x of this shape. The last rank returns it."""
     team = mesh.team
     if team.size == 1:
         return run()
     x: Any = None
     for stage in stages[team.me :: team.size]:
         if not stage.first:
-            comm.recv(x := torch.empty(shape, device=mesh.device), team.ranks[team.me - 1], team.group)
+            x = torch.empty(shape, device=mesh.device)
+            comm.recv(x, team.ranks[team.me - 1], team.group)
         x = run(stage=stage, x=x)
         if not stage.last:
             comm.send(x.contiguous(), team.ranks[(team.me + 1) % team.size], team.group)
@@ -50,42 +97,62 @@ def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[i
 
 
 class Pipeline:
-    """Runs a step's micro-batches through the stages, forward and backward, on one of torch's schedules."""
+    """Runs a step's micro-batches through the stages, forward and backward, on a torch schedule."""
 
     def __init__(self, model: Any, shape: Sequence[int], args: Args, mesh: Mesh) -> None:
         """`shape` is that of x between any two stages, for every micro-batch."""
-        from torch.distributed import pipelining
-
-        self.model, self.mesh, ranks, mine = model, mesh, mesh.team.size, list[Any]()
+        self.model = model
+        self.mesh = mesh
         stages = plan_stages(args, len(model.blocks))
-        x, loss = (torch.empty(size, device="meta", requires_grad=True) for size in (shape, [1]))
-        for j in range(mesh.team.me, len(stages), ranks):
-            module, stage = nn.Module(), stages[j]
-            module.forward = functools.partial(self._forward, stage)
-            examples = loss.detach() if stage.first else x, loss if stage.last else x  # what goes in and comes out
-            mine.append(pipelining.PipelineStage(module, j, len(stages), mesh.device, *examples, group=mesh.team.group))
-        options: dict[str, Any] = {"loss_fn": lambda loss, scale: (loss * scale).sum(), "scale_grads": False}
-        if len(mine) == 1 and args.grad_accum >= ranks:  # one forward, one backward: few micro-batches are in flight
-            self.schedule: Any = pipelining.Schedule1F1B(mine[0], args.grad_accum, **options)
-        elif args.grad_accum % ranks == 0:
-            self.schedule = pipelining.ScheduleInterleaved1F1B(mine, args.grad_accum, **options)
-        else:
-            warn(f"the pipeline will often stand idle; make --grad-accum a multiple of {ranks}, such as {4 * ranks}")
-            self.schedule = pipelining.ScheduleLoopedBFS(mine, args.grad_accum, **options)
+        numbers = range(mesh.team.me, len(stages), mesh.team.size)
+        mine = [self._torch_stage(stages, number, shape) for number in numbers]
+        self.schedule = choose_schedule(mine, args.grad_accum, mesh.team.size)
+
+    def _torch_stage(self, stages: list[Stage], number: int, shape: Sequence[int]) -> Any:
+        from torch.distributed.pipelining import PipelineStage
+
+        stage = stages[number]
+        module = nn.Module()
+        module.forward = functools.partial(self._forward, stage)
+        x = torch.empty(shape, device="meta", requires_grad=True)
+        loss = torch.empty(1, device="meta", requires_grad=True)
+        goes_in = loss.detach() if stage.first else x
+        comes_out = loss if stage.last else x
+        group = self.mesh.team.group
+        return PipelineStage(module, number, len(stages), self.mesh.device, goes_in, comes_out, group=group)
 
     def _forward(self, stage: Stage, x: Tensor, number: Tensor) -> Tensor:
-        with self.mesh.autocast():  # every member has the batches, so only their numbers go through the schedule
-            y = self.model(self.mesh.put(self.batches[int(number)]), stage=stage, x=x)
+        batch = self.batches[int(number)]  # every member has the batches, so only numbers travel
+        with self.mesh.autocast():
+            y = self.model(self.mesh.put(batch), stage=stage, x=x)
         if stage.last:
             self.loss += y.detach()
-        y = y[None] if stage.last else y
-        return y if y.requires_grad else y.detach().requires_grad_()  # a stage may have nothing to train
+            y = y[None]
+        if not y.requires_grad:  # a stage may have nothing to train
+            y = y.detach().requires_grad_()
+        return y
 
     def run(self, batches: Sequence[Any], total: float, loss_scale: Tensor) -> Tensor:
-        """Add the gradient of the batches' summed loss over `total`. Returns that loss on the last stage, else 0."""
-        self.batches, self.loss, n = batches, torch.zeros((), device=self.mesh.device), len(batches)
-        # The schedule cuts each of these in n. It insists on an input for the first stage, which ours does not need,
-        # and its `target` is how the loss's scale reaches `loss_fn`.
-        dummy_input = [torch.zeros(n, device=self.mesh.device)] if self.mesh.team.me == 0 else []
-        self.schedule.step(*dummy_input, number=torch.arange(n), target=(loss_scale / total).repeat(n))
+        """Add the gradient of the summed loss over `total`. The last stage returns that loss, others 0."""
+        self.batches = batches
+        self.loss = torch.zeros((), device=self.mesh.device)
+        # The schedule cuts each of its inputs into micro-batches. It insists on one for the first
+        # stage, which ours does not need, and its `target` is how the scale reaches `loss_fn`.
+        count = len(batches)
+        dummy_input = [torch.zeros(count, device=self.mesh.device)] if self.mesh.team.me == 0 else []
+        scales = (loss_scale / total).repeat(count)
+        self.schedule.step(*dummy_input, number=torch.arange(count), target=scales)
         return self.loss / total
+
+
+def choose_schedule(stages: list, micro_batches: int, ranks: int) -> Any:
+    """One forward, one backward (1F1B) keeps few micro-batches in flight, where there are enough."""
+    from torch.distributed import pipelining
+
+    options: dict[str, Any] = {"loss_fn": lambda loss, scale: (loss * scale).sum(), "scale_grads": False}
+    if len(stages) == 1 and micro_batches >= ranks:
+        return pipelining.Schedule1F1B(stages[0], micro_batches, **options)
+    if micro_batches % ranks == 0:
+        return pipelining.ScheduleInterleaved1F1B(stages, micro_batches, **options)
+    warn(f"the pipeline will often stand idle; make --grad-accum a multiple of {ranks}, such as {4 * ranks}")
+    return pipelining.ScheduleLoopedBFS(stages, micro_batches, **options)

@@ -1,7 +1,14 @@
+"""Conversations, tokenised once into a file.
+
+Memory holds only a few facts about each, which is all that shuffling, packing and balancing need.
+So a large data set starts as quickly as a small one.
+"""
+
 from __future__ import annotations
 
 import hashlib
 import json
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,20 +16,31 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plaintrain.caching import digest, stamp
+from plaintrain.caching import cached, content_hash, digest, stamp
 from plaintrain.cli import Args
-from plaintrain.messages import UserError
-from plaintrain.mixtures import chosen_rows, find_subsets
+from plaintrain.forks import plumbing_files
+from plaintrain.messages import UserError, say
+from plaintrain.mixtures import Subset, chosen_rows, subsets_of
+from plaintrain.order import split_off
 from plaintrain.reading import Skips
 from plaintrain.tiling import Media
 
 if TYPE_CHECKING:
-    from plaintrain.mixtures import Subset
     from train_vlm import Chat
+
+FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
+SHAPING = (  # the flags that a sample's tokens depend on
+    "stage image_target_size video_target_size fps max_frames frames_per_clip "
+    "add_media_intro_outro seq_len mask_user_tokens mask_system_tokens data_folder"
+)
+
+
+class TooLong(UserError):
+    """A sample past --seq-len."""
 
 
 class Sample(NamedTuple):
-    where: str
+    where: str  # such as "chats.json, row 7"
     tokens: np.ndarray
     trained: np.ndarray  # for each token, whether the model is taught to predict it
     media: list[Media]
@@ -32,48 +50,38 @@ class Sample(NamedTuple):
     @property
     def last_answer(self) -> int:
         """Where the last run of trained tokens starts."""
-        return int(np.flatnonzero(np.diff(self.trained.astype(int)) > 0)[-1]) + 1
+        rises = np.flatnonzero(np.diff(self.trained.astype(int)) > 0)
+        return int(rises[-1]) + 1
 
+    @property
+    def tiles(self) -> int:
+        return sum(media.tiles for media in self.media)
 
-def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | None = None) -> list[Sample]:
-    """Every usable conversation, or the `first` few, as tokens and planned media. Nothing is cached."""
-    skips, found = Skips(1 if first else args.skip_limit), list[Sample]()  # a few rows say little of the share
-    for origin in chosen_rows(find_subsets(path, flag, args), skips):
-        with skips.sample(origin[0]):
-            found.append(chat.read_for_stage(*origin))
-        if len(found) == first:
-            break
-    skips.report(len(found))
-    if not found:
-        raise UserError(f"{flag} {path} holds no conversations")
-    return found
-
-
-FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
-
-
-SHAPING = "stage image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro seq_len"
-
-
-SHAPING += " mask_user_tokens mask_system_tokens data_folder"  # the flags that a sample's tokens depend on
+    @property
+    def row_number(self) -> str:
+        return self.where.rpartition(" ")[2]
 
 
 def facts_of(place: int, sample: Sample) -> tuple:
-    tokens = np.concatenate([sample.tokens, sample.rejected.tokens]) if sample.rejected else sample.tokens
-    return place, len(tokens), sum(media.tiles for media in sample.media), hashlib.sha256(tokens.data).digest()
+    tokens = sample.tokens
+    if sample.rejected:
+        tokens = np.concatenate([tokens, sample.rejected.tokens])
+    return place, len(tokens), sample.tiles, hashlib.sha256(tokens.data).digest()
 
 
 class Samples(Sequence):
     """A list of samples, each fetched from its place by `read` only when it is asked for."""
 
     def __init__(self, facts: np.ndarray, read: Callable[[int], Sample]) -> None:
-        self.facts, self.read = facts, read
+        self.facts = facts
+        self.read = read
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Samples:
         if isinstance(samples, Samples):
             return samples
-        return cls(np.array([facts_of(*entry) for entry in enumerate(samples)], FACTS), samples.__getitem__)
+        facts = [facts_of(place, sample) for place, sample in enumerate(samples)]
+        return cls(np.array(facts, FACTS), samples.__getitem__)
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -81,25 +89,43 @@ class Samples(Sequence):
     def __getitem__(self, index: Any) -> Any:
         """One sample by its number or, by a slice or a list of numbers, a shorter list."""
         chosen = self.facts[index]
-        return Samples(chosen, self.read) if chosen.ndim else self.read(int(chosen["place"]))
+        if chosen.ndim:
+            return Samples(chosen, self.read)
+        return self.read(int(chosen["place"]))
 
 
-class Rows(Sequence):
-    """What an epoch shuffles and --batch-size counts: single samples or, with dynamic batching, full rows of them."""
+class Packs(Sequence):
+    """What an epoch shuffles: lists of samples. Pack i is samples[bounds[i] : bounds[i + 1]]."""
 
     def __init__(self, samples: Samples, bounds: np.ndarray) -> None:
-        self.samples, self.bounds = samples, bounds
+        self.samples = samples
+        self.bounds = bounds
+
+    @classmethod
+    def of_one_each(cls, samples: Samples) -> Packs:
+        return cls(samples, np.arange(len(samples) + 1))
+
+    @staticmethod
+    def samples_in(packs: Sequence[list]) -> Samples:
+        """Of these, or of a program's own lists."""
+        if isinstance(packs, Packs):
+            return packs.samples
+        return Samples.of([sample for pack in packs for sample in pack])
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(row := range(len(self))[index], range):
-            return [self[number] for number in row]
-        return list(self.samples[self.bounds[row] : self.bounds[row + 1]])
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        return list(self.samples[self.bounds[chosen] : self.bounds[chosen + 1]])
 
     def totals(self, per_sample: np.ndarray) -> np.ndarray:
         return np.add.reduceat(per_sample, self.bounds[:-1])
+
+
+# ---- The file ------------------------------------------------------------------------------------
 
 
 def to_json(sample: Sample) -> list:
@@ -108,13 +134,15 @@ def to_json(sample: Sample) -> list:
 
 
 def from_json(where: str, tokens: list, trained: list, media: list, rejected: list | None, row: dict | None) -> Sample:
-    planned = [Media(tuple(map(Path, x[0])), x[1], x[2], tuple(x[3]), tuple(x[4]), *x[5:]) for x in media]
+    planned = []
+    for files, side, edge, grid, frames, *rest in media:
+        planned.append(Media(tuple(map(Path, files)), side, edge, tuple(grid), tuple(frames), *rest))
     other = from_json(*rejected) if rejected else None
     return Sample(where, np.array(tokens, np.int32), np.array(trained), planned, other, row)
 
 
 def media_stamp(sample: Sample) -> str | None:
-    """Changes when a file that the sample's tokens were planned from does, or its folder of frames."""
+    """Changes when a file that the sample's tokens were planned from does, or a folder of frames."""
     files = [file for media in sample.media for file in media.files]
     files += [media.files[0].parent for media in sample.media if len(media.files) > 1]
     try:
@@ -127,18 +155,25 @@ class SampleFile:
     """Compressed records, each after its length, and then a table of FACTS."""
 
     def __init__(self, path: Path, count: int, chat: Chat) -> None:
-        self.data, self.chat = np.memmap(path, np.uint8, "r"), chat
+        self.chat = chat
+        self.data = np.memmap(path, np.uint8, "r")
         self.facts = self.data[len(self.data) - count * FACTS.itemsize :].view(FACTS)
 
     @staticmethod
     def write(path: Path, subsets: list[Subset], chat: Chat) -> dict:
-        skips, failed, facts = Skips(), [], bytearray()
+        skips = Skips()
+        failed = []  # the rows that a mended file could bring back
+        facts = bytearray()
         with open(path, "wb") as file:
             file.write(b"plaintrain samples\n")
-            for origin in chosen_rows(subsets, skips):
-                if (sample := try_reading(origin, chat, skips)) is None:
-                    if "--seq-len" not in skips.reasons[origin[0]]:  # no file can mend that, and there may be many
-                        failed.append([*origin[:2], str(origin[2]), origin[3]])
+            for where, row, folder, folder_rate in chosen_rows(subsets, skips):
+                origin = [where, row, str(folder), folder_rate]
+                try:
+                    sample = chat.read_for_stage(where, row, folder, folder_rate)
+                except (UserError, OSError) as error:
+                    skips.reasons[where] = str(error)
+                    if not isinstance(error, TooLong):  # of those there may be very many
+                        failed.append(origin)
                     continue
                 text = json.dumps([origin, media_stamp(sample), to_json(sample)], default=str)
                 record = zlib.compress(text.encode(), level=1)
@@ -149,22 +184,28 @@ class SampleFile:
 
     def record(self, place: int) -> tuple[list, Sample, bool]:
         """The row that it came from, the sample, and whether its media are still as they were."""
-        size = int.from_bytes(self.data[place : place + 8].tobytes(), "little")
+        start = place + 8
+        size = int.from_bytes(self.data[place:start].tobytes(), "little")
         try:
-            origin, stamp, stored = json.loads(zlib.decompress(self.data[place + 8 :][:size].tobytes()))
+            text = zlib.decompress(self.data[start : start + size].tobytes())
         except zlib.error as error:
             raise OSError(f"{self.data.filename} is damaged; delete it, and it will be made again") from error
-        return origin, (sample := from_json(*stored)), stamp == media_stamp(sample)
+        origin, old_stamp, stored = json.loads(text)
+        sample = from_json(*stored)
+        return origin, sample, old_stamp == media_stamp(sample)
 
     def read(self, place: int) -> Sample:
         origin, sample, is_fresh = self.record(place)
-        return sample if is_fresh else try_reading(origin, self.chat, Skips()) or sample  # the loader will name it
+        if is_fresh:
+            return sample
+        return try_reading(origin, self.chat, Skips()) or sample  # the loader will name a bad one
 
     def is_stale(self, failed: list) -> bool:
-        """Whether a bad row has been mended, or a spot check finds changed media."""
+        """Whether a spot check finds changed media, or a bad row has been mended."""
         places = self.facts["place"][:: max(1, len(self.facts) // 64)].tolist()
-        mended = (try_reading(origin, self.chat, Skips()) for origin in failed)
-        return not all(self.record(place)[2] for place in places) or any(mended)
+        if not all(is_fresh for *_, is_fresh in map(self.record, places)):
+            return True
+        return any(try_reading(origin, self.chat, Skips()) for origin in failed)
 
 
 def try_reading(origin: Sequence, chat: Chat, skips: Skips) -> Sample | None:
@@ -172,3 +213,73 @@ def try_reading(origin: Sequence, chat: Chat, skips: Skips) -> Sample | None:
     with skips.sample(where):
         return chat.read_for_stage(where, row, Path(folder), folder_rate)
     return None
+
+
+# ---- Opening the data ----------------------------------------------------------------------------
+
+
+def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
+    """Every usable conversation. Editing the data, the trainer or plaintrain/ makes them afresh."""
+    subsets = subsets_of(path, flag, args.data_folder)
+    settings: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision)]
+    if args.stage == "grpo":
+        settings += ["exact" in args.reward, args.max_new_tokens]
+    name = digest(path, Path.cwd(), settings, content_hash(Path(str(chat.file))))
+    file = args.cache_dir / "samples" / f"{name}.bin"
+    code = [content_hash(source) for source in (chat.source_file, *plumbing_files())]
+    key = digest(subsets, [stamp(subset.path) for subset in subsets], code)
+
+    def is_stale(notes: dict) -> bool:
+        return SampleFile(file, notes["count"], chat).is_stale(notes["failed"])
+
+    with cached(file, key, lambda partial: SampleFile.write(partial, subsets, chat), is_stale) as notes:
+        stored = SampleFile(file, notes["count"], chat)
+    skips = Skips(args.skip_limit)
+    skips.reasons = notes["skipped"]
+    skips.report(len(stored.facts))
+    if not len(stored.facts):
+        raise UserError(f"{flag} {path} holds no conversations")
+    return Samples(stored.facts, stored.read)
+
+
+def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | None = None) -> list[Sample]:
+    """Every usable conversation, or the `first` few. Nothing is cached."""
+    skips = Skips(1 if first else args.skip_limit)  # a few rows say little of the share
+    found: list[Sample] = []
+    for origin in chosen_rows(subsets_of(path, flag, args.data_folder), skips):
+        sample = try_reading(origin, chat, skips)
+        if sample:
+            found.append(sample)
+        if len(found) == first:
+            break
+    skips.report(len(found))
+    if not found:
+        raise UserError(f"{flag} {path} holds no conversations")
+    return found
+
+
+def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
+    """The training samples and the held-out ones."""
+    train = cached_samples(args.data, "--data", chat, args) if args.data else Samples.of([])
+    if args.val_data:
+        val = cached_samples(args.val_data, "--val-data", chat, args)
+    else:
+        kept, held_out = split_off(range(len(train)), args.val_fraction, 256, args.training)
+        val = train[held_out]
+        train = train[kept]
+    tiles = train.facts["tiles"]
+    sizes = f"{np.count_nonzero(tiles):,} with pictures or video; "
+    sizes += f"{tiles.sum():,} tiles, {train.facts['tokens'].sum():,} tokens"
+    say(f"data:   {len(train):,} conversations ({sizes}), {len(val):,} held out")
+    return train, val
+
+
+def count_unreadable(failed: set[str], where: str, error: Exception, total: int, limit: float) -> None:
+    """For a file that fails only when it is decoded, in mid-run."""
+    if where in failed:
+        return
+    failed.add(where)
+    problem = f"{where}: {error}. That makes {len(failed)} of {total} samples unreadable"
+    if len(failed) > max(total > 1, limit * total):
+        raise UserError(f"{problem}, too many for --skip-limit {limit}")
+    print(f"warning: skipping {problem}", file=sys.stderr)  # from any rank: only this one saw it

@@ -1,17 +1,149 @@
+"""The flags that all trainers share, and the checks on them."""
+
 from __future__ import annotations
 
 import importlib.util
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from plaintrain.cli import boolean, count, fill_defaults, number, positive, warn_unused
+from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, number, positive, warn_unused
+from plaintrain.layers import DTYPES
 from plaintrain.messages import UserError
 
-if TYPE_CHECKING:
-    from dist import Parser
-    from plaintrain.cli import Args
+REPORT_PACKAGES = {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}
+TRAINING_ONLY = """
+    steps epochs grad_accum optimizer lr lr_schedule warmup_steps weight_decay grad_clip beta1 resume
+    recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last
+    min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling
+    warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
+    sync_every compile
+"""
+
+
+def declare(parser: Parser, optimizers: Iterable[str], team: str | None = None) -> None:
+    """Call this after the trainer's own flags. Where a default is None, the trainer chooses one.
+
+    `team` says how this trainer's ranks can share one batch: as a `pipeline`, or along a `sequence`.
+    A trainer that gives it must also answer --plan.
+    """
+    add_everyday_flags(parser, optimizers)
+    add_optimizer_flags(parser)
+    add_adapter_flags(parser)
+    add_speed_flags(parser)
+    add_rank_flags(parser, team)
+    add_output_flags(parser)
+    add_upstream_switches(parser)
+    parser.checks.append(check_shared_flags)
+
+
+def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
+    flag = parser.section("everyday")
+    flag("--out-dir", "--output-dir", "--checkpoint-output-dir", type=Path, help="default: a new folder under out/")
+    flag("--steps", "--training-steps", "--train-steps", "--max-steps", type=positive, help="length in optimizer steps")
+    flag("--epochs", "--num-train-epochs", type=amount, help="passes over the data (default: 1, or as --steps needs)")
+    flag("--batch-size", "--per-device-train-batch-size", type=positive, help="samples per rank per micro-step")
+    flag("--grad-accum", "--gradient-accumulation", "--gradient-accumulation-steps", type=positive, default=1,
+         help="micro-steps per optimizer step")  # fmt: skip
+    flag("--optimizer", "--optim", type=optimizer_name, choices=list(optimizers), default="adamw",
+         metavar="adamw|muon|sgd|lamb", help="muon needs the fewest steps")  # fmt: skip
+    flag("--lr", "--learning-rate", type=amount, help="peak learning rate; the default suits the model and optimizer")
+    flag("--resume", type=boolean, help="go on from --out-dir's newest checkpoint")
+    flag("--eval-only", type=boolean, help="write one val_loss row for --model on --val-data, and stop")
+    flag("--prompt", help="generate from --model, and stop")
+    flag("--seed", type=number(int, 0, 2**63), default=1234, help="for first weights, data order and noise")
+
+    flag = parser.section("data")
+    flag("--val-fraction", type=fraction, help="the share of --data to hold out (default: 5%%, up to a cap)")
+    flag("--skip-limit", type=amount, default=0.1, help="stop if over one sample, and over this share, is unusable")
+
+
+def add_optimizer_flags(parser: Parser) -> None:
+    flag = parser.section("optimizer")
+    flag("--lr-schedule", "--lr-scheduler-type", choices=["constant", "linear", "cosine", "wsd"], default="wsd",
+         help="shape after warm-up")  # fmt: skip
+    flag("--warmup-steps", "--lr-warmup-steps", type=count, help="default: 5%% of the run")
+    flag("--warmup-ratio", "--lr-warmup", type=fraction, help="the same as a share of the schedule")
+    flag("--lr-decay-steps", type=positive, help="the step at which the schedule ends (default: the last)")
+    flag("--decay-fraction", type=fraction, default=0.6, help="wsd: the last part of the run, where the rate falls")
+    flag("--min-lr-ratio", type=fraction, default=0.0, help="where the schedule ends, as a share of --lr (default: 0)")
+    flag("--weight-decay", type=amount, help="for matrices; vectors never decay")
+    flag("--grad-clip", "--max-grad-norm", type=amount, default=1.0, help="largest gradient norm; 0 turns it off")
+    flag("--beta1", type=fraction, default=0.9, help="memory of the gradient's mean; SGD's momentum")
+    flag("--beta2", type=fraction, default=0.95, help="memory of the gradient's square")
+    flag("--eps", "--epsilon", type=number(float, 1e-30), default=1e-8, help="added to AdamW's and LAMB's denominator")
+    flag("--muon-momentum", type=fraction, default=0.95, help="Nesterov momentum")
+    flag("--ns-steps", type=positive, default=5, help="Newton-Schulz iterations")
+    flag("--matched-adamw-rms", type=amount, default=0.2, help="size of Muon's update, so that AdamW's --lr suits it")
+    flag("--weight-decay-exclude-modules", nargs="+", default=[], help="parts of parameter names that get no decay")
+    flag("--lr-scale-modules", nargs="+", default=[], help="parts of parameter names whose rate is scaled")
+    flag("--lr-mult", type=amount, default=1.0, help="the scale for --lr-scale-modules")
+
+
+def add_adapter_flags(parser: Parser) -> None:
+    flag = parser.section("adapters")
+    flag("--lora-rank", "--lora-r", type=count, default=0, help="above 0: freeze the model and train low-rank adapters")
+    flag("--lora-alpha", type=amount, help="adapters are scaled by alpha / rank (default: twice the rank)")
+    flag("--lora-dropout", type=fraction, default=0.0, help="dropout on the adapters' input")
+    flag("--lora-target-modules", "--target-modules", nargs="+", help="endings of the layer names to adapt")
+
+
+def add_speed_flags(parser: Parser) -> None:
+    flag = parser.section("speed and memory")
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="auto is cuda if there is a card")
+    flag("--dtype", "--mixed-precision", "--model-dtype", type=dtype_name, choices=["auto", *DTYPES], default="auto",
+         help="of matmuls; auto is bf16 where the hardware has it")  # fmt: skip
+    flag("--loss-scaling", type=number(float, 1), help="fp16: a fixed loss scale (default: it adapts)")
+    flag("--compile", "--jit-compile", type=boolean, default=None, help="default: on for runs long enough to gain")
+    flag("--compile-only", type=boolean, help="compile one step into the cache, and stop")
+    flag("--compile-cache-dir", "--executable-cache-dir", type=Path, help="default: torch's own")
+    flag("--kernels", "--custom-ops", type=boolean, default=True, help="false: plain torch in place of our Triton")
+    flag("--recompute", "--gradient-checkpointing", "--recompute-checkpoint-every-layer", type=boolean,
+         help="redo each block in backward instead of storing its activations")  # fmt: skip
+    flag("--recompute-layers", "--recompute-checkpoint-layers", type=count, nargs="+", help="only these blocks, from 0")
+    flag("--keep-attention", "--recompute-skip-core-attention", type=boolean, help="recompute all but attention")
+    flag("--keep-attention-layers", "--recompute-num-layers-skip-core-attention", type=count, metavar="N",
+         help="do so in just N blocks, after the fully recomputed ones")  # fmt: skip
+    flag("--offload-optimizer", "--optimizer-state-offchip", type=boolean, help="keep its state in host memory")
+    flag("--deterministic", "--use-deter-comp", type=boolean, help="repeat bit for bit on a GPU too, a little slower")
+    flag("--allow-tf32", type=boolean, help="let fp32 matmuls use a GPU's tensor cores")
+    flag("--num-workers", type=count, default=2, help="threads that prepare batches ahead; 0 for none")
+    flag("--pin-memory", type=boolean, default=True, help="copy batches to a GPU without making the host wait")
+    flag("--cache-dir", "--cache-root", type=Path, help="for prepared data (default: ~/.cache/plaintrain)")
+    flag("--profile", "--profile-subgraph-seg", type=boolean, help="time the third step by block and by operator")
+
+
+def add_rank_flags(parser: Parser, team: str | None) -> None:
+    flag = parser.section("ranks")
+    flag("--shard", choices=["none", "optimizer", "full"], default="none", help="what the ranks split between them")
+    flag("--replication-factor", type=positive, help="copies of the model; with --shard full, each is sharded")
+    flag("--timeout", "--nccl-timeout", type=positive, default=1800, help="seconds to wait for another rank")
+    if team:
+        add_team_flags(parser, team)
+
+
+def add_output_flags(parser: Parser) -> None:
+    flag = parser.section("logs and checkpoints")
+    flag("--log-every", "--log-steps", "--logging-steps", type=positive, default=10, help="steps between metrics rows")
+    flag("--eval-every", "--validation-steps", type=count, default=500, help="steps; 0: at the start and end only")
+    flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, default=500, help="0: at the end")
+    flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
+    flag("--keep-last", "--checkpointing-limit", type=count, default=3, help="checkpoints to keep; 0 keeps all")
+    flag("--sync-every", "--device-iterations", type=positive, default=1, help="rows wait for a multiple of this step")
+    flag("--report-to", choices=["plot", "tensorboard", "wandb"], nargs="+", default=[], help="besides metrics.jsonl")
+    flag("--tracker-name", default="plaintrain", help="wandb project")
+    flag("--sub-tracker-name", help="wandb run name (default: the folder's name)")
+
+
+def add_upstream_switches(parser: Parser) -> None:
+    parser.hidden("--enable-half-partials", type=boolean, default=None)
+    parser.hidden("--auto-loss-scaling", type=boolean, default=None)
+    parser.switch("--resume-training-from-checkpoint", true={"resume": True})
+    parser.switch("--replicated-tensor-sharding", true={"shard": "optimizer"})
+    parser.switch("--use-wandb", true={"report_to": ["wandb"]})
+    parser.switch("--bf16", true={"dtype": "bf16"})
+    parser.switch("--fp16", true={"dtype": "fp16"})
 
 
 def add_team_flags(parser: Parser, team: str) -> None:
@@ -40,10 +172,30 @@ def optimizer_name(text: str) -> str:
 
 def dtype_name(text: str) -> str:
     name = text.lower().removeprefix("torch.")
-    return {"float32": "fp32", "no": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
+    spellings = {"float32": "fp32", "no": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+    return spellings.get(name, name)
+
+
+# ---- Checks --------------------------------------------------------------------------------------
 
 
 def check_shared_flags(args: Args) -> None:
+    """Refuse what cannot work, and settle what follows from the rest, such as `args.training`."""
+    args.training = not args.eval_only and args.prompt is None
+    if "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given:
+        args.plan = True
+    refuse_conflicts(args)
+    if args.compile_only:
+        args.compile = True
+    if getattr(args, "bf16", None) is False and "dtype" not in args.given:
+        args.dtype = "fp32"  # as transformers' Trainer reads it
+    if not args.cache_dir:
+        caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        args.cache_dir = Path(caches, "plaintrain")
+    name_unused_flags(args)
+
+
+def refuse_conflicts(args: Args) -> None:
     if args.resume and not args.out_dir:
         raise UserError("--resume needs the --out-dir of the run to go on with")
     if args.eval_only and args.prompt is not None:
@@ -52,26 +204,20 @@ def check_shared_flags(args: Args) -> None:
         raise UserError("--eval-only needs --val-data")
     if args.epochs == 0:
         raise UserError("--epochs must be above 0")
-    for report, package in {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}.items():
+    for report, package in REPORT_PACKAGES.items():
         if report in args.report_to and not importlib.util.find_spec(package):
             raise UserError(f"--report-to {report} needs a package that is missing: pip install {package}")
-    if args.compile_only and (args.compile is False or args.eval_only or args.prompt is not None):
-        raise UserError("--compile-only compiles a training step; leave out --compile false, --eval-only and --prompt")
-    args.compile = args.compile_only or args.compile
-    if getattr(args, "bf16", None) is False and "dtype" not in args.given:  # as transformers' Trainer reads it
-        args.dtype = "fp32"
-    args.plan = args.plan or "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given
-    args.training = not args.eval_only and args.prompt is None
+    if args.compile_only and (args.compile is False or not args.training):
+        advice = "leave out --compile false, --eval-only and --prompt"
+        raise UserError(f"--compile-only compiles a training step; {advice}")
     if args.plan and not args.training:
         raise UserError("--plan is for training; leave out --eval-only and --prompt")
-    args.cache_dir = args.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plaintrain")
-    training_only = "steps epochs grad_accum optimizer lr lr_schedule warmup_steps weight_decay grad_clip beta1 resume "
-    training_only += "recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last "
-    training_only += "min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling "
-    training_only += "warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs"
+
+
+def name_unused_flags(args: Args) -> None:
     warn_unused(
         args,
-        (args.training, "when nothing is trained", f"{training_only} sync_every compile"),
+        (args.training, "when nothing is trained", TRAINING_ONLY),
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
         (not args.val_data, "with --val-data", "val_fraction"),
         (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
@@ -89,17 +235,3 @@ def check_shared_flags(args: Args) -> None:
         (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )
-
-
-def check_pipeline_flags(args: Args) -> None:
-    """Any two of --pipeline-stages, --virtual-stages and the length of --stage-layers give the third."""
-    listed = len(args.stage_layers or [])
-    fill_defaults(args, pipeline_stages=max(1, listed // (args.virtual_stages or 1)))
-    fill_defaults(args, virtual_stages=max(1, listed // args.pipeline_stages))
-    if listed > 1 and listed != args.pipeline_stages * args.virtual_stages:
-        wanted = f"{args.pipeline_stages} ranks x {args.virtual_stages} virtual stages"
-        raise UserError(f"--stage-layers (--layers-per-ipu) lists {listed} stages, but there are {wanted}")
-    if args.virtual_stages > 1 and args.pipeline_stages == 1:
-        raise UserError("--virtual-stages interleaves the stages of several ranks; add --pipeline-stages 2")
-    if (args.profile_stage or 0) >= args.pipeline_stages:
-        raise UserError(f"--profile-stage: the pipeline's ranks are numbered 0 to {args.pipeline_stages - 1}")

@@ -1,28 +1,44 @@
+"""What --model names: a folder, a run or a hub id, holding a model or an adapter for one."""
+
 from __future__ import annotations
 
 import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from plaintrain.checkpoints import checkpoints
+from plaintrain.checkpoints import newest_or_itself
 from plaintrain.messages import UserError, is_watched
 from plaintrain.reading import read_json
-from plaintrain.tensor_files import read_tensors
+from plaintrain.tensor_files import Weights, read_tensors
 
-if TYPE_CHECKING:
-    from plaintrain.tensor_files import Weights
+MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "*model*.safetensors")
+# Settings of peft's that change what an adapter means, and those that only choose its layers.
+EXOTIC = ["lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens", "use_qalora"]
+LAYER_CHOOSERS = ["exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"]
 
 
-MODEL_FILES = "*.json", "*.jinja", "merges.txt", "*model*.safetensors"
+@dataclasses.dataclass
+class Source:
+    """A model's folder, and perhaps an adapter for it."""
+
+    name: str  # by which an adapter's config refers to this model
+    folders: list[Path]  # the adapter's, if any, then the model's
+    config: dict
+    weights: Weights
+    adapter: dict | None = None  # peft's adapter_config.json
+
+    def file(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.folders if (folder / name).exists()), None)
 
 
 def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> Path:
-    """A local folder, the newest checkpoint of a run's folder, or a download from the Hugging Face hub."""
-    if (path := Path(name).expanduser()).is_dir():
-        return next(iter(checkpoints(path)), path)
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
+    """A local folder, the newest checkpoint of a run, or a download from the Hugging Face hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return newest_or_itself(path)
+    could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    if not could_be_hub_id or ("/" in name and path.parent.is_dir()):
         raise UserError(f"{flag} {name}: there is no such folder")
     from huggingface_hub import snapshot_download, utils
 
@@ -35,28 +51,15 @@ def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> 
         raise UserError(f"{flag} {name}: no such folder, and the Hugging Face hub says: {reason}") from error
 
 
-@dataclasses.dataclass
-class Source:
-    """What --model names: a model's folder, and perhaps an adapter for it."""
-
-    name: str  # by which an adapter's config refers to this model
-    folders: list[Path]  # the adapter's, if any, then the model's
-    config: dict
-    weights: Weights
-    adapter: dict | None = None  # peft's adapter_config.json
-
-    def file(self, name: str) -> Path | None:
-        return next((folder / name for folder in self.folders if (folder / name).exists()), None)
-
-
 def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
     """Find a model, or an adapter and its `base`, and read the config. No weights are loaded yet."""
-    folder = find_folder(name, flag) if weights else find_folder(name, flag, MODEL_FILES[:-1])
+    folder = find_folder(name, flag, MODEL_FILES if weights else MODEL_FILES[:-1])
     found = read_weights(folder)
     if (folder / "adapter_config.json").exists():
         adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
-        source = open_model(base or str(adapter.get("base_model_name_or_path")), f"the base of {flag}", None, weights)
-        return Source(source.name, [folder, *source.folders], source.config, source.weights | found, adapter)
+        base = base or str(adapter.get("base_model_name_or_path"))
+        under = open_model(base, f"the base of {flag}", weights=weights)
+        return Source(under.name, [folder, *under.folders], under.config, under.weights | found, adapter)
     if not (folder / "config.json").exists():
         raise UserError(f"{flag} {name} has no config.json; give a Hugging Face model folder or a checkpoint")
     if weights and not found:
@@ -71,19 +74,26 @@ def lasting_name(name: str, folder: Path) -> str:
 
 def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:
     """peft has many ways to choose layers. The tensors say which they came to."""
-    exotic = ["lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens", "use_qalora"]
+    is_lora = config.get("peft_type", "LORA") == "LORA"
     changes_base = re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights")))
-    if config.get("peft_type", "LORA") != "LORA" or changes_base or any(config.get(name) for name in exotic):
-        raise UserError(f"{where} is a kind of adapter other than plain LoRA or DoRA; merge it with peft first")
-    layers = sorted(name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight"))
-    others = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"])
-    return config | others | {"target_modules": layers}
+    if not is_lora or changes_base or any(config.get(name) for name in EXOTIC):
+        problem = f"{where} is a kind of adapter other than plain LoRA or DoRA"
+        raise UserError(f"{problem}; merge it with peft first")
+    ending = ".lora_A.weight"
+    layers = sorted(name.removesuffix(ending) for name in weights if name.endswith(ending))
+    return config | dict.fromkeys(LAYER_CHOOSERS) | {"target_modules": layers}
 
 
 def read_weights(folder: Path | None) -> Weights:
-    """The model or adapter tensors in a folder, in one file or many, without the prefix that peft adds."""
-    files = sorted(folder.glob("*.safetensors")) if folder else []
-    weights = read_tensors(*(file for file in files if file.name != "optimizer.safetensors" and file.name[0] != "."))
-    names = [name.removeprefix("base_model.model.") for name in weights]
-    names = [re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name) for name in names]  # undoes `peft_name`
-    return dict(zip(names, weights.values(), strict=True))
+    """The model or adapter tensors in a folder, in one file or many, under our names for them."""
+    if not folder:
+        return {}
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    stored = read_tensors(*(file for file in files if file.name != "optimizer.safetensors"))
+    return {our_name(name): read for name, read in stored.items()}
+
+
+def our_name(name: str) -> str:
+    """Undoes peft's prefix, and its own name for an embedding's factors."""
+    name = name.removeprefix("base_model.model.")
+    return re.sub(r"lora_embedding_(.)$", r"lora_\1.weight", name)

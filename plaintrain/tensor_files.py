@@ -1,7 +1,10 @@
+"""safetensors files, read and written a tensor at a time, whether or not the tensors are sharded."""
+
 from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,9 @@ from plaintrain import background
 from plaintrain.caching import FORMAT_VERSION, atomic
 from plaintrain.messages import UserError, is_first_rank
 
+Weights = dict[str, Callable[[], Tensor]]  # tensors by name, each read from disk only when called
+DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
 
 def local(x: Tensor) -> Tensor:
     """The part of x that this rank holds."""
@@ -27,7 +33,13 @@ def whole(x: Tensor) -> Tensor:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-Weights = dict[str, Callable[[], Tensor]]  # tensors by name, each read from disk only when called for
+def my_rows(value: Tensor, like: Tensor) -> Tensor:
+    """The part of a whole tensor that this rank would hold, were it sharded `like` that one."""
+    if not isinstance(like, DTensor):
+        return value
+    rows = math.ceil(len(value) / like.device_mesh.size(-1))
+    start = rows * like.device_mesh.get_local_rank("shard")
+    return value[start : start + rows]
 
 
 def read_tensors(*files: Path) -> Weights:
@@ -39,43 +51,56 @@ def read_tensors(*files: Path) -> Weights:
     for file in files:
         try:
             with safe_open(file, "pt") as opened:
-                weights |= {name: functools.partial(read, file, name) for name in list(opened.keys())}
+                names = list(opened.keys())
         except SafetensorError as error:
             raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from error
+        weights |= {name: functools.partial(read, file, name) for name in names}
     return weights
 
 
 def write_cached(path: Path, **tensors: Tensor) -> None:
     """A small cache entry, written by one rank alone."""
-    data = save({name: x.cpu().contiguous() for name, x in tensors.items()}, {"format_version": str(FORMAT_VERSION)})
+    on_host = {name: x.cpu().contiguous() for name, x in tensors.items()}
+    data = save(on_host, {"format_version": str(FORMAT_VERSION)})
     with atomic(path) as partial:
         partial.write_bytes(data)
 
 
 def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor] | None = None, **metadata: str
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    fetch: Callable[[str], Tensor] | None = None,
+    **metadata: str,
 ) -> None:
-    """Write safetensors a tensor at a time, so that no rank holds a whole sharded model. Every rank must call.
+    """Every rank must call. The library's writer would need a whole sharded model on one rank.
 
-    `tensors` gives names, shapes and dtypes; `fetch(name)` gives the values, if not simply the tensor made whole.
+    `tensors` gives names, shapes and dtypes. `fetch(name)` gives the values, if those do not.
     """
-    codes = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", "format_version": str(FORMAT_VERSION), **metadata}}
-    names, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), 0  # widest first keeps all aligned
-    for name in names:
-        x = tensors[name]
-        start, end = end, end + x.numel() * x.element_size()
-        header[name] = {"dtype": codes[x.dtype], "shape": list(x.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
 
     @torch.no_grad()
     def value(name: str) -> Tensor:
         x = fetch(name) if fetch else whole(tensors[name])
         return x.detach().to(tensors[name].dtype)
 
+    # The widest types go first, which keeps all aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     if is_first_rank():
-        background.write_or_hold(Path(path), len(text).to_bytes(8, "little") + text, map(value, names), end)
+        header, size = make_header({name: tensors[name] for name in names}, metadata)
+        background.write_or_hold(Path(path), header, map(value, names), size)
     else:
         for name in names:  # rank 0 may need this rank's shards
             value(name)
+
+
+def make_header(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> tuple[bytes, int]:
+    """A file's opening bytes, and how many the tensors take after them."""
+    metadata = {"format": "pt", "format_version": str(FORMAT_VERSION)} | metadata
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, x in tensors.items():
+        start = end
+        end += x.numel() * x.element_size()
+        entries[name] = {"dtype": DTYPE_CODES[x.dtype], "shape": list(x.shape), "data_offsets": [start, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, end

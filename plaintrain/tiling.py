@@ -1,3 +1,9 @@
+"""Pictures and videos as SmolVLM's square tiles.
+
+A Media is planned from sizes alone. That fixes its tokens, so samples are checked, packed and
+balanced before any pixel loads.
+"""
+
 from __future__ import annotations
 
 import itertools
@@ -15,15 +21,18 @@ from torch import Tensor
 
 from plaintrain import pictures
 from plaintrain.cli import Args
-from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
+from plaintrain.conversations import Placeholder, find_file
+from plaintrain.decoding import kind_of, picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
+
+Loaded = Tensor | list[Tensor]  # features, tiles in 8 bits, or whole pictures for the device to cut
 
 
 class Media(NamedTuple):
     files: tuple[Path, ...]  # one picture, one video, or the chosen frames of a folder
     side: int  # of a tile
     edge: int  # the longest side is first brought to this
-    grid: tuple[int, int] = (1, 1)  # a picture's rows and columns of tiles
+    grid: tuple[int, int] = (1, 1)  # a picture's tiles, down and across
     frames: tuple[int, ...] = ()  # a video's chosen frames
     rate: float = 0  # its frames a second
     length: int = 0  # and all its frames
@@ -31,69 +40,111 @@ class Media(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return len(self.frames) or math.prod(self.grid) + (self.grid != (1, 1))
+        if self.frames:
+            return len(self.frames)
+        if self.grid == (1, 1):
+            return 1
+        return math.prod(self.grid) + 1  # and the overview
+
+
+class FrameChoice(NamedTuple):
+    fps: float
+    max_frames: int
+    per_clip: int
+
+
+# ---- Planning ------------------------------------------------------------------------------------
+
+
+def plan_media(placeholder: Placeholder, folder: Path, folder_rate: float, side: int, args: Args) -> Media:
+    path = find_file(placeholder.name, folder, args.cache_dir, from_data=args.prompt is None)
+    if placeholder.kind == "image":
+        return picture_media(path, side, args.image_target_size)
+    choice = FrameChoice(args.fps, args.max_frames, args.frames_per_clip)
+    return video_media(path, side, args.video_target_size, folder_rate, choice)
 
 
 def fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """Bring the longest side to `edge`, and the other to an even length. Rounding follows the released processor."""
+    """The longest side to `edge`, and the other to an even length, as the released processor does."""
     ratio = size[0] / size[1]
-    short = int(edge / ratio) if ratio >= 1 else int(edge * ratio)
-    short = max(1, short + short % 2)
-    return (edge, short) if ratio >= 1 else (short, edge)
+    if ratio >= 1:
+        return edge, even(int(edge / ratio))
+    return even(int(edge * ratio)), edge
 
 
-def plan_picture(path: Path, side: int, args: Args) -> Media:
-    """The picture will be stretched to whole tiles: first along its longer side, then along the other."""
-    width, height = fit(picture_size(path), args.image_target_size)
-    long, ratio = math.ceil(max(width, height) / side), width / height
-    short = max(1, math.ceil(int(long * side / ratio if ratio >= 1 else long * side * ratio) / side))
-    return Media((path,), side, args.image_target_size, (short, long) if ratio >= 1 else (long, short))
+def even(length: int) -> int:
+    return max(1, length + length % 2)
 
 
-def choose_frames(length: int, rate: float, args: Args) -> list[int]:
-    """Evenly spaced frames, about --fps a second. A long video loses its first and last second."""
-    seconds, k = length / rate, args.frames_per_clip
-    wanted = k * min(max(1, round(args.fps * seconds / k)), args.max_frames, length // k)
-    if not wanted:
+def picture_media(path: Path, side: int, edge: int) -> Media:
+    """It will be stretched to whole tiles: first along its longer side, then along the other."""
+    width, height = fit(picture_size(path), edge)
+    ratio = width / height
+    long = math.ceil(max(width, height) / side)
+    if ratio >= 1:
+        grid = (max(1, math.ceil(int(long * side / ratio) / side)), long)
+    else:
+        grid = (long, max(1, math.ceil(int(long * side * ratio) / side)))
+    return Media((path,), side, edge, grid)
+
+
+def video_media(path: Path, side: int, edge: int, folder_rate: float, choice: FrameChoice) -> Media:
+    if path.is_dir():
+        stills = frames_in(path)
+        length = len(stills)
+        rate = folder_rate
+    else:
+        length, rate = video_length(path)
+    frames = pick_frames(length, rate, choice)
+    files = [stills[index] for index in frames] if path.is_dir() else [path]
+    return Media(tuple(files), side, edge, (1, 1), tuple(frames), rate, length, choice.per_clip)
+
+
+def frames_in(folder: Path) -> list[Path]:
+    """In order, so that frame_2 comes before frame_10."""
+    files = [x for x in folder.iterdir() if re.fullmatch(r"[^.].*\.(jpe?g|png|webp|bmp)", x.name.lower())]
+    if not files:
+        raise UserError(f"{folder} holds no .jpg or .png frames")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+
+
+def pick_frames(length: int, rate: float, choice: FrameChoice) -> list[int]:
+    """Evenly spaced, about `fps` a second. A long video loses its first and last second."""
+    fps, max_frames, k = choice
+    seconds = length / rate
+    clips = min(max(1, round(fps * seconds / k)), max_frames, length // k)
+    if not clips:
         raise UserError(f"its video has {length} frames, fewer than --frames-per-clip {k}")
-    first, last = 0, length - 1
-    if seconds - 2 > args.max_frames * args.fps and int(length - rate) > int(rate):
-        first, last = int(rate), min(last, int(length - rate))
-    frames = np.linspace(first, last, wanted, dtype=int).tolist()
+    first = 0
+    last = length - 1
+    if seconds - 2 > max_frames * fps and int(length - rate) > int(rate):
+        first = int(rate)
+        last = min(last, int(length - rate))
+    frames = np.linspace(first, last, k * clips, dtype=int).tolist()
     return sorted(set(frames)) if k == 1 else frames
 
 
-def plan_video(path: Path, side: int, folder_rate: float, args: Args) -> Media:
-    if not path.is_dir():
-        files, (length, rate) = [path], video_length(path)
-    else:  # frame_2 comes before frame_10
-        files = [file for file in path.iterdir() if re.fullmatch(r"[^.].*\.(jpe?g|png|webp|bmp)", file.name.lower())]
-        files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
-        if not files:
-            raise UserError(f"{path} holds no .jpg or .png frames")
-        length, rate = len(files), folder_rate
-    frames = choose_frames(length, rate, args)
-    files = [files[index] for index in frames] if path.is_dir() else files
-    return Media(tuple(files), side, args.video_target_size, (1, 1), tuple(frames), rate, length, args.frames_per_clip)
-
-
-Loaded = Tensor | list[Tensor]  # features, tiles in 8 bits, or whole pictures that the device is to cut into tiles
+# ---- Loading -------------------------------------------------------------------------------------
 
 
 def decode(media: Media) -> Iterator[Image.Image]:
-    is_file = media.frames and media.files[0].suffix.lower() not in (".jpg", ".jpeg", ".png", ".webp", ".bmp")
-    return read_frames(media.files[0], media.frames) if is_file else map(read_picture, media.files)
+    is_a_file_each = len(media.files) == len(media.frames) and kind_of(media.files[0]) == "image"
+    if media.frames and not is_a_file_each:
+        return read_frames(media.files[0], media.frames)
+    return map(read_picture, media.files)
 
 
 def cut_tiles(media: Media, images: Iterable[pictures.Picture]) -> Tensor:
-    """(N, 3, side, side) in 8 bits: a video's frames, or a picture's tiles by rows and then all of it in one."""
-    (rows, cols), side = media.grid, media.side
+    """(N, 3, side, side) in 8 bits: a video's frames, or a picture's tiles and then its overview."""
+    down, across = media.grid
+    side = media.side
     tiles: list[Tensor] = []
     for image in images:
         image = pictures.resize(image, fit(pictures.size_of(image), media.edge))
-        image = pictures.resize(image, (cols * side, rows * side))
+        image = pictures.resize(image, (across * side, down * side))
         if media.grid != (1, 1):
-            tiles.append(rearrange(pictures.as_tensor(image), "(r y) (c x) rgb -> (r c) y x rgb", r=rows, c=cols))
+            pixels = pictures.as_tensor(image)
+            tiles.append(rearrange(pixels, "(r y) (c x) rgb -> (r c) y x rgb", r=down, c=across))
         overview = pictures.resize(image, (side, side))
         tiles.append(pictures.as_tensor(overview)[None])
     return rearrange(torch.cat(tiles), "n y x rgb -> n rgb y x")

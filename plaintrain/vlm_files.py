@@ -1,77 +1,227 @@
+"""SmolVLM's configs, tokenizer and checkpoints, as transformers has them."""
+
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
 import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from plaintrain.caching import digest
 from plaintrain.cli import Args
-from plaintrain.messages import UserError
-from plaintrain.reading import read_json, write_json
+from plaintrain.forks import say_done
+from plaintrain.messages import UserError, is_first_rank
+from plaintrain.parameters import save_merged, save_model
+from plaintrain.reading import as_config, read_json, write_json
+from plaintrain.sample_cache import Packs
 from plaintrain.sources import Source, open_model
 
 if TYPE_CHECKING:
-    pass
+    from train_vlm import SmolVLM
+
+FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
+PROCESSOR_FILES = [
+    "tokenizer*.json",
+    "*token*_map.json",
+    "added_tokens.json",
+    "*processor_config.json",
+    "chat_template.*",
+    "generation_config.json",
+]
 
 
-def read_config(config: dict) -> tuple[Any, Any]:
-    """The tower's and the decoder's settings. The files leave out whatever equals transformers' defaults."""
+# ---- Configs -------------------------------------------------------------------------------------
+# The files leave out whatever equals transformers' defaults, so those are the defaults here.
+
+
+@dataclasses.dataclass
+class TowerConfig:
+    hidden_size: int = 1152
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 16
+    layer_norm_eps: float = 1e-6
+    image_size: int = 224  # a tile's side
+    patch_size: int = 32
+    scale_factor: int = 2  # the connector merges squares of so many patches a side
+
+    def __post_init__(self) -> None:
+        self.tile_tokens = (self.image_size // self.patch_size // self.scale_factor) ** 2
+
+
+@dataclasses.dataclass
+class DecoderConfig:
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int = 0  # by default, one for each head
+    head_dim: int = 0  # by default, the heads share the width out
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 2048
+    rope_theta: float = 10000
+    rope_factor: float = 1  # positions are divided by this
+
+    def __post_init__(self) -> None:
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+
+
+def check_model_type(config: dict) -> None:
     if config.get("model_type") not in ("smolvlm", "idefics3"):
         raise UserError(f"--model is a {config.get('model_type')} model; this trainer is for SmolVLM")
-    vision = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}
-    vision |= {"image_size": 224, "patch_size": 32, "scale_factor": config.get("scale_factor", 2)}
-    text = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
-    text |= {"max_position_embeddings": 2048, "rope_theta": 10000, "vocab_size": 32000}
-    V = SimpleNamespace(**{"layer_norm_eps": 1e-6} | vision | config["vision_config"])
-    L = SimpleNamespace(**{"rms_norm_eps": 1e-6} | text | config["text_config"])
-    V.tile_tokens = (V.image_size // V.patch_size // V.scale_factor) ** 2
-    L.head_dim = vars(L).get("head_dim") or L.hidden_size // L.num_attention_heads
-    L.num_key_value_heads = vars(L).get("num_key_value_heads") or L.num_attention_heads
-    rope = vars(L).get("rope_parameters") or vars(L).get("rope_scaling") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "linear"):
+
+
+def tower_config(config: dict) -> TowerConfig:
+    check_model_type(config)
+    stored = {"scale_factor": config.get("scale_factor", 2)} | config["vision_config"]
+    return as_config(TowerConfig, stored)
+
+
+def decoder_config(config: dict) -> DecoderConfig:
+    check_model_type(config)
+    stored = config["text_config"]
+    rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear"):
         raise UserError(f"--model scales its rotary positions by {kind!r}; only linear scaling is supported")
-    L.rope_theta, L.rope_factor = rope.get("rope_theta", L.rope_theta), rope.get("factor", 1)
-    return V, L
+    decoder = as_config(DecoderConfig, stored)
+    decoder.rope_theta = rope.get("rope_theta", decoder.rope_theta)
+    decoder.rope_factor = rope.get("factor", 1)
+    return decoder
 
 
 def stretch_context(config: dict, seq_len: int) -> dict:
-    """Reach past the model's own length by slowing all rotations (position interpolation, arXiv 2306.15595)."""
-    _, text = read_config(config)
-    if (factor := math.ceil(seq_len / text.max_position_embeddings)) == 1:
+    """Reach past the model's own length by slowing all rotations (arXiv 2306.15595)."""
+    text = decoder_config(config)
+    factor = math.ceil(seq_len / text.max_position_embeddings)
+    if factor == 1:
         return config
     rope = {"rope_type": "linear", "factor": float(factor * text.rope_factor), "rope_theta": text.rope_theta}
-    changes = {"rope_scaling": rope, "rope_parameters": rope}  # the older name and the newer
-    changes["max_position_embeddings"] = factor * text.max_position_embeddings
+    changes = {
+        "rope_scaling": rope,  # the older name
+        "rope_parameters": rope,
+        "max_position_embeddings": factor * text.max_position_embeddings,
+    }
     return config | {"text_config": config["text_config"] | changes}
 
 
+# ---- Opening -------------------------------------------------------------------------------------
+
+
 def open_source(args: Args) -> Source:
-    source = open_model(args.model, base=args.load_base_model, weights=not (args.preview or args.plan))
+    needs_weights = not (args.preview or args.plan)
+    source = open_model(args.model, base=args.load_base_model, weights=needs_weights)
     if args.downcast_to_bf16:
-        stored = source.weights
-        source.weights = {name: functools.partial(lambda n: stored[n]().bfloat16().float(), name) for name in stored}
+        source.weights = {name: functools.partial(via_bf16, read) for name, read in source.weights.items()}
     return source
 
 
-FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
+def via_bf16(read: Callable[[], Tensor]) -> Tensor:
+    return read().bfloat16().float()
 
 
-PROCESSOR_FILES = ["tokenizer*.json", "*token*_map.json", "added_tokens.json", "*processor_config.json"]
+def processor_settings(source: Source) -> dict:
+    own_file = source.file("preprocessor_config.json")
+    settings = read_json(own_file) if own_file else {}
+    newer_file = source.file("processor_config.json")
+    if newer_file and not settings:
+        return read_json(newer_file).get("image_processor", {})
+    return settings
 
 
-PROCESSOR_FILES += ["chat_template.*", "generation_config.json"]
+def open_tokenizer(file: Path | None, model: str) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library has no narrower class
+        raise UserError(f"--model {model} has no readable tokenizer.json ({error})") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # so that a user's text stays text
+    tokenizer.post_processor = None  # it would trim spaces from the tokens' offsets
+    return tokenizer
 
 
-def copy_processor(folder: Path, source: Source, args: Args) -> None:
+def needs_reference(args: Args) -> bool:
+    if args.stage == "grpo":
+        return bool(args.kl_weight and args.training)
+    return args.stage == "dpo" and (args.training or args.eval_only)
+
+
+def open_reference(source: Source, adapter: dict | None, args: Args) -> Source | None:
+    """Where the reference's weights are: in --model or --ref-model, never in this run's checkpoints.
+
+    None if there is no reference, or if it is the model with its adapters off, and needs no copy.
+    """
+    if not needs_reference(args):
+        return None
+    if args.ref_model:
+        other = open_model(args.ref_model, "--ref-model", weights=not (args.plan or args.preview))
+        if input_sizes(other.config) != input_sizes(source.config):
+            raise UserError(f"--ref-model {args.ref_model} has other tiles or another vocabulary than --model")
+        return other
+    only_adapters = adapter and not adapter.get("modules_to_save") and adapter.get("bias", "none") == "none"
+    if args.eval_only and not only_adapters:
+        raise UserError("--eval-only --stage dpo needs a --ref-model to measure --model against")
+    if only_adapters and (args.eval_only or not source.adapter):
+        return None
+    return source
+
+
+def input_sizes(config: dict) -> tuple[int, int, int]:
+    tower = tower_config(config)
+    return tower.image_size, tower.tile_tokens, decoder_config(config).vocab_size
+
+
+# ---- Saving --------------------------------------------------------------------------------------
+
+
+def export(folder: Path, model: SmolVLM, config: dict, adapter: dict | None, source: Source, args: Args) -> None:
+    save_model(folder, model, config | FULL_PRECISION, adapter, frozen=source.weights)
+    if is_first_rank():
+        save_processor(folder, source, args.image_target_size)
+
+
+def export_merged(model: SmolVLM, config: dict, source: Source, args: Args, script: str) -> None:
+    save_merged(args.out_dir, model, config | FULL_PRECISION)
+    save_processor(args.out_dir, source, args.image_target_size)
+    say_done(args.out_dir, script, "--model", str(args.out_dir), "--prompt", "Hello")
+
+
+def save_processor(folder: Path, source: Source, image_size: int) -> None:
     """So that transformers prepares pictures for the checkpoint at the size it was trained on."""
     for origin, pattern in itertools.product(reversed(source.folders), PROCESSOR_FILES):
         for file in origin.glob(pattern):
             shutil.copyfile(file, folder / file.name)
     for file in folder.glob("*processor_config.json"):
         settings = read_json(file)
-        if "size" in (processor := settings.get("image_processor", settings)) and "video" not in file.name:
-            processor["size"] = {"longest_edge": args.image_target_size}
+        processor = settings.get("image_processor", settings)
+        if "size" in processor and "video" not in file.name:
+            processor["size"] = {"longest_edge": image_size}
             write_json(file, settings)
+
+
+def identity(
+    config: dict,
+    adapter: dict | None,
+    rows: Sequence[list],
+    args: Args,
+    reference: Source | None = None,
+) -> dict:
+    """What must be the same when a run is resumed."""
+    checksums = Packs.samples_in(rows).facts["checksum"].tolist()
+    checksum = digest([one.hex() for one in checksums])
+    fixed = {"--stage": args.stage, "the model": digest(config), "the adapter": digest(adapter)}
+    fixed["--bits"] = args.bits
+    if args.stage != "sft":
+        fixed["the reference"] = reference and str(reference.folders[0].resolve())
+    fixed["--data"] = f"{len(rows)} rows (checksum {checksum[:8]})"
+    return fixed

@@ -1,21 +1,44 @@
+"""train_vlm.py's flags: SmolVLM's and MindSpeed's spellings, the checks, and the defaults."""
+
 from __future__ import annotations
 
 import os
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from plaintrain.checkpoints import remember_flags
-from plaintrain.cli import Args, boolean, fill_defaults, unused, warn_unused
+from plaintrain.cli import Args, Parser, boolean, fill_defaults, positive, unused, warn_unused
 from plaintrain.messages import UserError
 from plaintrain.ranks import sequence_size
-from plaintrain.reading import read_json
 from plaintrain.sources import Source
-from plaintrain.vlm_files import read_config
+from plaintrain.vlm_files import decoder_config, processor_settings, tower_config
 
 if TYPE_CHECKING:
-    import dist
+    from plaintrain.sample_cache import Samples
+
+MEDIA_FLAGS = "image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro"
 
 
-def add_upstream_flags(parser: dist.Parser) -> None:
+def stage_name(text: str) -> str:
+    return text.lower().removeprefix("ray_")  # MindSpeed's GRPO runs on Ray
+
+
+def reduction_name(text: str) -> str:
+    return text.lower().replace("none", "token")
+
+
+def add_balancing_flags(parser: Parser) -> None:
+    flag = parser.section("ranks")
+    advice = "deal samples by cost, not by count (default: when --packed)"
+    flag("--balance-samples", "--use-data-balance", type=boolean, default=None, help=advice)
+    advice = "send tiles to other ranks, so that all towers have the same work"
+    flag("--balance-tiles", "--encoder-dp-balance", "--use-image-mbs-data-balance", type=boolean, help=advice)
+    flag("--hetero-parallel", type=boolean, help="keep tower and connector whole beside a sharded decoder")
+    flag("--hetero-encoder-mbs-scale", type=positive, default=1, help="micro-batches that they take at once")
+
+
+def add_upstream_flags(parser: Parser) -> None:
     for name in "peft-enable", "apply-diagonal-block-attention", "loss-reduction-all-gather":
         parser.hidden(f"--{name}", type=boolean, default=None)
     for name in "--downcast-to-bf16", "--log-tps":
@@ -35,44 +58,70 @@ def add_upstream_flags(parser: dist.Parser) -> None:
     parser.refuse("--enable-dummy-optimizer", "a part with nothing to train always works")
 
 
+# ---- Checks --------------------------------------------------------------------------------------
+
+
 def check_flags(args: Args) -> None:
-    is_grpo, ranks = args.stage == "grpo", int(os.environ.get("WORLD_SIZE", 1))
-    jobs = args.merge + args.eval_only + args.plan + bool(args.preview) + (args.prompt is not None)
-    for wrong, message in [
-        (jobs > 1, "--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one"),
-        ((args.image or args.video) and not (jobs or args.data), "--image and --video need a --prompt: the question"),
-        (args.training and not (args.data or args.plan),
-         "give --data a file of conversations; examples/vlm_tickets.py draws some to try"),
-        (args.merge and (not args.out_dir or any(args.out_dir.glob("*"))),
-         "--merge needs an --out-dir that is new or empty"),
-        (args.dynamic_batching and not args.packed, "--dynamic-batching fills packed rows; leave out --packed false"),
-        (sequence_size(args) > 1 and not args.packed,
-         "--seq-parallel-size shares out one packed row; leave out --packed false"),
-        (sequence_size(args) > 1 and is_grpo,
-         "--seq-parallel-size does not go with --stage grpo: answers grow a token at a time, which cannot be shared"),
-        (is_grpo and 0 in (args.temperature, args.max_new_tokens),
-         "--stage grpo compares different answers, so --temperature and --max-new-tokens must be above 0"),
-        (len(args.reward_weights or args.reward) != len(args.reward), "--reward-weights needs one for each --reward"),
-        (args.dpo_label_smoothing > 0.5, "--dpo-label-smoothing is 0.5 at most"),
-        (args.padding_side == "left", "--padding_side left is refused: training rows are packed or right-padded"),
-        (args.apply_diagonal_block_attention is False and args.packed,
-         "--apply_diagonal_block_attention false is refused with --packed: samples never see each other"),
-        (args.loss_reduction_all_gather is False and ranks > 1,
-         "--loss_reduction_all_gather false is refused on several ranks: the loss is always weighed over all of them"),
-    ]:  # fmt: skip
-        if wrong:
-            raise UserError(message)
-    fill_defaults(args, temperature=float(is_grpo and args.prompt is None), balance_samples=args.packed)
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    is_grpo = args.stage == "grpo"
+    check_job(args)
+    check_batches(args, ranks)
+    check_stage(args)
+    fill_defaults(args, temperature=1.0 if is_grpo and args.prompt is None else 0.0)
+    fill_defaults(args, balance_samples=args.packed)
     name_unused_flags(args, ranks)
-    args.balance_samples &= not is_grpo
-    args.steps_per_rollout = args.steps_per_rollout if is_grpo else 1
+    if is_grpo:
+        args.balance_samples = False
+    else:
+        args.steps_per_rollout = 1
     follow_upstream(args)
 
 
+def check_job(args: Args) -> None:
+    jobs = sum([args.merge, args.eval_only, args.plan, bool(args.preview), args.prompt is not None])
+    if jobs > 1:
+        raise UserError("--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one")
+    if (args.image or args.video) and not (jobs or args.data):
+        raise UserError("--image and --video need a --prompt: the question")
+    if args.training and not (args.data or args.plan):
+        raise UserError("give --data a file of conversations; examples/vlm_tickets.py draws some to try")
+    if args.merge and (not args.out_dir or any(args.out_dir.glob("*"))):
+        raise UserError("--merge needs an --out-dir that is new or empty")
+
+
+def check_batches(args: Args, ranks: int) -> None:
+    if args.dynamic_batching and not args.packed:
+        raise UserError("--dynamic-batching fills packed sequences; leave out --packed false")
+    if sequence_size(args) > 1 and not args.packed:
+        raise UserError("--seq-parallel-size shares out one packed sequence; leave out --packed false")
+    if args.padding_side == "left":
+        raise UserError("--padding_side left is refused: training samples are packed or right-padded")
+    if args.apply_diagonal_block_attention is False and args.packed:
+        reason = "samples never see each other"
+        raise UserError(f"--apply_diagonal_block_attention false is refused with --packed: {reason}")
+    if args.loss_reduction_all_gather is False and ranks > 1:
+        reason = "the loss is always weighed over all of them"
+        raise UserError(f"--loss_reduction_all_gather false is refused on several ranks: {reason}")
+
+
+def check_stage(args: Args) -> None:
+    if args.stage == "grpo" and sequence_size(args) > 1:
+        reason = "answers grow a token at a time, which cannot be shared"
+        raise UserError(f"--seq-parallel-size does not go with --stage grpo: {reason}")
+    if args.stage == "grpo" and 0 in (args.temperature, args.max_new_tokens):
+        need = "--temperature and --max-new-tokens must be above 0"
+        raise UserError(f"--stage grpo compares different answers, so {need}")
+    if len(args.reward_weights or args.reward) != len(args.reward):
+        raise UserError("--reward-weights needs one for each --reward")
+    if args.dpo_label_smoothing > 0.5:
+        raise UserError("--dpo-label-smoothing is 0.5 at most")
+
+
 def name_unused_flags(args: Args, ranks: int) -> None:
-    is_dpo, is_grpo = args.stage == "dpo", args.stage == "grpo"
+    is_dpo = args.stage == "dpo"
+    is_grpo = args.stage == "grpo"
     grpo_flags = "reward reward_weights group_size steps_per_rollout clip_range kl_weight"
-    warn_unused(
+    warn_unused(  # (when the flags apply, why they otherwise do not, the flags)
         args,
         (args.prompt is not None, "without --prompt", "image video"),
         (args.prompt is None, "with --prompt", "out_dir data_folder packed mask_user_tokens mask_system_tokens stage"),
@@ -110,30 +159,65 @@ def follow_upstream(args: Args) -> None:
         args.lora_rank = 0
     elif wants_lora and "lora_rank" not in args.given:
         args.lora_rank = 64 if args.peft_enable else 8  # SmolVLM's default, and MindSpeed's
-    args.optimizer = "adamw" if args.optimizer == "adam" else args.optimizer  # as MindSpeed means it
-    args.hetero_parallel |= args.hetero_encoder_mbs_scale > 1  # they then run apart from the decoder's forward pass
+    if args.optimizer == "adam":  # as MindSpeed means it
+        args.optimizer = "adamw"
+    if args.hetero_encoder_mbs_scale > 1:  # they then run apart from the decoder's forward pass
+        args.hetero_parallel = True
+
+
+# ---- What follows from the flags -----------------------------------------------------------------
 
 
 def choose_defaults(args: Args, source: Source) -> None:
     """What was not typed comes from the checkpoint's own run, then from the model's files."""
-    media = "image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro"
-    remember_flags(args, source.folders[0], *media.split())
+    remember_flags(args, source.folders[0], *MEDIA_FLAGS.split())
     if source.adapter:
         remember_flags(args, source.folders[0], "seq_len", "bits", "quant_type", "double_quant")
     else:
         unused(args, "as --model is not an adapter", "load_base_model")
-    processor = read_json(path) if (path := source.file("preprocessor_config.json")) else {}
-    if (path := source.file("processor_config.json")) and not processor:  # newer files nest it
-        processor = read_json(path).get("image_processor", {})
-    video, (vision, text) = processor.get("video_sampling", {}), read_config(source.config)
-    edge = processor.get("size", {}).get("longest_edge", 4 * vision.image_size)
-    fill_defaults(args, image_target_size=edge if processor.get("do_image_splitting", True) else vision.image_size)
-    fill_defaults(args, video_target_size=args.image_target_size, seq_len=text.max_position_embeddings)
-    fill_defaults(args, fps=video.get("fps", 1), max_frames=video.get("max_frames", 64))
-    if args.image_target_size > 6 * vision.image_size:
-        raise UserError(f"--image-target-size is {6 * vision.image_size} at most: the model can name 6 x 6 tiles")
 
-    lr = 2e-4 if args.lora_rank or source.adapter else 2e-5
-    fill_defaults(args, lr=lr, weight_decay=0.0, batch_size=1 if args.dynamic_batching else 4)
-    fill_defaults(args, tune_vision_tower=bool(args.vision_tower_lr))
+    processor = processor_settings(source)
+    side = tower_config(source.config).image_size
+    edge = side
+    if processor.get("do_image_splitting", True):
+        edge = processor.get("size", {}).get("longest_edge", 4 * side)
+    video = processor.get("video_sampling", {})
+    fill_defaults(args, image_target_size=edge)
+    fill_defaults(
+        args,
+        video_target_size=args.image_target_size,
+        seq_len=decoder_config(source.config).max_position_embeddings,
+        fps=video.get("fps", 1),
+        max_frames=video.get("max_frames", 64),
+        lr=2e-4 if args.lora_rank or source.adapter else 2e-5,
+        weight_decay=0.0,
+        batch_size=1 if args.dynamic_batching else 4,
+        tune_vision_tower=bool(args.vision_tower_lr),
+    )
     fill_defaults(args, vision_tower_lr=args.lr / 5, connector_lr=args.lr, language_model_lr=args.lr)
+    if args.image_target_size > 6 * side:
+        raise UserError(f"--image-target-size is {6 * side} at most: the model can name 6 x 6 tiles")
+
+
+def for_a_frozen_copy(args: Args) -> Args:
+    """The flags that a reference model is built with. None of them counts as typed."""
+    changes = {"training": False, "given": [], "recompute_layers": None, "compile": False}
+    return Args(**vars(args) | changes)
+
+
+def kernels_used(args: Args) -> list[str]:
+    """A sequence of one sample is left to PyTorch's attention. GRPO always packs its prompts."""
+    has_several = args.batch_size > 1 or args.dynamic_batching or args.stage != "sft"
+    packs_prompts = args.stage == "grpo" and args.batch_size > 1
+    if (args.packed and has_several) or packs_prompts:
+        return ["attention", "cross_entropy"]
+    return ["cross_entropy"]
+
+
+def example_flags(samples: Samples) -> list[str]:
+    """For trying the result on one of its own pictures."""
+    for sample in samples[np.flatnonzero(samples.facts["tiles"])[:20]]:
+        for media in sample.media:
+            if not media.frames:
+                return ["--image", str(media.files[0]), "--prompt", "What is this?"]
+    return ["--prompt", "Hello"]

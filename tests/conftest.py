@@ -21,10 +21,11 @@ if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 pytest.register_assert_rewrite("helpers")
 
-import dist
-import kernels
 import train_gpt2
 import train_vlm
+from plaintrain import backends
+from plaintrain.reading import write_json
+from plaintrain.vocabularies import Vocabulary, byte_vocabulary
 
 from helpers import (
     ARTICLES,
@@ -43,7 +44,7 @@ from helpers import (
 )
 
 # Kernels can be called in the interpreter, but trainers keep the plain path unless a test asks for `interpreter`.
-CAN_INTERPRET, kernels.interpreted = kernels.interpreted, False
+CAN_INTERPRET, backends.interpreted = backends.interpreted, False
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def interpreter(monkeypatch):
     """The CPU takes each kernel where a GPU would."""
     if not CAN_INTERPRET:
         pytest.skip("needs Triton, and TRITON_INTERPRET=1")
-    monkeypatch.setattr(kernels, "interpreted", True)
+    monkeypatch.setattr(backends, "interpreted", True)
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +98,7 @@ def small_bpe(text):
 
     trainer = ByteLevelBPETokenizer()
     trainer.train_from_iterator([text.read_text(), "a  b\n\n  ab's \n"] * 3, vocab_size=300, show_progress=False)
-    return train_gpt2.Vocabulary(Tokenizer.from_str(trainer.to_str()))
+    return Vocabulary(Tokenizer.from_str(trainer.to_str()))
 
 
 @pytest.fixture(scope="session")
@@ -141,7 +142,7 @@ def tiny_vlm(scratch):
     """A random SmolVLM saved by transformers: tiles of 32 pixels and 4 tokens, and a tokenizer of bytes."""
     from transformers import SmolVLMConfig, SmolVLMForConditionalGeneration
 
-    tokenizer = train_gpt2.byte_vocabulary().tokenizer
+    tokenizer = byte_vocabulary().tokenizer
     markers = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
     tokenizer.add_special_tokens(
         ["<image>", "<|im_start|>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>", *markers]
@@ -158,7 +159,7 @@ def tiny_vlm(scratch):
     torch.manual_seed(0)
     SmolVLMForConditionalGeneration(config).save_pretrained(folder := scratch / "vlm")
     tokenizer.save(str(folder / "tokenizer.json"))
-    dist.write_json(
+    write_json(
         folder / "preprocessor_config.json", {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
     )
     return folder

@@ -26,6 +26,16 @@ import kernels
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
+from plaintrain import backends, cogvideox_files, cogvideox_flags, vlm_flags
+from plaintrain.checkpoints import checkpoints
+from plaintrain.cogvideox_files import add_checkpoint, open_pipeline
+from plaintrain.corpus import choose_files
+from plaintrain.features import ImageFeatures
+from plaintrain.messages import UserError
+from plaintrain.sample_cache import read_samples
+from plaintrain.sources import find_folder, open_model
+from plaintrain.tiling import load_tiles
+from plaintrain.vlm_files import stretch_context
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent
@@ -56,7 +66,7 @@ def metric(folder, name="loss"):
 
 
 def final(folder):
-    return dist.checkpoints(folder)[0]
+    return checkpoints(folder)[0]
 
 
 def assert_same_run(ours, reference, tolerance=0.0):
@@ -82,7 +92,7 @@ def refusal(capsys, trainer, argv):
 def as_rank(rank, size, port, trainer, argv, sabotage):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.cuda.is_available = lambda: False
-    kernels.interpreted = False
+    backends.interpreted = False
     torch.set_num_threads(1)
     if sabotage:
         sabotage()
@@ -144,8 +154,8 @@ def python(*argv, cwd=ROOT, **environment):
 
 def hub(name):
     try:
-        return dist.find_folder(name, "--model")
-    except dist.UserError as error:
+        return find_folder(name, "--model")
+    except UserError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
@@ -185,7 +195,7 @@ def mutated(data):
 
 
 def open_gpt2(folder):
-    args, source = train_gpt2.parse_args([]), dist.open_model(str(folder))
+    args, source = train_gpt2.parse_args([]), open_model(str(folder))
     config = train_gpt2.config_from_hf(source.config, folder)
     return train_gpt2.build_model(config, source.weights, source.adapter, args, dist.Mesh()).eval()
 
@@ -200,7 +210,7 @@ ARTICLES = [[5, 300, 7, 256], [20000, 1, 256], list(range(100, 160))]
 
 def token_windows(cache, *flags):
     args = train_gpt2.parse_args(words("--seq-len 8 --cache-dir", cache, *flags))
-    files, val_files, _ = train_gpt2.choose_files(args)
+    files, val_files, _ = choose_files(args)
     return train_gpt2.load_data(files, val_files, None, SimpleNamespace(vocab_size=70001), args)
 
 
@@ -257,28 +267,28 @@ def write_rows(path, rows):
 
 def open_vlm(model, *flags, training=False):
     args = train_vlm.parse_args(words("--model", model, "--dtype fp32 --feature-cache-gb 0 --data unread", *flags))
-    args.training, source = training, dist.open_model(args.model)
-    train_vlm.choose_defaults(args, source)
-    config = train_vlm.stretch_context(source.config, args.seq_len)
+    args.training, source = training, open_model(args.model)
+    vlm_flags.choose_defaults(args, source)
+    config = stretch_context(source.config, args.seq_len)
     model = train_vlm.build_model(
         config, source.weights, train_vlm.plan_adapter(config, source, args), args, dist.Mesh()
     )
     return SimpleNamespace(
         model=model.eval(),
         chat=train_vlm.Chat(source, args),
-        sight=train_vlm.Sight(model, args, dist.Mesh()),
+        images=ImageFeatures(model, args, dist.Mesh()),
         args=args,
     )
 
 
 def vlm_samples(ours, path):
-    return train_vlm.read_samples(path, "--data", ours.chat, ours.args)
+    return read_samples(path, "--data", ours.chat, ours.args)
 
 
 def their_vlm_inputs(sample):
     inputs = {"input_ids": torch.tensor(sample.tokens).long()[None], "use_cache": False}
     if sample.media:
-        inputs["pixel_values"] = torch.cat([train_vlm.load_tiles(media) for media in sample.media])[None] / 127.5 - 1
+        inputs["pixel_values"] = torch.cat([load_tiles(media) for media in sample.media])[None] / 127.5 - 1
     return inputs
 
 
@@ -319,13 +329,9 @@ def open_cog(folder, *flags):
         cog.parse_args(words("--model", folder, "--prompt x --train-resolution 9x32x48 --sampling-steps 4", *flags)),
         dist.Mesh(),
     )
-    pipe = (
-        cog.add_checkpoint(cog.open_pipeline(args.model), args.adapter)
-        if args.adapter
-        else cog.open_pipeline(args.model)
-    )
-    cog.choose_defaults(args, pipe)
-    model = cog.build_model(pipe, cog.plan_adapter(pipe, args), args, mesh).eval()
+    pipe = add_checkpoint(open_pipeline(args.model), args.adapter) if args.adapter else open_pipeline(args.model)
+    cogvideox_flags.choose_defaults(args, pipe)
+    model = cog.build_model(pipe, cogvideox_files.plan_adapter(pipe, args), args, mesh).eval()
     return SimpleNamespace(args=args, pipe=pipe, mesh=mesh, model=model, diffusion=cog.Diffusion(pipe, args, mesh))
 
 

@@ -65,13 +65,18 @@ def describe_names(prefix, body):
             yield from describe_names(dotted, statement.body)
 
 
-def flags(trainer):
-    """Each spelling that the trainer takes, and its choices if it has any."""
-    with mock.patch.object(find("dist.Parser"), "parse", autospec=True, side_effect=StopIteration) as parse:
+def parser_of(trainer):
+    parser_class = importlib.import_module("plaintrain.cli").Parser
+    with mock.patch.object(parser_class, "parse", autospec=True, side_effect=StopIteration) as parse:
         try:
             find(f"{trainer}.parse_args")([])
         except StopIteration:
-            parser = parse.call_args.args[0]
+            return parse.call_args.args[0]
+
+
+def flags(trainer):
+    """Each spelling that the trainer takes, and its choices if it has any."""
+    parser = parser_of(trainer)
     actions = parser._option_string_actions
     return {spelling: list(map(str, actions[name].choices or [])) for spelling, name in parser.aliases.items()}
 

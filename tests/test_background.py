@@ -14,7 +14,10 @@ from torch.testing import assert_close
 import dist
 import train_gpt2
 import train_vlm
-from plaintrain import background
+from plaintrain import background, features
+from plaintrain.checkpoints import checked_state, checkpoints
+from plaintrain.features import ImageFeatures
+from plaintrain.messages import UserError
 
 from helpers import assert_same_run, exit_codes, metric, refusal, run_ranks, slow, start_ranks
 
@@ -49,11 +52,11 @@ def test_background_checkpoints_hold_their_own_step_though_the_loop_has_gone_on(
     written = record_writes(monkeypatch)
     hold_until_step(monkeypatch, background.Snapshot, "write", step=4)
     with monkeypatch.context() as patch:
-        patch.delattr(dist, "checksum")  # nothing that was held is read back
+        patch.delattr("plaintrain.checkpoints.checksum")  # nothing that was held is read back
         patch.setattr(dist.Run, "save_due", property(lambda run: run.step == 2))
         train_gpt2.main(gpt2(tmp_path / "long", SAVING, flags, "--lr-schedule constant"))
     assert written == [False, False]
-    assert len(dist.checked_state(tmp_path / "long/checkpoint-2")["checksums"]) == 2
+    assert len(checked_state(tmp_path / "long/checkpoint-2")["checksums"]) == 2
     for name in "model", "optimizer":
         both = [load_file(tmp_path / run / f"checkpoint-2/{name}.safetensors") for run in ("long", "short")]
         assert_close(*both, rtol=0, atol=0)
@@ -119,7 +122,7 @@ def test_background_a_kill_in_mid_write_loses_nothing(gpt2, tmp_path):
     run_ranks(1, train_gpt2, gpt2(tmp_path / "whole", SAVING))
     argv = gpt2(tmp_path / "hurt", SAVING, "--resume")
     assert exit_codes(start_ranks(1, train_gpt2, argv, die_in_mid_write)) == [-signal.SIGKILL]
-    assert [path.name for path in dist.checkpoints(tmp_path / "hurt")] == ["checkpoint-2"]
+    assert [path.name for path in checkpoints(tmp_path / "hurt")] == ["checkpoint-2"]
     run_ranks(1, train_gpt2, argv)
     assert_same_run(tmp_path / "hurt", tmp_path / "whole")
 
@@ -127,20 +130,20 @@ def test_background_a_kill_in_mid_write_loses_nothing(gpt2, tmp_path):
 def test_background_an_error_in_the_loop_waits_for_the_checkpoint_under_way(gpt2, tmp_path, monkeypatch, capsys):
     def refuse(step, *_):
         if step == 3:
-            raise dist.UserError("a later fault")
+            raise UserError("a later fault")
         return 1.0
 
     monkeypatch.setattr(dist, "schedule", refuse)
     hold_until_step(monkeypatch, background.Snapshot, "write", step=3)
     assert "a later fault" in refusal(capsys, train_gpt2, gpt2(tmp_path, SAVING))
-    assert dist.checked_state(tmp_path / "checkpoint-2")["step"] == 2
+    assert checked_state(tmp_path / "checkpoint-2")["step"] == 2
 
 
 def test_background_features_serve_later_steps_before_they_reach_the_disk(vlm, tmp_path, monkeypatch):
     train_vlm.main(vlm(tmp_path / "uncached", "--feature-cache-gb 0"))
-    tiles, run_frozen = [], train_vlm.Sight.run_frozen
-    monkeypatch.setattr(train_vlm.Sight, "run_frozen", lambda sight, x: tiles.append(len(x)) or run_frozen(sight, x))
-    hold_until_step(monkeypatch, dist, "write_cached", step=4)
+    tiles, run_frozen = [], ImageFeatures.run_frozen
+    monkeypatch.setattr(ImageFeatures, "run_frozen", lambda images, x: tiles.append(len(x)) or run_frozen(images, x))
+    hold_until_step(monkeypatch, features, "write_cached", step=4)
     train_vlm.main(vlm(tmp_path / "cached", "--cache-dir", tmp_path))
     assert_same_run(tmp_path / "cached", tmp_path / "uncached")
     stored = [len(load_file(file)["features"]) for file in tmp_path.glob("features/*")]

@@ -1,12 +1,16 @@
 """The benchmarks still run."""
 
 import ast
+import math
 import re
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import kernels
 
 from helpers import ROOT, needs_triton, python, slow
 
@@ -16,10 +20,22 @@ SMALL = "--small --steps 1 --compile none --dtype fp32"
 @slow
 def test_bench_the_gpu_command_runs_every_part_on_a_cpu():
     printed = python("bench/gpu.py", SMALL)
-    assert printed.count("relative error") == 4
+    errors = [float(error) for error in re.findall(r"relative error (\S+)", printed)]
+    assert len(errors) == 4 and all(0 < error < 1e-3 for error in errors)  # 0: compared with itself
+    speeds = [float(speed) for speed in re.findall(r"(\S+)x as fast", printed)]
+    assert all(0 < speed < math.inf for speed in speeds)
     assert len(re.findall(r"ours +forward \S+ ms, backward \S+ ms", printed)) == 4
     assert len(re.findall(r"FlexAttention +forward \S+ ms", printed)) == 4 and printed.count("x as fast") == 5
     assert printed.count("waiting for a batch; no device time was recorded") == 3
+
+
+def test_bench_stops_at_a_kernel_that_is_wrong(monkeypatch):
+    import gpu
+
+    attention = kernels.attention
+    monkeypatch.setattr(kernels, "attention", lambda q, k, v, **options: attention(q, 1.01 * k, v, **options))
+    with pytest.raises(SystemExit, match="packed attention, head size 64 is wrong"):
+        gpu.check_kernels(torch.float32)
 
 
 @slow

@@ -19,6 +19,17 @@ from torch.testing import assert_close
 
 import dist
 import train_cogvideox as cog
+from plaintrain import order
+from plaintrain.caching import stamp
+from plaintrain.clip_lists import Crop, read_list, read_npz
+from plaintrain.cogvideox_files import open_pipeline, transformer_config
+from plaintrain.decoding import read_frames, video_length
+from plaintrain.frozen import load_frozen, load_t5, load_vae
+from plaintrain.messages import UserError
+from plaintrain.parameters import load_weights
+from plaintrain.pose_files import read_pose_file
+from plaintrain.t5 import T5
+from plaintrain.vae import Codec, vae_config
 
 from helpers import (
     VARIANTS,
@@ -56,9 +67,9 @@ def assert_same_video(ours, theirs, picture, frames=9):
     """A whole run, from the prompt's text and the picture's file to pixels."""
     prompts, (scene,) = ["", "a red ball in a room " * 2], cog.plan_scenes("", picture, ours.pipe, ours.args)
     with torch.no_grad():
-        texts = torch.stack(list(map(cog.load_t5(ours.pipe, ours.mesh), prompts)))
+        texts = torch.stack(list(map(load_t5(ours.pipe, ours.mesh), prompts)))
         latent = ours.diffusion.sample(ours.model, scene, texts, torch.Generator().manual_seed(5))
-    pixels = cog.load_vae("decoder", ours.pipe, ours.args, ours.mesh)(latent)
+    pixels = load_vae("decoder", ours.pipe, ours.args, ours.mesh)(latent)
     options = {"height": 32, "width": 48, "num_frames": frames, "num_inference_steps": 4, "max_sequence_length": 20}
     options |= {"image": Image.open(picture)} if ours.pipe.config.takes_image else {}
     reference = theirs(
@@ -96,7 +107,7 @@ def test_cogvideox_transformer_and_sampling_match_diffusers(pipelines, clips, va
 def test_cogvideox_vae_matches_diffusers_in_chunks_and_tiles(pipelines, shape, flags):
     ours, theirs = open_cog(pipelines("1.5-i2v"), flags), their_pipeline(pipelines("1.5-i2v")).vae
     theirs.use_tiling = "tiling" in flags
-    encode, decode = (cog.load_vae(half, ours.pipe, ours.args, ours.mesh) for half in ("encoder", "decoder"))
+    encode, decode = (load_vae(half, ours.pipe, ours.args, ours.mesh) for half in ("encoder", "decoder"))
     posterior = theirs.encode(pixels := torch.randn(shape)).latent_dist
     assert relative_error(encode(pixels), posterior.parameters) < 1e-4
     assert relative_error(decode(posterior.mean), theirs.decode(posterior.mean).sample) < 1e-4
@@ -105,7 +116,7 @@ def test_cogvideox_vae_matches_diffusers_in_chunks_and_tiles(pipelines, shape, f
 @pytest.mark.parametrize("variant", ["2b", "1.5-i2v"])  # tokenizer.json, and spiece.model
 def test_cogvideox_t5_matches_transformers(pipelines, variant):
     embed, theirs = (
-        cog.load_t5(cog.open_pipeline(str(pipelines(variant))), dist.Mesh()),
+        load_t5(open_pipeline(str(pipelines(variant))), dist.Mesh()),
         their_pipeline(pipelines(variant)),
     )
     for text in "", "a red  ball", "the camera moves over the floor " * 9:
@@ -128,12 +139,12 @@ def test_cogvideox_full_size_models_have_the_published_names_and_shapes():
         for (variant, config), size in zip(VARIANTS.items(), sizes, strict=True):
             config = config | ({} if variant == "2b" else {"num_layers": 42, "num_attention_heads": 48})
             config |= {"in_channels": 32 if "i2v" in variant else 16}
-            ours = shapes(cog.Transformer(cog.transformer_config(config)))
+            ours = shapes(cog.Transformer(transformer_config(config)))
             assert (
                 ours == shapes(diffusers.CogVideoXTransformer3DModel(**config))
                 and sum(map(math.prod, ours.values())) == size
             )
-        halves = [shapes(cog.Codec(cog.vae_config({}), half)) for half in ("encoder", "decoder")]
+        halves = [shapes(Codec(vae_config({}), half)) for half in ("encoder", "decoder")]
         assert halves[0] | halves[1] == shapes(diffusers.AutoencoderKLCogVideoX())
         t5 = {
             "vocab_size": 32128,
@@ -144,10 +155,8 @@ def test_cogvideox_full_size_models_have_the_published_names_and_shapes():
             "num_layers": 24,
             "feed_forward_proj": "gated-gelu",
         }
-        assert shapes(cog.T5(t5)) | {"encoder.embed_tokens.weight": (32128, 4096)} == shapes(
-            T5EncoderModel(T5Config(**t5))
-        )
-        control = shapes(cog.ControlNet(cog.transformer_config(config), 14))
+        assert shapes(T5(t5)) | {"encoder.embed_tokens.weight": (32128, 4096)} == shapes(T5EncoderModel(T5Config(**t5)))
+        control = shapes(cog.ControlNet(transformer_config(config), 14))
     assert (len(control), sum(map(math.prod, control.values()))) == (688, 71_617_600)
     assert control["down_projectors.13.scale_shift_linear.weight"] == (6144, 128) and control[
         "transformer.patch_embed.proj.weight"
@@ -177,7 +186,7 @@ def test_cogvideox_a_point_lies_on_the_ray_of_the_pixel_where_it_is_seen(size, k
     )  # in the second camera
     u, v = ((shares[i] * seen[i] / seen[2] + shares[2 + i]).item() * size[i] for i in range(2))
     spot = np.exp(-((np.arange(size[0]) + 0.5 - u) ** 2 + (np.arange(size[1])[:, None] + 0.5 - v) ** 2) / 200)
-    crop = cog.Crop.plan(
+    crop = Crop.plan(
         size, SimpleNamespace(train_resolution=[9, 96, 128], allow_switch_hw=False, keep_aspect_ratio=keep)
     )
     brightness = crop.pixels(Image.fromarray((255 * spot).astype(np.uint8)).convert("RGB"))[0].float()
@@ -236,21 +245,21 @@ def test_cogvideox_damaged_lists_and_pose_files_give_data_or_our_own_error(tmp_p
     member = zipfile.ZipFile(write_npz(folder / "a.npz", [clip_row("a.mp4", poses=1)])).read("arr_0.npy")
     with zipfile.ZipFile(folder / "b.npz", "w") as archive:
         archive.writestr("arr_0.npy", data.draw(mutated(member)))
-    for read, name in (cog.read_pose_file, "a.txt"), (cog.read_npz, "b.npz"):
+    for read, name in (read_pose_file, "a.txt"), (read_npz, "b.npz"):
         try:
             assert list(read(folder / name))
-        except dist.UserError as error:
+        except UserError as error:
             assert name in str(error)
 
 
 def fresh_control(config, **options):
     control = cog.ControlNet(config, 2, 32, **options)
-    dist.load_weights(control, {}, dist.Mesh(), 0, control.first_value)
+    load_weights(control, {}, dist.Mesh(), 0, control.first_value)
     return control
 
 
 def camera(move="pan-left"):
-    return cog.Camera(cog.named_path(move, 9)[None].float(), torch.tensor([[24.0, 24, 24, 16]]), [dist.generator(0)])
+    return cog.Camera(cog.named_path(move, 9)[None].float(), torch.tensor([[24.0, 24, 24, 16]]), [order.generator(0)])
 
 
 @pytest.mark.parametrize("variant", ["5b-i2v", "1.5-i2v"])
@@ -263,7 +272,7 @@ def test_cogvideox_a_fresh_branch_leaves_the_base_unchanged(pipelines, variant):
 def test_cogvideox_camera_encoder_is_diffusers_encoder_and_recomputes_exactly():
     from diffusers.models.autoencoders.autoencoder_kl_cogvideox import CogVideoXEncoder3D
 
-    ours = fresh_control(cog.transformer_config({"num_attention_heads": 1}), recompute=True).vae_encoder
+    ours = fresh_control(transformer_config({"num_attention_heads": 1}), recompute=True).vae_encoder
     theirs = CogVideoXEncoder3D(6, 32, block_out_channels=(8, 16, 16, 32), layers_per_block=1, norm_num_groups=2)
     theirs.load_state_dict(ours.encoder.state_dict())
     first, carried = theirs((rays := torch.randn(1, 6, 17, 16, 16))[:, :, :9])
@@ -281,7 +290,7 @@ def test_cogvideox_camera_encoder_is_diffusers_encoder_and_recomputes_exactly():
 def test_cogvideox_timesteps_follow_their_distributions():
     from scipy import stats
 
-    args, generator = cog.parse_args(words("--data x --camera-condition-start-timestep 700")), dist.generator(0)
+    args, generator = cog.parse_args(words("--data x --camera-condition-start-timestep 700")), order.generator(0)
     for kind, law in {
         "uniform": stats.uniform(700, 300),
         "truncated_normal": stats.truncnorm(-4 / 3, 8 / 3, 800, 75),
@@ -294,7 +303,7 @@ def test_cogvideox_timesteps_follow_their_distributions():
 def test_cogvideox_the_loss_is_diffusers_v_prediction_on_a_front_padded_latent(pipelines, clips, tmp_path):
     ours, theirs = open_cog(pipelines("1.5-i2v"), "--cache-dir", tmp_path), their_pipeline(pipelines("1.5-i2v"))
     cache, calls = cog.Cache(ours.pipe, ours.args, ours.mesh), []
-    found = cog.read_clips(clips, "--data", cache, ours.args, ours.mesh)
+    found = read_list(clips, "--data", cog.read_clip, cache, ours.args, ours.mesh)
     cache.fill_texts([clip.caption for clip in found])
     ours.model.register_forward_hook(lambda _, inputs, v: calls.append((*inputs, v)))
     losses = ours.diffusion.denoising_losses(ours.model, batch := cache.batch(found, [0, 1]), "seed")
@@ -304,10 +313,10 @@ def test_cogvideox_the_loss_is_diffusers_v_prediction_on_a_front_padded_latent(p
     eps = ((noisy - a.sqrt() * clean) / (1 - a).sqrt()).float()
     assert_close(losses, (v - theirs.scheduler.get_velocity(clean, eps, t)).square().mean((1, 2, 3, 4)))
     assert 0.9 < eps.std() < 1.1 and image[:, 0].any() and not image[:, 1:].any()
-    pixels = torch.stack([found[0].crop.pixels(frame) for frame in dist.read_frames(found[0].video, range(9))], 1)[None]
+    pixels = torch.stack([found[0].crop.pixels(frame) for frame in read_frames(found[0].video, range(9))], 1)[None]
     posterior = theirs.vae.encode(pixels / 127.5 - 1).latent_dist
     assert_close(
-        batch.latents[:1], 0.7 * posterior.sample(dist.generator(found[0].content)).transpose(1, 2), rtol=0, atol=1e-4
+        batch.latents[:1], 0.7 * posterior.sample(order.generator(found[0].content)).transpose(1, 2), rtol=0, atol=1e-4
     )
 
 
@@ -346,15 +355,16 @@ def test_cogvideox_generates_from_checkpoints_and_from_upstreams_pt(video, pipel
     cog.main(words(base, "--adapter", tmp_path / "upstream.pt", "--camera", tmp_path / "path.txt"))
     sheets = [np.asarray(Image.open(tmp_path / "samples" / f"video-{n}.png")).astype(int) for n in range(3)]
     assert np.abs(sheets[0] - sheets[2]).max() <= 1 < np.abs(sheets[0] - sheets[1]).max()
-    assert dist.video_length(tmp_path / "samples" / "video-0.mp4") == (9, 16) and sheets[0].shape == (96, 144, 3)
+    assert video_length(tmp_path / "samples" / "video-0.mp4") == (9, 16) and sheets[0].shape == (96, 144, 3)
 
 
 def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(video, clips, tmp_path, monkeypatch):
     shutil.copytree(clips.parent, tmp_path / "data")
     flags, built = words("--cache-dir", tmp_path, "--data-root", tmp_path / "data"), []
-    load, step = cog.load_frozen, dist.Optimizer.step
+    load, step = load_frozen, dist.Optimizer.step
     monkeypatch.setattr(
-        cog, "load_frozen", lambda build, *rest: load(lambda: built.append(weakref.ref(m := build())) or m, *rest)
+        "plaintrain.frozen.load_frozen",
+        lambda build, *rest: load(lambda: built.append(weakref.ref(m := build())) or m, *rest),
     )
 
     def checked_step(*args):
@@ -363,10 +373,10 @@ def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(
 
     monkeypatch.setattr(dist.Optimizer, "step", checked_step)
     cog.main(video(tmp_path / "cold", flags, "--do-validation --sampling-steps 1"))
-    stamps = {file: dist.stamp(file) for file in tmp_path.glob("latents/*")}
+    stamps = {file: stamp(file) for file in tmp_path.glob("latents/*")}
     (lost := min(stamps)).unlink()
     cog.main(video(tmp_path / "none", flags, "--precompute"))
-    assert [file for file in stamps if dist.stamp(file) != stamps[file]] == [lost] and not (tmp_path / "none").exists()
+    assert [file for file in stamps if stamp(file) != stamps[file]] == [lost] and not (tmp_path / "none").exists()
     cog.main(video(tmp_path / "warm", flags))
     assert_same_run(tmp_path / "warm", tmp_path / "cold")
     save_video(tmp_path / "data" / "a.mp4", moving_frames(12))
@@ -454,7 +464,7 @@ def test_cogvideox_upstreams_two_launches_run_under_torchrun(pipelines, clips, t
     )
     launch = words("-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 train_cogvideox.py", flags)
     python(launch, "--data_root", clips.parent, "--validation_dir", clips.parent, "--precompute")
-    stamps = sorted(map(dist.stamp, tmp_path.glob("*/*.safetensors")))
+    stamps = sorted(map(stamp, tmp_path.glob("*/*.safetensors")))
     python(launch, "--data_root", clips.parent, "--validation_dir", clips.parent)
-    assert len(stamps) == 8 and stamps == sorted(map(dist.stamp, tmp_path.glob("*/*.safetensors")))
-    assert len(metric(tmp_path / "out")) == 2 and dist.video_length(tmp_path / "out/samples/step-2-0.mp4") == (9, 8)
+    assert len(stamps) == 8 and stamps == sorted(map(stamp, tmp_path.glob("*/*.safetensors")))
+    assert len(metric(tmp_path / "out")) == 2 and video_length(tmp_path / "out/samples/step-2-0.mp4") == (9, 8)

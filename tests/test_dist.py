@@ -16,6 +16,12 @@ from torch.testing import assert_close
 
 import dist
 import train_gpt2
+from plaintrain import shared_flags
+from plaintrain.cli import Parser
+from plaintrain.messages import UserError
+from plaintrain.order import shuffled
+from plaintrain.reading import Skips, read_lines, read_rows, read_text
+from plaintrain.tensor_files import write_tensors
 
 from helpers import (
     mutated,
@@ -32,10 +38,10 @@ def test_dist_flags_read_underscores_aliases_and_booleans():
 
 
 def test_dist_a_forks_own_flags_win_over_shared_ones():
-    flag = (parser := dist.Parser("")).section("everyday")
+    flag = (parser := Parser("")).section("everyday")
     for name in "--data", "--val-data", "--max-steps", "--warmup-ratio", "--bf16":
         flag(name, help="the fork's")
-    dist.add_shared_flags(parser)
+    shared_flags.declare(parser, dist.OPTIMIZERS)
     args = parser.parse(words("--max-steps a --warmup-ratio b --bf16 c"))
     assert (args.max_steps, args.warmup_ratio, args.bf16, args.steps, args.dtype) == ("a", "b", "c", None, "auto")
 
@@ -51,19 +57,19 @@ def test_dist_a_flag_that_cannot_apply_says_so(capsys):
 
 @given(st.integers(1, 3000), st.integers(0, 2**40), st.integers(0, 5))
 def test_dist_each_epoch_has_each_sample_once(size, seed, epoch):
-    assert sorted(dist.shuffled(np.arange(size) + epoch * size, size, seed)) == list(range(size))
+    assert sorted(shuffled(np.arange(size) + epoch * size, size, seed)) == list(range(size))
 
 
 def test_dist_shuffle_is_even_and_differs_by_epoch_and_seed():
-    orders = dist.shuffled(np.arange(100 * 2000), 100, 1).reshape(2000, 100)
+    orders = shuffled(np.arange(100 * 2000), 100, 1).reshape(2000, 100)
     counts = np.stack([np.bincount(column, minlength=100) for column in orders.T])
     assert 0.9 < ((counts - 20) ** 2 / 20).mean() < 1.1  # chi-squared per cell
-    assert (orders[0] != orders[1]).any() and (orders[0] != dist.shuffled(np.arange(100), 100, 2)).any()
+    assert (orders[0] != orders[1]).any() and (orders[0] != shuffled(np.arange(100), 100, 2)).any()
 
 
 @given(st.integers(0, 40), st.integers(1, 4), st.integers(1, 5))
 def test_dist_ranks_share_a_batch_without_gaps_or_repeats(samples, micro_steps, ranks):
-    shares = [s for rank in range(ranks) for s in dist.deal(range(samples), micro_steps, dist.Mesh(rank, ranks))]
+    shares = [s for rank in range(ranks) for s in dist.shard_batch(range(samples), micro_steps, dist.Mesh(rank, ranks))]
     assert sorted(np.concatenate(shares)) == list(range(samples)) and np.ptp([len(share) for share in shares]) <= 1
 
 
@@ -75,22 +81,22 @@ def test_dist_balance_leaves_no_gap_wider_than_one_item(costs, bins):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_dist_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "a").write_bytes("café €\r\n\r\nnaïve\r\n".encode(encoding))
-    assert "".join(dist.read_text(tmp_path / "a")) == "café €\n\nnaïve\n"
-    assert list(dist.read_lines(tmp_path / "a")) == [(1, "café €"), (3, "naïve")]
+    assert "".join(read_text(tmp_path / "a")) == "café €\n\nnaïve\n"
+    assert list(read_lines(tmp_path / "a")) == [(1, "café €"), (3, "naïve")]
 
 
 @given(mutated(b'{"text": "one"}\n{"text": "tw\\u00f6"}\n'))
 def test_dist_damaged_json_gives_rows_or_our_own_error(tmp_path_factory, data):
     (path := tmp_path_factory.mktemp("rows") / "a.jsonl").write_bytes(data)
     try:
-        assert all(isinstance(row, dict) for _, row in dist.read_rows(path, dist.Skips()))
-    except dist.UserError as error:
+        assert all(isinstance(row, dict) for _, row in read_rows(path, Skips()))
+    except UserError as error:
         assert str(path) in str(error)
 
 
 def test_dist_our_safetensors_open_in_the_library(tmp_path):
     tensors = {"odd": torch.randn(3).bfloat16(), "turned": torch.randn(2, 5).T, "half": torch.randn(1, 2).half()}
-    dist.write_tensors(tmp_path / "x.safetensors", tensors)
+    write_tensors(tmp_path / "x.safetensors", tensors)
     assert_close(load_file(tmp_path / "x.safetensors"), tensors, rtol=0, atol=0)
 
 

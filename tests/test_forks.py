@@ -10,6 +10,7 @@ import pytest
 
 import dist
 import train_gpt2
+from plaintrain.sources import open_model, read_weights
 
 from helpers import (
     ROOT,
@@ -55,7 +56,7 @@ def test_forks_the_worked_one_applies_as_the_docs_give_it(gpt2, tmp_path):
 
 def additions(*lines):
     """An edit that adds these to GPT-2's block."""
-    last = "        self.n_head, self.drop = config.n_head, nn.Dropout(config.dropout)\n"
+    last = "        self.ln_2 = LayerNorm(C, config.eps)\n"
     return last, last + "".join(f"        {line}\n" for line in lines)
 
 
@@ -63,7 +64,7 @@ def test_forks_new_tensors_start_as_written(gpt2, tmp_path, capsys):
     lines = "self.gate = nn.Parameter(torch.empty(3))", "nn.init.constant_(self.gate, 7)"
     ours = fork(tmp_path, additions(*lines, "self.register_buffer('ramp', torch.arange(3))"))
     train_gpt2.main(gpt2(tmp_path / "plain", "--steps 1"))
-    args, source = ours.parse_args([]), dist.open_model(str(tmp_path / "plain"))
+    args, source = ours.parse_args([]), open_model(str(tmp_path / "plain"))
     for weights in {}, source.weights:
         block = ours.build_model(ours.config_from_hf(source.config, ""), weights, None, args, dist.Mesh()).blocks[1]
         assert block.gate.tolist() == [7, 7, 7] and block.ramp.tolist() == [0, 1, 2]
@@ -79,7 +80,7 @@ def test_forks_new_and_tied_tensors_train_alike_in_every_layout(gpt2, tmp_path):
     gated = "self.mlp.c_fc(self.ln_2(x))", "self.mlp.c_fc(self.ln_2(x) * self.gate + self.ramp)"
     ours = fork(tmp_path, additions(*lines, "self.ln_2.weight = self.ln_1.weight"), gated)
     ours.main(gpt2(tmp_path / "one"))
-    assert not any("ln_2.weight" in name for name in dist.read_weights(final(tmp_path / "one")))
+    assert not any("ln_2.weight" in name for name in read_weights(final(tmp_path / "one")))
     for name, flags in {"sharded": "--shard full", "staged": "--pipeline-stages 2 --grad-accum 2"}.items():
         argv = gpt2(tmp_path / name, "--batch-size 3", flags)
         assert exit_codes(start_ranks(2, ours, argv, functools.partial(import_fork, tmp_path))) == [0, 0]
@@ -87,7 +88,9 @@ def test_forks_new_and_tied_tensors_train_alike_in_every_layout(gpt2, tmp_path):
 
 
 def test_forks_text_that_is_read_another_way_is_tokenised_again(gpt2, text, tmp_path):
-    ours = fork(tmp_path, ("yield str(path), dist.read_text(path)", "yield '', map(str.upper, dist.read_text(path))"))
+    ours = fork(
+        tmp_path, ("yield str(path), reading.read_text(path)", "yield '', map(str.upper, reading.read_text(path))")
+    )
     (tmp_path / "upper.txt").write_text(text.read_text().upper())
     flags = "--tokenizer char --steps 1 --cache-dir", tmp_path
     train_gpt2.main(gpt2(tmp_path / "warm", *flags))

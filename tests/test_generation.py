@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import dist
 import kernels
 import train_vlm
-from plaintrain import generation
+from plaintrain import generation, order
 
 from helpers import attention_in_float64, open_vlm, their_vlm, their_vlm_inputs, vlm_samples
 
@@ -23,7 +23,7 @@ def test_generation_draws_follow_the_softmax(temperature, top_k):
     logits, rows = torch.randn(14) / 2, 2000  # 11 tokens do not fill a square, and 3 are an embedding's padding
     sampling = generation.Sampling(generation.STRETCH + 3, temperature, top_k, vocab_size=11, end=-1)
     same = logits.expand(rows, -1)
-    drawn = np.array(generation.draw(same, lambda _: same, [dist.generator(0)], sampling, dist.Mesh()))
+    drawn = np.array(generation.draw(same, lambda _: same, [order.generator(0)], sampling, dist.Mesh()))
     best, ids = logits[:11].double().topk(min(top_k or 11, 11))
     shares = (best / temperature).softmax(0).numpy()
     counts = np.bincount(drawn.flatten(), minlength=14)[ids]
@@ -52,10 +52,10 @@ def test_generation_cache_attends_as_each_whole_answer_would(lengths, count, hea
 
 
 def answers_of(ours, prompts, seeds, count):
-    questions = train_vlm.Loader([prompts], ours.chat, ours.sight, ours.args)([0])
-    generators = [dist.generator(seed) for seed in seeds]
-    rest = ours.chat, ours.args, dist.Mesh()
-    return train_vlm.answer_all(ours.model, ours.sight.look(questions), count, 0, generators, *rest)
+    questions = train_vlm.Loader([prompts], ours.chat, ours.images, ours.args)([0])
+    generators = [order.generator(seed) for seed in seeds]
+    sampling = train_vlm.sampling_for(ours.chat, ours.args, top_k=0)
+    return train_vlm.answer_all(ours.model, ours.images.look(questions), count, generators, sampling, dist.Mesh())
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -111,5 +111,5 @@ def test_generation_on_a_gpu_the_host_looks_once_a_stretch(monkeypatch, ends_at,
     given, looked, all_ended = [], [], generation.all_ended
     monkeypatch.setattr(generation, "all_ended", lambda *inputs: looked.append(1) or all_ended(*inputs))
     first, sampling = torch.eye(2)[:1].as_subclass(Elsewhere), generation.Sampling(40, 0, 0, 2, end=1)
-    (answer,) = generation.draw(first, advance, [dist.generator(0)], sampling, dist.Mesh())
+    (answer,) = generation.draw(first, advance, [order.generator(0)], sampling, dist.Mesh())
     assert answer == ([0] * ends_at + [1])[:40] and (len(looked), len(given)) == (looks, passes)

@@ -1,10 +1,13 @@
 """train_gpt2.py: its models, token formats, benchmarks and loop."""
 
+import dataclasses
+import fcntl
 import functools
 import json
 import math
 import os
 import pickle
+import pkgutil
 import random
 import shutil
 import signal
@@ -26,6 +29,15 @@ from torch.testing import assert_close
 import dist
 import kernels
 import train_gpt2
+from plaintrain.checkpoints import checkpoints
+from plaintrain.corpus import find_files
+from plaintrain.messages import UserError
+from plaintrain.order import shuffled
+from plaintrain.reading import read_json
+from plaintrain.sources import Source
+from plaintrain.token_cache import whole_words
+from plaintrain.token_formats import example_ids, map_megatron, map_tokens, masked_crc
+from plaintrain.vocabularies import byte_vocabulary, own_vocabulary, stored_vocabulary
 
 from helpers import (
     ARTICLES,
@@ -119,7 +131,7 @@ def test_gpt2_training_follows_transformers_with_torchs_adamw(gpt2, text, tmp_pa
         torch.tensor(list(text.read_bytes())),
     )
     optimizer, losses = torch.optim.AdamW(theirs.parameters(), 0.003, (0.9, 0.95), weight_decay=0), []
-    for numbers in dist.shuffled(np.arange(36), math.ceil((len(tokens) - 1) / 16), 1234).reshape(3, 12):
+    for numbers in shuffled(np.arange(36), math.ceil((len(tokens) - 1) / 16), 1234).reshape(3, 12):
         rows = [tokens[n * 16 : n * 16 + 17] for n in numbers]
         logits = torch.cat([theirs(row[None, :-1]).logits[0] for row in rows])
         (loss := F.cross_entropy(logits, torch.cat([row[1:] for row in rows]))).backward()
@@ -143,14 +155,8 @@ def test_gpt2_adapters_open_in_peft(gpt2, text, tmp_path, arch):
     assert relative_error(ours, gpt2_logits(open_gpt2(tmp_path / "base"), tokens)) > 1e-4
 
 
-def test_gpt2_sampling_follows_temperature_and_top_k():
-    logits, generator = torch.tensor([0.0, 2.0, 1.0, -1.0]), torch.Generator().manual_seed(0)
-    counts = np.bincount([kernels.sample_token(logits, 2.0, 3, generator) for _ in range(3000)], minlength=4)
-    assert counts / 3000 == pytest.approx([*(logits[:3] / 2).softmax(0).tolist(), 0], abs=0.03) and not counts[3]
-
-
 def test_gpt2_padding_ids_are_never_drawn():
-    vocabulary, args = train_gpt2.byte_vocabulary(), train_gpt2.parse_args(words("--top-k 0 --max-new-tokens 40"))
+    vocabulary, args = byte_vocabulary(), train_gpt2.parse_args(words("--top-k 0 --max-new-tokens 40"))
     model = train_gpt2.build_model(train_gpt2.Config("gpt2", 5000, 1, 1, 16, 64, 16), {}, None, args, dist.Mesh())
     drawn = []
     model.transformer.wte.register_forward_pre_hook(lambda _, inputs: drawn.append(int(inputs[0].max())))
@@ -177,7 +183,7 @@ def test_gpt2_windows_make_each_token_a_target_once(sizes, seq_len):
 
 @given(st.lists(st.text("ab's \n.ë", min_size=1), max_size=8))
 def test_gpt2_streaming_gives_the_tokens_of_the_whole_text(small_bpe, pieces):
-    streamed = small_bpe.encode([("x", piece) for piece in train_gpt2.whole_words(iter(pieces))])
+    streamed = small_bpe.encode([("x", piece) for piece in whole_words(iter(pieces))])
     assert [token for ids in streamed for token in ids] == small_bpe.tokenizer.encode("".join(pieces)).ids
 
 
@@ -187,7 +193,7 @@ def shard_bytes(tokens, magic=20240520, version=1, dtype="<u2"):
 
 def test_gpt2_an_older_model_folder_keeps_its_own_tokenizer(small_bpe, text, tmp_path):
     small_bpe.tokenizer.model.save(str(tmp_path))
-    found = train_gpt2.load_vocabulary(train_gpt2.parse_args([]), dist.Source("x", [tmp_path], {}, {}), [])
+    found = own_vocabulary(Source("x", [tmp_path], {}, {}), wanted=None)
     assert found.encode([("x", text.read_text())]) == small_bpe.encode([("x", text.read_text())])
 
 
@@ -198,7 +204,7 @@ def test_gpt2_every_format_gives_the_same_tokens(tmp_path):
     for name, document in zip(["a.txt", "b.md", "sub/c", ".hidden", "x.png"], [*documents, "no", "\0"], strict=True):
         (tmp_path / "folder" / name).write_text(document, encoding="utf-8")
     (tmp_path / "folder" / "stray.pkl").write_bytes(pickle.dumps({}))
-    (tmp_path / "folder" / "events.out").write_bytes(bytes(8) + train_gpt2.masked_crc(bytes(8)))
+    (tmp_path / "folder" / "events.out").write_bytes(bytes(8) + masked_crc(bytes(8)))
     (tmp_path / "rows.JSONL").write_text("\n\n".join(json.dumps({"text": document}) for document in documents))
     (tmp_path / "list.jsonl").write_text(json.dumps([{"text": document} for document in documents], indent=1))
     np.array(tokens, "<u2").tofile(tmp_path / "raw.bin")
@@ -206,8 +212,8 @@ def test_gpt2_every_format_gives_the_same_tokens(tmp_path):
     (tmp_path / "shard_1.bin").write_bytes(shard_bytes(tokens[7:], 20240801, 7, "<u4"))
     args = train_gpt2.parse_args(words("--seq-len 4 --cache-dir", tmp_path / "cache"))
     for name in "folder", "rows.JSONL", "list.jsonl", "raw.bin", "shard_*.bin":
-        files = train_gpt2.find_files([str(tmp_path / name)], "--data")
-        train, _ = train_gpt2.load_data(files, [], train_gpt2.byte_vocabulary(), SimpleNamespace(vocab_size=257), args)
+        files = find_files([str(tmp_path / name)], "--data")
+        train, _ = train_gpt2.load_data(files, [], byte_vocabulary(), SimpleNamespace(vocab_size=257), args)
         assert train.read(0, 100).tolist() == tokens, name
 
 
@@ -215,25 +221,25 @@ def test_gpt2_every_format_gives_the_same_tokens(tmp_path):
 def test_gpt2_a_damaged_shard_gives_tokens_or_our_own_error(tmp_path_factory, header, size):
     (path := tmp_path_factory.mktemp("shard") / "a.bin").write_bytes(header.ljust(size, b"\0"))
     try:
-        assert train_gpt2.map_tokens(path).nbytes in (size, size - 1024)
-    except dist.UserError as error:
+        assert map_tokens(path).nbytes in (size, size - 1024)
+    except UserError as error:
         assert str(path) in str(error)
 
 
 def test_gpt2_text_is_tokenized_once_until_it_changes(tmp_path, monkeypatch):
     (path := tmp_path / "a.txt").write_text("abc")
-    vocabulary, status = train_gpt2.byte_vocabulary(), path.stat()
+    vocabulary, status = byte_vocabulary(), path.stat()
     args = train_gpt2.parse_args(words("--cache-dir", tmp_path))
-    assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"abc"
+    assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"abc"
     with monkeypatch.context() as patch:
-        patch.delattr(train_gpt2, "whole_words")
-        assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"abc"
+        patch.delattr("plaintrain.token_cache.whole_words")
+        assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"abc"
     time.sleep(0.02)  # a file system's clock ticks coarsely
     path.write_text("xyz")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"xyz"
+    assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"xyz"
     monkeypatch.setattr(train_gpt2, "documents", functools.partial(lambda *_: [("here", iter(["new"]))]))
-    assert bytes(train_gpt2.tokenize([path], vocabulary, args).tolist()) == b"new"
+    assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"new"
 
 
 # ---- Token formats and benchmarks ------------------------------------------------------------------------------------
@@ -268,7 +274,7 @@ def test_gpt2_reads_what_megatron_core_writes(token_files, tmp_path):
     (writer := PROCESSES.Process(target=write_with_megatron, args=[tmp_path])).start()  # importing it patches torch
     assert exit_codes([writer]) == [0]
     for name in "narrow", "wide":
-        assert train_gpt2.map_megatron(tmp_path / f"{name}.idx").tolist() == np.concatenate(ARTICLES).tolist()
+        assert map_megatron(tmp_path / f"{name}.idx").tolist() == np.concatenate(ARTICLES).tolist()
     assert (tmp_path / "narrow.idx").read_bytes() == (token_files / "corpus.idx").read_bytes()
 
 
@@ -283,7 +289,7 @@ def test_gpt2_a_cut_or_corrupt_token_file_is_refused_with_the_offset(token_files
     shutil.copytree(token_files, tmp_path, dirs_exist_ok=True)
     data = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(data[:at] if value is None else data[:at] + bytes([value]) + data[at + 1 :])
-    with pytest.raises(dist.UserError, match=named):
+    with pytest.raises(UserError, match=named):
         token_windows(tmp_path, "--data", tmp_path / name)
 
 
@@ -294,29 +300,42 @@ def test_gpt2_tfrecord_values_may_be_unpacked():
     example = field(1, field(1, field(1, b"input_ids") + field(2, field(3, b"\x08\x05\x08\xac\x02"))))
     from tfrecord.example_pb2 import Example
 
-    assert train_gpt2.example_ids(example) == Example.FromString(example).features.feature["input_ids"].int64_list.value
+    assert example_ids(example) == Example.FromString(example).features.feature["input_ids"].int64_list.value
 
 
 @settings(max_examples=200)
 @given(st.sampled_from(["corpus.idx", "all.tfrecord", "resealed.tfrecord", "lists.pkl", "arrays.dat"]), st.data())
-def test_gpt2_damaged_token_files_give_tokens_or_our_own_error(token_files, tmp_path_factory, name, data):
+def test_gpt2_damaged_token_files_give_their_tokens_or_our_own_error(token_files, tmp_path_factory, name, data):
+    from tfrecord.example_pb2 import Example
+
     shutil.copy(token_files / "corpus.bin", folder := tmp_path_factory.mktemp("damaged"))
     if name == "resealed.tfrecord":  # with good checksums, so that the damage reaches the protobuf reader
         example = data.draw(mutated((token_files / "records/data_0.tfrecord").read_bytes()[12:-4]))
         pieces = len(example).to_bytes(8, "little"), example
-        (folder / name).write_bytes(b"".join(piece + train_gpt2.masked_crc(piece) for piece in pieces))
+        (folder / name).write_bytes(b"".join(piece + masked_crc(piece) for piece in pieces))
     else:
         (folder / name).write_bytes(data.draw(mutated((token_files / name).read_bytes())))
+    flags = "--val-num 0", "--dataset pickle" * ("arrays" in name), "--data", folder / name
     try:
-        assert token_windows(folder, "--tokenizer byte --dataset pickle" * ("arrays" in name), "--data", folder / name)
-    except dist.UserError as error:
+        train, _ = token_windows(folder, *flags)
+    except UserError as error:
         assert str(folder) in str(error) or "too few" in str(error)
+        return
+    tokens = train.read(0, train.size).tolist()
+    if name == "all.tfrecord":  # checksums leave only a cut between two records unnoticed
+        assert tokens in [np.concatenate(ARTICLES[:count]).tolist() for count in (1, 2, 3)]
+    elif name == "resealed.tfrecord":
+        assert tokens == Example.FromString(example).features.feature["input_ids"].int64_list.value
+    elif name == "corpus.idx":
+        assert tokens == np.concatenate(ARTICLES).tolist()
+    else:  # it has just been seen to name nothing that runs code
+        assert tokens == [token for article in pickle.loads((folder / name).read_bytes()) for token in article]
 
 
 def test_gpt2_a_pickle_runs_no_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.pkl").write_bytes(pickle.dumps([[1, 2], Foreign()]))
-    with pytest.raises(dist.UserError, match=r"names posix\.mkdir"):
+    with pytest.raises(UserError, match=r"names posix\.mkdir"):
         token_windows(tmp_path, "--data a.pkl")
     assert not Path("ran").exists()
 
@@ -329,7 +348,7 @@ def test_gpt2_a_nanogpt_folder_brings_its_characters_and_its_split(text, tmp_pat
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(letters), "itos": dict(enumerate(letters))}))
     train_gpt2.main(words("--model tiny --n-layer 1 --data", tmp_path, "--out-dir", tmp_path / "out"))
     assert metric(tmp_path / "out", "tokens")[-1] == 1999 and len(metric(tmp_path / "out", "val_loss")) == 2
-    assert train_gpt2.stored_vocabulary(str(final(tmp_path / "out"))).tokenizer.decode(ids) == text.read_text()
+    assert stored_vocabulary(str(final(tmp_path / "out"))).tokenizer.decode(ids) == text.read_text()
 
 
 @given(st.integers(2, 60), st.integers(1, 9), st.data())
@@ -387,9 +406,9 @@ def test_gpt2_epochs_are_real_and_the_folder_is_as_documented(gpt2, text, tmp_pa
         gpt2(tmp_path, "--steps 999 --epochs 2 --batch-size 50 --val-fraction 0 --save-every 1 --keep-last 2")
     )
     assert metric(tmp_path, "tokens")[-1] == 2 * (text.stat().st_size - 1)
-    assert len(dist.checkpoints(tmp_path)) == 2 and list(tmp_path.glob("samples/*.txt"))
+    assert len(checkpoints(tmp_path)) == 2 and list(tmp_path.glob("samples/*.txt"))
     assert (tmp_path / "source" / "dist.py").read_bytes() == (ROOT / "dist.py").read_bytes()
-    assert dist.read_json(final(tmp_path) / "trainer_state.json")["format_version"] == 1
+    assert read_json(final(tmp_path) / "trainer_state.json")["format_version"] == 1
 
 
 def test_gpt2_eval_only_repeats_the_last_validation(gpt2, text, tmp_path):
@@ -460,7 +479,7 @@ def test_gpt2_quiet_steps_never_read_the_device(gpt2, tmp_path, monkeypatch, fla
         if len(quiet) == 2:
             raise SystemExit
 
-    monkeypatch.setattr(dist, "setup", lambda args: dist.dataclasses.replace(setup(args), device=torch.device("meta")))
+    monkeypatch.setattr(dist, "setup", lambda args: dataclasses.replace(setup(args), device=torch.device("meta")))
     monkeypatch.setattr(dist.Mesh, "autocast", lambda self: torch.autocast("cpu", enabled=False))
     monkeypatch.setattr(kernels, "compute_dtype", lambda x: x.dtype)
     monkeypatch.setattr(dist.Run, "eval_due", False)
@@ -521,7 +540,7 @@ def test_gpt2_a_run_is_never_overwritten_or_resumed_as_something_else(gpt2, tmp_
     assert "the model was" in refusal(capsys, train_gpt2, gpt2(tmp_path, "--resume --n-layer 3"))
     assert "--data was" in refusal(capsys, train_gpt2, gpt2(tmp_path, "--resume --data", Path(__file__)))
     with open(tmp_path / ".lock") as lock:
-        dist.fcntl.flock(lock, dist.fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         assert "another run" in refusal(capsys, train_gpt2, gpt2(tmp_path, "--resume"))
     train_gpt2.main(gpt2(tmp_path, "--resume"))
     assert metric(tmp_path) == before
@@ -590,7 +609,7 @@ def fail_on_last_rank(log):
     """A sabotage: the last rank alone meets bad data."""
 
     def refuse(*_):
-        raise dist.UserError("only here")
+        raise UserError("only here")
 
     if os.environ["RANK"] == "1":
         sys.stderr, train_gpt2.Windows.batch = log.open("w", buffering=1), refuse
@@ -605,7 +624,7 @@ def test_gpt2_an_error_on_one_rank_is_reported_before_the_others_fail(gpt2, tmp_
 
 def die_in_second_call(owner, name):
     """A sabotage: SIGKILL, just as this function is called for the second time."""
-    owner, calls = functools.reduce(getattr, owner.split(".")[1:], dist), []
+    owner, calls = pkgutil.resolve_name(owner), []
     function = getattr(owner, name)
 
     def dying(*args, **options):
@@ -620,7 +639,8 @@ def test_gpt2_killed_at_any_moment_equals_the_unbroken_run(gpt2, tmp_path):
     flags = "--steps 300 --optimizer muon --dropout 0.1 --save-every 2 --eval-every 3 --keep-last 1 --resume"
     run_ranks(1, train_gpt2, gpt2(tmp_path / "whole", flags))
     argv, draw = gpt2(tmp_path / "broken", flags), random.Random(0)
-    for point in [("dist.Optimizer", "save"), ("dist", "publish"), ("dist", "checkpoints"), ("dist.shutil", "rmtree")]:
+    points = [("dist.Optimizer", "save"), ("plaintrain.runs", "publish"), ("plaintrain.checkpoints", "checkpoints")]
+    for point in [*points, ("shutil", "rmtree")]:
         assert exit_codes(start_ranks(1, train_gpt2, argv, functools.partial(die_in_second_call, *point))) == [-9]
     for _ in range(20):
         (rank,), metrics = start_ranks(1, train_gpt2, argv), tmp_path / "broken" / "metrics.jsonl"

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import kernels
+from plaintrain import backends
 
 from helpers import (
     DEVICE,
@@ -95,12 +96,12 @@ class LargestTensor(torch.utils._python_dispatch.TorchDispatchMode):
         return result
 
 
-def test_kernels_twin_builds_no_square_mask_for_packed_rows():
+def test_kernels_reference_builds_no_square_mask_for_packed_rows():
     q, offsets = torch.randn(1, 2048, 1, 16), torch.arange(0, 2049, 64, dtype=torch.int32)
     ranges = kernels.key_ranges(2048, 2048, True, offsets, q.device)
     with LargestTensor() as largest:
-        out, lse = kernels.attention_forward_twin(q, q, q, *ranges)
-        kernels.attention_backward_twin(q, q, q, *ranges, out, lse, lse)
+        out, lse = kernels.attention_forward_reference(q, q, q, *ranges)
+        kernels.attention_backward_reference(q, q, q, *ranges, out, lse, lse)
         kernels.attention(q, q, q, causal=True, cu_seqlens=offsets, backend="torch")
     assert largest.size == q.numel()
 
@@ -151,8 +152,8 @@ def test_kernels_head_loss_matches_float64(backend, dtype, softcap, tolerance):
 
 
 def test_kernels_head_loss_holds_one_chunk_and_makes_each_logit_once(monkeypatch):
-    seen, twin = [], kernels.cross_entropy_twin
-    monkeypatch.setattr(kernels, "cross_entropy_twin", lambda z, *rest: seen.append(len(z)) or twin(z, *rest))
+    seen, reference = [], kernels.cross_entropy_reference
+    monkeypatch.setattr(kernels, "cross_entropy_reference", lambda z, *rest: seen.append(len(z)) or reference(z, *rest))
     x, head = torch.randn(100, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     kernels.head_loss(x, head, torch.zeros(100).long(), torch.ones(100), chunk=32).backward()
     assert seen == [32, 32, 32, 4]
@@ -216,12 +217,12 @@ def test_kernels_compile_without_graph_breaks(backend):
 
 
 @pytest.mark.parametrize("fault", [lambda x: [x + 1], lambda x: 1 / 0])
-def test_kernels_that_fail_their_self_check_give_way_to_the_twin(monkeypatch, fault):
-    monkeypatch.setattr(kernels, "can_run_triton", lambda x: True)
-    x, twin, sound = torch.ones(3), lambda x: [x], lambda x: [x * 1]
+def test_kernels_that_fail_their_self_check_give_way_to_the_reference(monkeypatch, fault):
+    monkeypatch.setattr(backends, "can_run_triton", lambda x: True)
+    x, reference, sound = torch.ones(3), lambda x: [x], lambda x: [x * 1]
     with pytest.warns(UserWarning, match="self-check"):
-        assert kernels.pick(fault, twin, "auto", x, lambda f: f(x)) is twin
-    assert kernels.pick(sound, twin, "auto", x, lambda f: f(x)) is sound
+        assert backends.choose(fault, reference, "auto", x, lambda f: f(x)) is reference
+    assert backends.choose(sound, reference, "auto", x, lambda f: f(x)) is sound
 
 
 def print_compiler_report(arch):
@@ -294,3 +295,28 @@ def test_kernels_on_a_gpu_reach_past_2_to_the_31_logits():
     last = logits[-1].normal_().float()
     losses = kernels.cross_entropy_triton(logits, torch.zeros(len(logits), device="cuda").long(), 2**16, 0.0)
     assert_close(losses[-1], -last.log_softmax(0)[0])
+
+
+# ---- As the papers have them -----------------------------------------------------------------------------------------
+
+
+def test_kernels_attention_equals_the_plain_form():
+    q, k, v = torch.randn(3, 1, 50, 2, 8, dtype=torch.float64)
+    visible = torch.block_diag(torch.ones(20, 20), torch.ones(30, 30)).tril().bool()
+    offsets = torch.tensor([0, 20, 50], dtype=torch.int32)
+    fast, _ = kernels.attention(q, k, v, causal=True, cu_seqlens=offsets, return_lse=True)
+    assert_close(fast, kernels.plain_attention(q, k, v, visible))
+
+
+def test_kernels_head_loss_equals_the_plain_form():
+    x, head = (torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (11, 30))
+    inputs = x, head, torch.randint(30, [11]), torch.rand(11).double()
+    losses = kernels.head_loss(*inputs, chunk=4), kernels.plain_head_loss(*inputs)
+    assert_close(*[(loss, *torch.autograd.grad(loss, (x, head))) for loss in losses])
+
+
+@pytest.mark.parametrize("steps", [1, 4, 5])
+@pytest.mark.parametrize("shape", [(8, 8), (8, 40), (40, 8)])
+def test_kernels_orthogonalize_equals_the_plain_form(shape, steps):
+    G = torch.randn(2, *shape, dtype=torch.float64)
+    assert_close(kernels.orthogonalize(G, steps), kernels.plain_orthogonalize(G, steps))

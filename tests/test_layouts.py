@@ -1,5 +1,6 @@
 """Every way to use several ranks gives one rank's result."""
 
+import copy
 import functools
 import json
 import os
@@ -20,6 +21,8 @@ from torch.testing import assert_close
 import dist
 import train_gpt2
 import train_vlm
+from plaintrain import tensor_files
+from plaintrain.parameters import trained
 
 from helpers import (
     LAYOUT_DATA,
@@ -63,7 +66,7 @@ def test_layouts_give_one_ranks_losses_and_gradient_norms(request, tmp_path, kin
     ("gpt2", 1, "--layers-per-ipu 3", "adds up to 3 blocks"),
     ("gpt2", 2, "--seq-parallel-size 2", "short enough for one rank"),
     ("vlm", 2, "--pipeline-stages 2", "long rows, not depth"),
-    ("vlm", 2, "--seq-parallel-size 2 --packed false", "one packed row"),
+    ("vlm", 2, "--seq-parallel-size 2 --packed false", "one packed sequence"),
     ("vlm", 2, "--seq-parallel-size 2 --stage grpo", "a token at a time"),
     ("video", 4, f"--seq-parallel-size 4 {RING} 3", "must divide --seq-parallel-size"),
     ("video", 2, "--pipeline-stages 2", "long rows, not depth"),
@@ -163,7 +166,9 @@ def sum_over_copies_in_every_order():
             loss = model(x[mesh.rank], blocks)
             loss.backward() if last is None else gradients.backward(loss, last)
             whole(x, blocks).backward()
-        assert_close([dist.whole(p.grad) for p in dist.trained(model).values()], [p.grad for p in whole.parameters()])
+        assert_close(
+            [tensor_files.whole(p.grad) for p in trained(model).values()], [p.grad for p in whole.parameters()]
+        )
         model.zero_grad()
         whole.zero_grad()
     mesh.sum(0)
@@ -183,7 +188,7 @@ def attend_in_shares(ring, kind):
     for H, H_kv, causal, offsets in (9, 3, True, [0, 1, 38, 45]), (15, 5, True, [0, 3]), (8, 4, False, [0, 31]):
         torch.manual_seed(0)
         q, k, v = (torch.randn(1, offsets[-1], heads, 16, requires_grad=True) for heads in (H, H_kv, H_kv))
-        split, reference = dist.split_row(offsets, causal, mesh), attention_in_float64(q, k, v, causal, offsets)[0]
+        split, reference = dist.shard_sequence(offsets, causal, mesh), attention_in_float64(q, k, v, causal, offsets)[0]
         ours = split.attend(*map(split.take, (q, k, v)))
         assert_close(split.gather(ours).double(), reference, rtol=0, atol=1e-5)
         grads = [torch.autograd.grad(out.sin().sum(), (q, k, v)) for out in (ours, reference)]
@@ -204,9 +209,11 @@ def test_layouts_attend_with_smolvlms_heads(ranks, ring, kind):
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=6), st.integers(1, 4), st.integers(1, 3))
 def test_layouts_zigzag_places_each_token_once_and_evens_the_causal_work(lengths, ring, ulysses):
     mesh = dist.Mesh(
-        team=dist.Team(range(ring * ulysses)), ring=dist.Team(range(ring)), ulysses=dist.Team(range(ulysses))
+        team=dist.RankGroup(range(ring * ulysses)),
+        ring=dist.RankGroup(range(ring)),
+        ulysses=dist.RankGroup(range(ulysses)),
     )
-    split = dist.split_row([0, *np.cumsum(lengths).tolist()], True, mesh)
+    split = dist.shard_sequence([0, *np.cumsum(lengths).tolist()], True, mesh)
     keys_seen = np.concatenate([np.arange(1, n + 1) for n in lengths])
     assert sorted(np.concatenate(split.places)) == list(range(sum(lengths)))
     assert np.ptp([keys_seen[places].sum() for places in split.held]) <= 2 * sum(lengths)
@@ -261,3 +268,30 @@ def test_layouts_a_rank_that_hangs_ends_the_others_wait(gpt2, tmp_path):
     ranks[0].join(100)
     ranks[1].kill()
     assert exit_codes(ranks) == [1, -9]
+
+
+def compare_with_the_plain_forms():
+    """A sabotage that does its own work: two steps of DDP and ZeRO-1, fast and as the papers have them."""
+    args = train_gpt2.parse_args(words("--timeout 60 --dtype fp32 --shard optimizer --lr 0.1 --weight-decay 0"))
+    mesh = dist.setup(args)
+    torch.manual_seed(0)
+    fast = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))
+    plain = copy.deepcopy(fast)
+    gradients, optimizer = dist.Gradients(fast, mesh, bucket_size=8), dist.Optimizer(fast, [], args, mesh)
+    adamws = {x: torch.optim.AdamW([x], 0.1, (0.9, 0.95), weight_decay=0) for x in plain.parameters()}
+    for x in torch.randn(2, mesh.size, 5)[:, mesh.rank]:
+        gradients.backward(fast(x).square().sum(), last=True)
+        plain(x).square().sum().backward()
+        dist.plain_all_reduce(plain)
+        torch.testing.assert_close(*[[x.grad for x in model.parameters()] for model in (fast, plain)])
+        optimizer.step(1, torch.ones(()))
+        dist.plain_zero1_step(list(plain.parameters()), lambda x: adamws[x].step(), mesh)
+        plain.zero_grad()
+        torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+    mesh.sum(0)
+    os._exit(0)
+
+
+@slow
+def test_layouts_ddp_and_zero1_equal_their_plain_forms():
+    assert exit_codes(start_ranks(3, train_gpt2, [], compare_with_the_plain_forms)) == [0, 0, 0]

@@ -9,6 +9,8 @@ from PIL import Image, ImageDraw
 
 import train_vlm
 from plaintrain import pictures
+from plaintrain.features import ImageFeatures
+from plaintrain.tiling import Media, cut_tiles, load_for_device, load_tiles, picture_media
 
 from helpers import assert_same_run, moving_frames, photo, save_video
 
@@ -31,42 +33,40 @@ def test_pictures_any_resize_is_within_2_levels_of_pillows(old, new, levels):
 
 
 def assert_same_tiles(media):
-    decoded = train_vlm.load_for_device(media)
+    decoded = load_for_device(media)
     assert isinstance(decoded, list)
-    ours = train_vlm.cut_tiles(media, decoded)
-    assert len(ours) == media.tiles and levels_apart(ours, train_vlm.load_tiles(media)) <= 2
+    ours = cut_tiles(media, decoded)
+    assert len(ours) == media.tiles and levels_apart(ours, load_tiles(media)) <= 2
 
 
 @pytest.mark.parametrize("name", ["chelsea.png", "retina.jpg", "text.png", "hubble_deep_field.jpg"])
 @pytest.mark.parametrize("edge", [512, 1100, 2048])
 def test_pictures_tiles_of_photos_are_within_2_levels_of_pillows(name, edge):
-    args = train_vlm.parse_args(["--data", "unread", "--image-target-size", str(edge)])
-    assert_same_tiles(train_vlm.plan_picture(photo(name), 512, args))
+    assert_same_tiles(picture_media(photo(name), 512, edge))
 
 
 def test_pictures_frames_of_a_turned_video_are_within_2_levels_of_pillows(tmp_path):
     path = save_video(tmp_path / "a.mp4", moving_frames(20), rotation=90)
-    assert_same_tiles(train_vlm.Media((path,), side=32, edge=64, frames=(0, 9, 19)))
+    assert_same_tiles(Media((path,), side=32, edge=64, frames=(0, 9, 19)))
 
 
 def test_pictures_tiles_of_a_tall_screenshot_are_within_2_levels_of_pillows(tmp_path):
     page = Image.new("RGB", (1170, 2532), "white")
     ImageDraw.Draw(page).text((9, 9), "Black on white has the sharpest corners.\n" * 40, "black", font_size=56)
     page.save(tmp_path / "a.png")
-    args = train_vlm.parse_args(["--data", "unread", "--image-target-size", "2048"])
-    assert_same_tiles(train_vlm.plan_picture(tmp_path / "a.png", 512, args))
+    assert_same_tiles(picture_media(tmp_path / "a.png", 512, 2048))
 
 
 def test_pictures_too_long_for_the_device_stay_with_pillow(tmp_path):
     Image.open(photo("chelsea.png")).resize((9000, 100)).save(tmp_path / "a.png")
-    media = train_vlm.Media((tmp_path / "a.png",), side=32, edge=64)
-    assert torch.equal(train_vlm.load_for_device(media), train_vlm.load_tiles(media))
+    media = Media((tmp_path / "a.png",), side=32, edge=64)
+    assert torch.equal(load_for_device(media), load_tiles(media))
 
 
 @pytest.mark.parametrize("flags", ["--lora-rank 2", "--tune-vision-tower"])
 def test_pictures_a_run_whose_threads_only_decode_follows_pillows(vlm, tmp_path, monkeypatch, flags):
     train_vlm.main(vlm(tmp_path / "pillow", flags, "--cache-dir", tmp_path / "a"))
-    monkeypatch.setattr(train_vlm.Sight, "resizes_on_device", True)
+    monkeypatch.setattr(ImageFeatures, "resizes_on_device", True)
     monkeypatch.delattr(Image.Image, "resize")
     train_vlm.main(vlm(tmp_path / "device", flags, "--cache-dir", tmp_path / "b"))
     assert_same_run(tmp_path / "device", tmp_path / "pillow", 5e-3)

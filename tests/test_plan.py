@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-import dist
 import train_cogvideox as cog
 import train_gpt2
+from plaintrain.reading import read_json
 
 from helpers import (
     TRAINERS,
@@ -67,7 +67,7 @@ def test_profile_times_each_block_and_changes_nothing(gpt2, tmp_path, capsys):
     assert_same_run(tmp_path / "timed", tmp_path / "plain")
     table, trace = (
         (tmp_path / "timed/profile/table.txt").read_text(),
-        dist.read_json(tmp_path / "timed/profile/trace.json"),
+        read_json(tmp_path / "timed/profile/trace.json"),
     )
     blocks = re.findall(r"^(block \d) +(\S+) +(\S+)$", table, re.MULTILINE)
     in_trace = {event["name"]: event["dur"] / 1e3 for event in trace["traceEvents"] if "dur" in event}

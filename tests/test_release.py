@@ -1,8 +1,11 @@
 """The two promises: programs written against a release keep working, and what it stored still opens."""
 
 import json
+import re
 import shutil
 import subprocess
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -10,11 +13,16 @@ import dist
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
+from plaintrain import legacy
+from plaintrain.checkpoints import checkpoints
+from plaintrain.decoding import read_picture
+from plaintrain.messages import UserError
 
 import interface
 from helpers import (
     ROOT,
     assert_same_run,
+    photo,
     python,
     slow,
     words,
@@ -66,6 +74,48 @@ def test_release_flags_and_their_choices_are_all_still_there(trainer):
     assert len(recorded) > 100
     for _, spelling, *choices in recorded:
         assert set(choices) <= set(today[spelling]), spelling
+
+
+@pytest.mark.parametrize("module", interface.MODULES)
+def test_release_a_star_import_brings_every_old_name(module):
+    names = {}
+    exec(f"from {module} import *", names)
+    recorded = {re.split(r"[.(]", line)[1] for line in RECORDED if line.startswith(f"{module}.")}
+    assert recorded and all(names[name] is interface.find(f"{module}.{name}") for name in recorded)
+    assert not [name for name, value in names.items() if legacy.is_plumbing(value)]
+
+
+def test_release_replacing_a_moved_name_reaches_its_callers_until_it_is_undone(tmp_path):
+    (tmp_path / "a.txt").write_text("as written")
+
+    def read():
+        return ["".join(pieces) for _, pieces in train_gpt2.documents([tmp_path / "a.txt"], 0)]
+
+    with mock.patch.object(dist, "read_text", lambda path: ["replaced"]):
+        assert read() == ["replaced"]
+    assert read() == ["as written"]
+    with mock.patch.object(dist, "MOST_PIXELS", 5), pytest.raises(UserError, match="the limit is 5;"):
+        read_picture(photo("chelsea.png"))
+    with pytest.warns(UserWarning, match="no longer calls hold_out"), mock.patch.object(dist, "hold_out"):
+        pass
+
+
+def test_release_todays_code_and_docs_use_only_todays_names():
+    old_members = [old for classes in legacy.OLD_MEMBERS.values() for x in classes.values() for old in x.split()]
+    patterns = [rf"\b(mesh|gradients|optimizer|loader)\.{old.partition('=')[0]}\b" for old in old_members]
+    for module in interface.MODULES:
+        names = interface.find(module)._old_names
+        old = "|".join([*names.moved, *names.wrappers])
+        patterns.append(rf"(?<![\w./])({module}{'|cog' * ('cog' in module)})\.({old})\b")
+        renamed = [old for old, (_, name) in names.moved.items() if old != name]
+        patterns += [rf"`{old}`" for old in renamed]
+    folders = "*.py *.md plaintrain/*.py docs/*.md bench/*.py examples/*.py tests/*.py"
+    files = {file for pattern in folders.split() for file in ROOT.glob(pattern)} - {
+        Path(__file__),
+        Path(legacy.__file__),
+    }
+    pattern = re.compile("|".join(patterns))
+    assert not [(file.name, match[0]) for file in files for match in pattern.finditer(file.read_text())]
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +174,7 @@ def test_release_checkpoints_and_caches_resume_to_its_losses(released_runs, jobs
     trainer, argv = jobs[name]
     stored = entries()
     trainer.main(words(argv(released_runs), "--resume --out-dir", tmp_path / name))
-    assert [path.name for path in dist.checkpoints(tmp_path / name)] == ["checkpoint-4", "checkpoint-2"]
+    assert [path.name for path in checkpoints(tmp_path / name)] == ["checkpoint-4", "checkpoint-2"]
     assert_same_run(tmp_path / name, released_runs / name, 1e-5)
     assert stored and entries() == stored
 
@@ -142,3 +192,50 @@ def test_release_trainers_run_over_todays_shared_files(release, released_runs, j
         assert (runs / name / "samples/step-4.txt").read_text() == (
             released_runs / name / "samples/step-4.txt"
         ).read_text()
+
+
+OLD_CALLS = """
+import json, sys, numpy as np, torch
+from pathlib import Path
+from dist import *
+import kernels, train_gpt2 as gpt2, train_vlm as vlm, train_cogvideox as cog
+
+text, model, chats, pipeline, clips, cache = map(Path, sys.argv[1:])
+found = [kernels.sample_tokens(logits=torch.arange(9.0)[None], temperature=9, top_k=5, generator=generator(1))]
+args = gpt2.parse_args(["--cache-dir", str(cache), "--tokenizer", "char"])
+gpt2.check_flags(args=args)
+letters = gpt2.load_vocabulary(args=args, source=gpt2.open_source(args=args), files=[text])
+found += [gpt2.tokenize(files=[text], vocabulary=letters, args=args).tolist(), gpt2.CRC32C]
+found += [repr(gpt2.proto_fields(message=bytes([8, 150, 1, 18, 1, 97, 29, 1, 2, 3, 4]))), gpt2.varint(150, iter([1]))]
+found += [hold_out(samples=range(60), args=args, cap=2), deal(range(9), 2, Mesh(1, 2, team=Team())), Mesh(1, 2).teams]
+
+args = vlm.parse_args(["--model", str(model), "--data", str(chats), "--cache-dir", str(cache), "--dtype", "fp32"])
+vlm.choose_defaults(args, source := open_model(str(model)))
+chat, net = vlm.Chat(source, args), vlm.build_model(source.config, source.weights, None, args, Mesh())
+sight, (samples, _) = vlm.Sight(net, args, Mesh()), vlm.load_data(chat=chat, args=args)
+loader = vlm.Loader(rows=vlm.plan_rows(samples, args), chat=chat, sight=sight, args=args)
+found += [net(loader.sight.look(loader([0, 3]))).item(), len(loader.rows)]
+found += [list(map(vars, vlm.read_config(source.config)))]
+found += [vlm.generate(model=net, question=samples[0], chat=chat, sight=sight, args=args, mesh=Mesh())]
+found += [vlm.count_flops(source.config, samples, args, adapted=True), vlm.in_words(n=121)]
+picture = vlm.plan_picture(path=vlm.locate("wide.png", chats.parent, args), side=32, args=args)
+found += [picture, vlm.plan_video(chats.parent / "clip.mp4", 32, 1, args), vlm.find_subsets(chats, "", args)]
+found += [sight.compute(picture, vlm.load_tiles(picture)).sum().item(), vlm.load_rewards(args)("A.", {"answer": "a"})]
+
+args = cog.parse_args(f"--model {pipeline} --data x --cache-dir {cache} --train-resolution 9x32x48".split())
+cog.choose_defaults(args, pipe := cog.open_pipeline(str(pipeline)))
+listed = cog.read_clips(path=clips, flag="", cache=cog.Cache(pipe, args, Mesh()), args=args, mesh=Mesh())
+found += [[clip.poses.tolist() for clip in listed], cog.camera_path(name="orbit-left", args=args).tolist()]
+found += [cog.TRANSFORMER_DEFAULTS, cog.VAE_DEFAULTS, cog.T5_DEFAULTS, vars(pipe.config), vars(pipe.vae)]
+print("found", json.dumps(found, default=str))
+"""
+
+
+@slow
+def test_release_old_calls_give_what_they_gave(release, text, tiny_vlm, chats, pipelines, clips, tmp_path):
+    def results(checkout):
+        inputs = text, tiny_vlm, chats, pipelines("1.5-i2v"), clips, tmp_path / checkout.name
+        return json.loads(python(["-c", OLD_CALLS], *inputs, cwd=checkout).partition("found ")[2])
+
+    for today, then in zip(results(ROOT), results(release), strict=True):
+        assert today == (pytest.approx(then, rel=1e-5) if isinstance(then, float) else then)

@@ -11,7 +11,6 @@ import shutil
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -28,9 +27,21 @@ import dist
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
+from plaintrain import vlm_flags
+from plaintrain.caching import content_hash
+from plaintrain.checkpoints import checkpoints
+from plaintrain.clip_lists import read_list, read_npz
+from plaintrain.decoding import picture_size, read_picture
+from plaintrain.messages import UserError, progress, say
+from plaintrain.mixtures import parse_mixture
+from plaintrain.pose_files import read_pose_file
+from plaintrain.reading import media_path, read_json, read_lines
+from plaintrain.sample_cache import read_samples
+from plaintrain.sources import open_model
+from plaintrain.tensor_files import read_tensors
+from plaintrain.token_formats import read_pickle
 
 from helpers import (
-    ROOT,
     TRAINERS,
     assert_same_run,
     exit_codes,
@@ -40,7 +51,6 @@ from helpers import (
     open_vlm,
     photo,
     pose_text,
-    python,
     record_peak_memory,
     refusal,
     run_ranks,
@@ -93,13 +103,11 @@ def test_strangers_files_as_people_save_them_give_the_clean_files_result(
             folder / ending(n) for n in ("prompts.txt", "images.txt")
         )
         (scene,) = cog.listed_scenes(video.pipe, video.args)
-        (clip,) = cog.read_clips(
-            folder / ending("clips.jsonl"), "", cog.Cache(video.pipe, video.args, video.mesh), video.args, video.mesh
-        )
+        cache = cog.Cache(video.pipe, video.args, video.mesh)
+        (clip,) = read_list(folder / ending("clips.jsonl"), "", cog.read_clip, cache, video.args, video.mesh)
         texts = ["".join(pieces) for _, pieces in train_gpt2.documents([folder / ending("text.jsonl")], 0)]
         chats = [
-            (x.tokens.tolist(), dist.content_hash(*x.media[0].files))
-            for x in vlm_samples(ours, folder / ending("mix.yaml"))
+            (x.tokens.tolist(), content_hash(*x.media[0].files)) for x in vlm_samples(ours, folder / ending("mix.yaml"))
         ]
         return texts, chats, scene.prompt, scene.image.tolist(), clip.caption, clip.content, clip.poses.tolist()
 
@@ -111,18 +119,18 @@ def test_strangers_files_as_people_save_them_give_the_clean_files_result(
 @pytest.mark.parametrize(("on_disk", "typed"), [("é", "e\u0301"), ("e\u0301", "é"), ("a/b", " a\\b "), (" a", " a")])
 def test_strangers_a_file_is_found_however_its_name_was_typed(tmp_path, on_disk, typed):
     (tmp_path / on_disk).mkdir(parents=True)
-    assert dist.media_path(tmp_path, typed).samefile(tmp_path / on_disk)
+    assert media_path(tmp_path, typed).samefile(tmp_path / on_disk)
 
 
 def test_strangers_a_pose_file_survives_a_spreadsheet(tmp_path):
     (tmp_path / "clean.txt").write_text(pose_text("orbit-left"))
     quoted = [f'"{line}"' for line in pose_text("orbit-left", '";"').splitlines()]
     (tmp_path / "sheet.csv").write_text("\n".join([*quoted[:3], ";;;", *quoted[3:]]))
-    assert_close(cog.read_pose_file(tmp_path / "sheet.csv"), cog.read_pose_file(tmp_path / "clean.txt"))
+    assert_close(read_pose_file(tmp_path / "sheet.csv"), read_pose_file(tmp_path / "clean.txt"))
 
 
 def test_strangers_a_terminal_without_unicode_gets_escapes():
-    dist.say("Zoë", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    say("Zoë", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert terminal.buffer.getvalue() == b"Zo\\xeb\n"
 
 
@@ -153,17 +161,17 @@ def refuse_under_a_memory_cap(folder):
     used = 4096 * int(Path("/proc/self/statm").read_text().split()[0])
     resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
     for name, read, message in [
-        ("line.jsonl", dist.read_lines, "268,435,456 characters at most"),
-        ("deep.json", dist.read_json, "100 deep at most"),
-        ("deeper.json", dist.read_json, "100 deep at most"),
-        ("laughs.yaml", lambda path: train_vlm.read_mixture(path, None), "a single value"),
-        ("vast.png", dist.read_picture, "limit is 300,000,000"),
-        ("memo.pkl", train_gpt2.read_pickle, "claims a size"),
-        ("bytes.pkl", train_gpt2.read_pickle, "only 1 remain"),
-        ("shape.npz", cog.read_npz, "claims the shape"),
-        ("vast.safetensors", dist.read_tensors, "is damaged"),
+        ("line.jsonl", read_lines, "268,435,456 characters at most"),
+        ("deep.json", read_json, "100 deep at most"),
+        ("deeper.json", read_json, "100 deep at most"),
+        ("laughs.yaml", lambda path: parse_mixture(path, None), "a single value"),
+        ("vast.png", read_picture, "limit is 300,000,000"),
+        ("memo.pkl", read_pickle, "claims a size"),
+        ("bytes.pkl", read_pickle, "only 1 remain"),
+        ("shape.npz", read_npz, "claims the shape"),
+        ("vast.safetensors", read_tensors, "is damaged"),
     ]:
-        with pytest.raises(dist.UserError, match=f"{name}.*{message}"):
+        with pytest.raises(UserError, match=f"{name}.*{message}"):
             list(read(folder / name))
     (folder / "line.jsonl").unlink()
     os._exit(0)
@@ -176,7 +184,7 @@ def test_strangers_vast_claims_are_refused_under_a_memory_cap(tmp_path):
 
 def test_strangers_a_200_megapixel_photo_is_within_the_limit(tmp_path):
     Image.new("1", (16320, 12240)).save(tmp_path / "phone.tif", compression="group4")
-    assert dist.picture_size(tmp_path / "phone.tif") == (16320, 12240)
+    assert picture_size(tmp_path / "phone.tif") == (16320, 12240)
 
 
 MIXTURE = b"datasets:\n- json_path: chats.jsonl\n  path: .\n  sampling_strategy: random:50%\n  source_fps: 2\n"
@@ -188,10 +196,10 @@ def test_strangers_damaged_mixtures_and_rows_give_samples_or_our_own_error(tiny_
     path = chats.with_name("damaged.yaml" if kind == "m.yaml" else "damaged.json")
     path.write_bytes(data.draw(mutated({"m.yaml": MIXTURE, "dpo": pairs.read_bytes()}.get(kind, chats.read_bytes()))))
     args = train_vlm.parse_args(words("--data", path, "--stage", "sft" if kind == "m.yaml" else kind))
-    train_vlm.choose_defaults(args, source := dist.open_model(str(tiny_vlm)))
+    vlm_flags.choose_defaults(args, source := open_model(str(tiny_vlm)))
     try:
-        assert train_vlm.read_samples(path, "--data", train_vlm.Chat(source, args), args)
-    except dist.UserError as error:
+        assert read_samples(path, "--data", train_vlm.Chat(source, args), args)
+    except UserError as error:
         assert "damaged" in str(error)
 
 
@@ -247,7 +255,7 @@ def test_strangers_two_runs_fill_one_cache(request, tmp_path, kind):
 ])  # fmt: skip
 def test_strangers_a_resume_with_a_changed_model_or_data_is_refused(request, tmp_path, capsys, kind, change, named):
     TRAINERS[kind].main(argv := request.getfixturevalue(kind)(tmp_path, "--steps 1 --resume"))
-    assert named in refusal(capsys, TRAINERS[kind], words(argv, change)) and len(dist.checkpoints(tmp_path)) == 1
+    assert named in refusal(capsys, TRAINERS[kind], words(argv, change)) and len(checkpoints(tmp_path)) == 1
 
 
 @slow
@@ -310,7 +318,7 @@ def test_strangers_resuming_needs_no_more_memory_than_starting(gpt2, tmp_path):
 
 
 def test_strangers_a_log_gets_plain_lines_and_a_terminal_a_bar(gpt2, tmp_path, monkeypatch, capsys):
-    list(dist.progress(range(2), "work", delay=0, mininterval=0))
+    list(progress(range(2), "work", delay=0, mininterval=0))
     train_gpt2.main(gpt2(tmp_path / "log", "--max-new-tokens 0"))
     printed = capsys.readouterr()
     assert re.search(r"^work: 1 of 2, \S+ left$", printed.err, re.MULTILINE) and "\r" not in printed.out + printed.err
@@ -322,42 +330,6 @@ def test_strangers_a_log_gets_plain_lines_and_a_terminal_a_bar(gpt2, tmp_path, m
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     train_gpt2.main(gpt2(tmp_path / "watched"))
     assert re.search(r"\rtraining: .*/6 \[.*<", capsys.readouterr().err)
-
-
-@slow
-def test_strangers_all_three_commands_train_from_a_wheel_under_torchrun(request, tmp_path):
-    python("-m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir", tmp_path, ROOT)
-    python("-m pip install --quiet --no-deps --target", tmp_path / "site", *tmp_path.glob("*.whl"))
-    assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "plaintrain"}
-    for kind, command in {
-        "gpt2": words("-m plaintrain.train_gpt2"),
-        "vlm": words("--no-python", tmp_path / "site/bin/plaintrain-vlm"),
-        "video": words("--no-python", tmp_path / "site/bin/plaintrain-cogvideox"),
-    }.items():
-        argv, torchrun = (
-            request.getfixturevalue(kind),
-            "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1",
-        )
-        python(
-            torchrun, command, argv(tmp_path / kind, "--batch-size 1"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")
-        )
-        TRAINERS[kind].main(argv(tmp_path / f"{kind}-one", "--batch-size 2"))
-        assert_same_run(tmp_path / kind, tmp_path / f"{kind}-one", 1e-4)
-        kept = [sorted(os.listdir(tmp_path / run / "source/plaintrain")) for run in (kind, f"{kind}-one")]
-        assert kept[0] == kept[1]
-    fork = shutil.copytree(tmp_path / "gpt2/source", tmp_path / "fork", ignore=shutil.ignore_patterns("plaintrain"))
-    argv = request.getfixturevalue("gpt2")(tmp_path / "forked", "--batch-size 2")
-    python("train_gpt2.py", argv, cwd=fork, PYTHONPATH=str(tmp_path / "site"))  # three files use what is installed
-    assert_same_run(tmp_path / "forked", tmp_path / "gpt2-one", 1e-4)
-
-
-@slow
-def test_strangers_three_files_with_no_package_say_what_else_to_copy(tmp_path):
-    for name in "train_gpt2.py", "dist.py", "kernels.py":
-        shutil.copy(ROOT / name, tmp_path)
-    script = "import sys; sys.modules['plaintrain'] = None; import train_gpt2"
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 2 and "copy the plaintrain/ folder" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("kind", TRAINERS)

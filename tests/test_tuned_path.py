@@ -15,6 +15,13 @@ import kernels
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
+from plaintrain import backends, vlm_flags
+from plaintrain.cli import Args
+from plaintrain.compiling import should_compile
+from plaintrain.metrics import profile_table
+from plaintrain.quantized import Quantized
+from plaintrain.sample_cache import open_data
+from plaintrain.sources import open_model
 
 from helpers import RING, TRAINERS, assert_same_run, exit_codes, metric, refusal, slow, start_ranks, words
 
@@ -80,7 +87,7 @@ def test_tuned_path_vlm_learns_packed_rows_through_the_kernels(vlm, chats, tmp_p
 
 def interpret_and_record(folder):
     """A sabotage: this rank takes the kernels, and leaves a file for each that it launched."""
-    kernels.interpreted = True
+    backends.interpreted = True
     launches = count_launches(setattr)
     dist.Run.finish = lambda *_: [Path(folder, name + os.environ["RANK"]).touch() for name in launches]
     dist.Run.eval_due = False
@@ -119,9 +126,9 @@ def graphs(monkeypatch):
 
 
 @pytest.fixture
-def twins_for_kernels(interpreter, monkeypatch):
-    """What is compiled is as on a GPU. Within our operators, which the compiler never opens, the quicker twins run."""
-    monkeypatch.setattr(kernels, "pick", lambda kernel, twin, *_: twin)
+def references_for_kernels(interpreter, monkeypatch):
+    """What is compiled is as on a GPU. Within our operators, which the compiler never opens, references run."""
+    monkeypatch.setattr(backends, "choose", lambda kernel, reference, *_: reference)
 
 
 def calls_our_attention(graph):
@@ -136,7 +143,7 @@ def calls_our_attention(graph):
     ("vlm", "--tune-vision-tower", 2),
 ])  # fmt: skip
 def test_tuned_path_blocks_compile_once_and_whole_for_rows_of_any_length(
-    request, tmp_path, twins_for_kernels, graphs, kind, flags, count
+    request, tmp_path, references_for_kernels, graphs, kind, flags, count
 ):
     argv = request.getfixturevalue(kind)
     if kind == "gpt2":  # documents of many lengths, so that batches hold different numbers of them
@@ -149,7 +156,7 @@ def test_tuned_path_blocks_compile_once_and_whole_for_rows_of_any_length(
 
 
 @slow
-def test_tuned_path_cogvideox_blocks_compile_whole(video, tmp_path, twins_for_kernels, graphs, monkeypatch):
+def test_tuned_path_cogvideox_blocks_compile_whole(video, tmp_path, references_for_kernels, graphs, monkeypatch):
     cog.main(video(tmp_path / "plain", "--steps 2"))
     monkeypatch.setitem(kernels.attention.__kwdefaults__, "backend", "triton")  # on one rank, dense rows do not ask
     cog.main(video(tmp_path / "compiled", "--steps 2 --compile --keep-attention"))
@@ -162,7 +169,7 @@ def test_tuned_path_the_compiler_fuses_dequantising_and_keeps_no_decoded_weight(
     from torch._inductor.utils import run_and_get_code
 
     linear = torch.nn.Linear(192, 320, bias=False)
-    layer = kernels.Quantized(linear, "nf4")
+    layer = Quantized(linear, "nf4")
     layer.packed.data = layer.quantize(linear.weight.detach())
     x, saved = torch.randn(7, 192, dtype=torch.bfloat16, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
@@ -177,7 +184,7 @@ def test_tuned_path_the_compiler_fuses_dequantising_and_keeps_no_decoded_weight(
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_tuned_path_a_compiled_chain_of_quantised_layers_keeps_only_their_packed_bytes(kind):
     linears = [torch.nn.Linear(256, 256, bias=False) for _ in range(2)]
-    layers = [kernels.Quantized(linear, kind) for linear in linears]
+    layers = [Quantized(linear, kind) for linear in linears]
     for layer, linear in zip(layers, linears, strict=True):
         layer.packed.data = layer.quantize(linear.weight.detach())
     chain = torch.compile(torch.nn.Sequential(layers[0], torch.nn.SiLU(), layers[1]), fullgraph=True, dynamic=True)
@@ -200,27 +207,25 @@ def is_wide_buffer(line, size):
     ("cpu", 1e13, 30 * 1000, False), ("cpu", 1e15, 0, True), ("mps", 1e16, 30 * 1000, False),
 ])  # fmt: skip
 def test_tuned_path_a_gpu_compiles_unless_the_run_is_short(monkeypatch, device, flops, passes, compiled):
-    monkeypatch.setattr(dist.shutil, "which", lambda name: name)
-    monkeypatch.setattr(dist.Path, "exists", lambda path: True)
-    monkeypatch.setattr(kernels, "triton", "installed")
-    assert (
-        dist.should_compile(dist.Args(compile=None), dist.Mesh(device=torch.device(device)), flops, passes) == compiled
-    )
+    monkeypatch.setattr("plaintrain.compiling.can_compile", lambda on_gpu: True)
+    assert should_compile(Args(compile=None), dist.Mesh(device=torch.device(device)), flops, passes) == compiled
 
 
 def test_tuned_path_the_choice_to_compile_counts_a_frozen_tower_and_the_launches(vlm, tmp_path, monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
     asked = []
-    monkeypatch.setattr(dist, "should_compile", lambda *given, block_passes: asked.append((given[2], block_passes)))
+    monkeypatch.setattr(
+        "plaintrain.compiling.should_compile", lambda *given, block_passes: asked.append((given[2], block_passes))
+    )
     for name, flags in {"cached": "", "uncached": "--feature-cache-gb 0"}.items():
         train_vlm.main(vlm(tmp_path / name, flags, "--steps 2 --batch-size 3 --grad-accum 2"))  # two epochs
     args = train_vlm.parse_args(vlm(tmp_path))
-    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
-    tiles = train_vlm.open_data(train_vlm.Chat(source, args), args)[0].facts["tiles"].sum()
+    vlm_flags.choose_defaults(args, source := open_model(args.model))
+    tiles = open_data(train_vlm.Chat(source, args), args)[0].facts["tiles"].sum()
     blocks = torch.nn.Sequential(*train_vlm.SmolVLM(source.config).model.vision_model.encoder.layers)
     for block in blocks:
-        block.attend = kernels.attention_by_matmuls
+        block.attend = kernels.plain_attention
     with FlopCounterMode(display=False) as counter:
         blocks(torch.zeros(tiles, 16, 24))
     assert asked[1][0] - asked[0][0] == counter.get_total_flops() and asked[0][1] == 2 * 2 * 2
@@ -245,6 +250,6 @@ def test_tuned_path_a_device_that_is_not_there_is_refused(request, tmp_path, cap
 def test_tuned_path_a_profile_with_no_device_time_gives_the_hosts():
     with torch.profiler.profile(acc_events=True) as profiler, torch.profiler.record_function("block 0"):
         torch.ones(64, 64) @ torch.ones(64, 64)
-    notice, _, table = dist.profile_table(profiler.events(), on_gpu=True).partition("\n")
-    assert "no device time" in notice and "aten::mm" in table and table == dist.profile_table(profiler.events(), False)
-    assert "operator" in dist.profile_table([], on_gpu=True)
+    notice, _, table = profile_table(profiler.events(), on_gpu=True).partition("\n")
+    assert "no device time" in notice and "aten::mm" in table and table == profile_table(profiler.events(), False)
+    assert "operator" in profile_table([], on_gpu=True)

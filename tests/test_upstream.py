@@ -1,9 +1,11 @@
 """The flags of the upstream trainers."""
 
+import dataclasses
 import math
 import os
 import re
 import shutil
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +17,11 @@ import dist
 import kernels
 import train_gpt2
 import train_vlm
+from plaintrain import backends
+from plaintrain.checkpoints import checkpoints
+from plaintrain.ranks import set_switches
 
+import interface
 from helpers import (
     ROOT,
     TRAINERS,
@@ -37,7 +43,7 @@ from helpers import (
 
 # docs/upstream.md lists them. Each is an alias, is refused, or has its effect shown: here, or in its trainer's section.
 
-ALIASES = {  # upstream's words = ours
+ALIASES = {  # upstream's words = ours, or nothing if they come to the defaults
     "gpt2": """--max-len 9 = --seq-len 9; --model gpt2-test --checkpoint-input-dir a = --model a
         --checkpoint-output-dir a = --out-dir a; --custom-ops false = --kernels false; --input-files a = --data a
         --serialized-seq-len 9 = --loss-chunk 9; --async-dataloader false = --num-workers 0
@@ -51,23 +57,23 @@ ALIASES = {  # upstream's words = ours
         --optimizer-state-offchip true = --offload-optimizer; --replicated-tensor-sharding true = --shard optimizer
         --executable-cache-dir a = --compile-cache-dir a; --profile-subgraph-seg = --profile
         --virtual-pipeline-model-parallel-size 2 --ipus-per-replica 2 = --virtual-stages 2 --pipeline-stages 2
-        --simulated-nnodes 2 = --plan --simulated-nnodes 2; --remap-logit false = --arch gpt2""",
+        --simulated-nnodes 2 = --plan --simulated-nnodes 2; --remap-logit false =""",
     "vlm": """--lora-target-parameters a = --lora-rank 8 --lora-target-parameters a; --bf16 False = --dtype fp32
         --lora-r 4 = --lora-rank 4; --lora-target-modules q_proj = --lora-rank 8 --lora-target-modules q_proj
         --use-deter-comp = --deterministic; --jit-compile = --compile; --encoder-dp-balance = --balance-tiles
         --calculate-per-sample-loss = --loss-reduction sample; --calculate-square-loss = --loss-reduction square
-        --loss_reduction sample --calculate-token-loss = --loss-reduction token; --loss_reduction none = --stage sft
-        --optimizer adam = --optimizer adamw; --optim adamw_torch = --optimizer adamw; --stage ray_grpo = --stage grpo
+        --loss_reduction sample --calculate-token-loss =; --loss_reduction none =
+        --optimizer adam =; --optimizer sgd --optim adamw_torch =; --stage ray_grpo = --stage grpo
         --use-data-balance false = --balance-samples false; --use-image-mbs-data-balance = --balance-tiles
-        --use-data-balance --data_balance_sorting_algo post_global_balancing_greedy_without_pad = --balance-samples
+        --use-data-balance --data_balance_sorting_algo post_global_balancing_greedy_without_pad =
         --balance-tiles --mbs_data_balance_sorting_algo post_mbs_balancing_greedy_without_pad = --balance-tiles
         --use-txt-dynamic-batching = --dynamic-batching; --stage dpo --dpo-loss-type sigmoid = --stage dpo
         --model_name_or_path a = --model a; --data_mixture a = --data a; --model_dtype torch.bfloat16 = --dtype bf16
         --model_max_length 9 = --seq-len 9; --peft_enable True = --lora-rank 64; --bf16 True = --dtype bf16
-        --peft_enable False --lora_rank 8 = --lora-rank 0; --padding_side right --packed False = --packed false
+        --peft_enable False --lora_rank 8 =; --padding_side right --packed False = --packed false
         --peft_enable --lora_rank 2 --target_modules a = --lora-rank 2 --lora-target-modules a; --fp16 = --dtype fp16
-        --apply_diagonal_block_attention True = --packed; --loss_reduction_all_gather True = --stage sft
-        --trust_remote_code False --remove_unused_columns False = --stage sft; --num_train_epochs 2 = --epochs 2
+        --apply_diagonal_block_attention True =; --loss_reduction_all_gather True =
+        --trust_remote_code False --remove_unused_columns False =; --num_train_epochs 2 = --epochs 2
         --per_device_train_batch_size 2 = --batch-size 2; --lr_scheduler_type cosine = --lr-schedule cosine
         --logging_steps 2 = --log-every 2; --max_steps 2 = --steps 2; --max_grad_norm 2 = --grad-clip 2""",
     "video": """--model_path a = --model a; --output_dir a = --out-dir a; --train_steps 2 = --steps 2
@@ -86,9 +92,14 @@ ONLY_READ_BY_THE_PARSER = """given checkpoint_input_dir async_dataloader use_wan
 
 @pytest.mark.parametrize("kind", ALIASES)
 def test_upstream_aliases_mean_what_our_flags_do(kind):
+    def meaning(flags):
+        args = vars(TRAINERS[kind].parse_args(words("--data x", flags)))
+        return {name: value for name, value in args.items() if name not in ONLY_READ_BY_THE_PARSER.split()}
+
     for pair in re.split(r"[;\n]", ALIASES[kind]):
-        theirs, ours = (vars(TRAINERS[kind].parse_args(words("--data x", side))) for side in pair.split(" = "))
-        assert {name for name in ours if theirs[name] != ours[name]} <= set(ONLY_READ_BY_THE_PARSER.split()), pair
+        theirs, _, ours = pair.strip().partition(" =")
+        assert meaning(theirs) == meaning(ours), pair
+        assert not ours or meaning(ours) != meaning(""), f"{pair} would hold if the flag were ignored"
 
 
 @pytest.mark.parametrize(("kind", "flags", "reason"), [
@@ -118,7 +129,9 @@ def test_upstream_refusals_give_their_reason(capsys, monkeypatch, kind, flags, r
     pytest.param("video", "--steps 1", "--time_sampling_mean 0.3; --time_sampling_std 0.3; --seed 42", marks=slow),
 ])  # fmt: skip
 def test_upstream_settings_reach_the_result(request, tmp_path, kind, context, changes):
-    argv, losses = request.getfixturevalue(kind), set()
+    argv = request.getfixturevalue(kind)
+    TRAINERS[kind].main(argv(tmp_path / "again", context))  # so that only the changes can be what differs
+    losses = {tuple(metric(tmp_path / "again"))}
     for number, change in enumerate(["", *changes.split(";")]):
         TRAINERS[kind].main(argv(tmp_path / str(number), context, change))
         losses.add(tuple(metric(tmp_path / str(number))))
@@ -133,8 +146,10 @@ def test_upstream_settings_reach_the_result(request, tmp_path, kind, context, ch
 ])  # fmt: skip
 def test_upstream_ways_to_shape_the_logits_leave_the_result_alone(gpt2, tmp_path, monkeypatch, flags, shape):
     train_gpt2.main(gpt2(tmp_path / "plain", "--batch-size 10"))
-    seen, twin = [], kernels.cross_entropy_twin
-    monkeypatch.setattr(kernels, "cross_entropy_twin", lambda z, *rest: seen.append(z.shape) or twin(z, *rest))
+    seen, reference = [], kernels.cross_entropy_reference
+    monkeypatch.setattr(
+        kernels, "cross_entropy_reference", lambda z, *rest: seen.append(z.shape) or reference(z, *rest)
+    )
     train_gpt2.main(gpt2(tmp_path / "other", "--batch-size 10", flags))
     assert_same_run(tmp_path / "other", tmp_path / "plain", 1e-5)
     assert max(seen) == shape and open_gpt2(tmp_path / "other").head.shape == (257, 32)
@@ -148,7 +163,7 @@ def test_upstream_schedule_holdout_and_saving_flags(gpt2, text, tmp_path, capsys
         and "65 held out" in capsys.readouterr().out
     )
     windows = math.ceil((text.stat().st_size - 66) / 16)
-    assert [path.name for path in dist.checkpoints(tmp_path)] == [
+    assert [path.name for path in checkpoints(tmp_path)] == [
         f"checkpoint-{math.ceil(n * windows / 60)}" for n in (3, 2, 1)
     ]
 
@@ -190,9 +205,9 @@ def test_upstream_gpu_switches_reach_torch(monkeypatch, on):
     assert all(hasattr(torch.backends.cuda.matmul, name) for name in names)
     monkeypatch.setattr(torch.backends.cuda, "matmul", matmul)
     args = train_gpt2.parse_args(words("--allow-tf32", on, "--enable-half-partials", on, "--pin_memory", on))
-    dist.set_switches(args, dist.Mesh(device=torch.device("cuda")))
+    set_switches(args, dist.Mesh(device=torch.device("cuda")))
     assert [getattr(matmul, name) for name in names] == [on] * 3
-    pinned, mesh = [], dist.dataclasses.replace(dist.setup(args), device=torch.device("cuda"))
+    pinned, mesh = [], dataclasses.replace(dist.setup(args), device=torch.device("cuda"))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x) or x)
     monkeypatch.setattr(torch.Tensor, "to", lambda x, *_, **__: x)
     mesh.put(train_gpt2.Batch(*torch.zeros(4, 1)))
@@ -206,10 +221,10 @@ def test_upstream_gpu_switches_reach_torch(monkeypatch, on):
 ])  # fmt: skip
 def test_upstream_flags_switch_our_kernels_off(vlm, tmp_path, monkeypatch, flags, launched):
     chosen = set()
-    monkeypatch.setattr(kernels, "switched_off", set())
-    monkeypatch.setattr(kernels, "can_run_triton", lambda x: True)
+    monkeypatch.setattr(backends, "switched_off", set())
+    monkeypatch.setattr(backends, "can_run_triton", lambda x: True)
     monkeypatch.setattr(
-        kernels, "pick", lambda kernel, twin, backend, *_: chosen.add((kernel.__name__, backend)) or twin
+        backends, "choose", lambda kernel, reference, backend, *_: chosen.add((kernel.__name__, backend)) or reference
     )
     train_vlm.main(vlm(tmp_path, "--steps 1 --optimizer muon", flags))
     assert {
@@ -219,7 +234,7 @@ def test_upstream_flags_switch_our_kernels_off(vlm, tmp_path, monkeypatch, flags
 
 @pytest.mark.parametrize(("workers", "in_main_thread"), [(0, True), (1, False)])
 def test_upstream_num_workers_moves_loading_to_threads(gpt2, tmp_path, monkeypatch, workers, in_main_thread):
-    where, batch, threading = set(), train_gpt2.Windows.batch, dist.threading
+    where, batch = set(), train_gpt2.Windows.batch
     note = lambda: where.add(threading.current_thread() is threading.main_thread())  # noqa: E731
     monkeypatch.setattr(train_gpt2.Windows, "batch", lambda *given: note() or batch(*given))
     train_gpt2.main(gpt2(tmp_path, "--num_workers", workers))
@@ -261,8 +276,9 @@ def test_upstream_profile_stage_picks_whose_blocks_are_timed(gpt2, tmp_path):
     assert re.findall(r"block \d", (tmp_path / "profile/table.txt").read_text()) == ["block 1", "block 2"]
 
 
-def test_upstream_every_flag_in_the_docs_is_in_a_test():
+def test_upstream_every_flag_in_the_docs_is_taken_or_refused_by_name():
     tables = (ROOT / "docs/upstream.md").read_text(encoding="utf-8").partition("## ")[2].partition("## accelerate")[0]
-    tests = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/*.py"))
-    listed, tested = (re.findall(r"--[a-z][\w-]+", x.replace("_", "-")) for x in (tables, tests))
-    assert len(set(listed)) > 150 and not set(listed) - set(tested)
+    listed = set(re.findall(r"--[a-z][\w-]+", tables.replace("_", "-")))
+    parsers = [interface.parser_of(trainer) for trainer in interface.TRAINERS]
+    known = {flag for parser in parsers for flag in [*parser.aliases, *parser.refusals]}
+    assert len(listed) > 150 and not listed - known

@@ -6,13 +6,12 @@ import random
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
@@ -22,6 +21,18 @@ from torch.testing import assert_close
 import dist
 import kernels
 import train_vlm
+from plaintrain import backends, vlm_flags
+from plaintrain.caching import content_hash
+from plaintrain.checkpoints import checkpoints
+from plaintrain.conversations import without_answer
+from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
+from plaintrain.messages import UserError
+from plaintrain.quantized import Quantized
+from plaintrain.rewards import add_up
+from plaintrain.sample_cache import cached_samples, read_samples, to_json
+from plaintrain.sources import open_model
+from plaintrain.tiling import FrameChoice, load_tiles, pick_frames
+from plaintrain.vlm_parts import part_of
 
 from helpers import (
     DEVICE,
@@ -51,8 +62,8 @@ from helpers import (
 
 
 def vlm_logits(ours, sample):
-    batch = train_vlm.Loader([[sample]], ours.chat, ours.sight, ours.args)([0])
-    return ours.model.lm_head(ours.model.hidden(ours.sight.look(batch)))
+    batch = train_vlm.Loader([[sample]], ours.chat, ours.images, ours.args)([0])
+    return ours.model.lm_head(ours.model.hidden(ours.images.look(batch)))
 
 
 def assert_same_vlm(ours, theirs, chats, tolerance=1e-4):
@@ -115,7 +126,7 @@ def test_vlm_released_model_matches_transformers(released, tmp_path, case):
         hook.remove()
         assert relative_error(vlm_logits(ours, sample), theirs.lm_head(seen[0])) < 1e-3
     assert (
-        train_vlm.generate(ours.model, sample, ours.chat, ours.sight, ours.args, dist.Mesh())
+        train_vlm.answer_question(ours.model, sample, ours.chat, ours.images, ours.args, dist.Mesh())
         == processor.decode(answer, skip_special_tokens=True).strip()
     )
 
@@ -159,17 +170,13 @@ def test_vlm_training_text_is_the_released_chat_template(released):
 
 
 @given(st.integers(1, 20000), st.sampled_from([1, 10, 23.976, 30]), st.sampled_from([0.5, 1, 4]), st.integers(1, 64))
-def test_vlm_frame_choice_and_counts_match_the_libraries(length, rate, fps, max_frames):
-    from num2words import num2words
+def test_vlm_frame_choice_matches_transformers(length, rate, fps, max_frames):
     from transformers import SmolVLMVideoProcessor
     from transformers.video_utils import VideoMetadata
 
     metadata = VideoMetadata(total_num_frames=length, fps=rate, duration=length / rate)
     theirs = SmolVLMVideoProcessor().sample_frames(metadata, num_frames=max_frames, fps=fps)
-    assert train_vlm.choose_frames(
-        length, rate, SimpleNamespace(fps=fps, max_frames=max_frames, frames_per_clip=1)
-    ) == list(theirs)
-    assert train_vlm.in_words(length) == num2words(length) and train_vlm.in_words(max_frames) == num2words(max_frames)
+    assert pick_frames(length, rate, FrameChoice(fps, max_frames, per_clip=1)) == list(theirs)
 
 
 @pytest.mark.parametrize(("kind", "scale_factor", "vision", "text"), [
@@ -202,7 +209,7 @@ def test_vlm_full_checkpoints_open_in_transformers(vlm, tiny_vlm, chats, tmp_pat
     assert_same_vlm(open_vlm(tmp_path), theirs, chats)
     assert theirs.config.text_config.rope_parameters.get("factor") == (2 if flags else None)
     before = load_file(tiny_vlm / "model.safetensors")
-    changed = {train_vlm.part_of(name) for name, x in theirs.state_dict().items() if not x.equal(before[name])}
+    changed = {part_of(name) for name, x in theirs.state_dict().items() if not x.equal(before[name])}
     assert changed == {"connector", "language_model", *["vision_tower"] * bool(flags)}
     assert metric(tmp_path, "val_loss")[1] < metric(tmp_path, "val_loss")[0] and list(tmp_path.glob("samples/*.txt"))
 
@@ -219,7 +226,7 @@ def test_vlm_adapters_open_in_peft_and_merge(vlm, tiny_vlm, chats, tmp_path, fla
     from peft import PeftModel
 
     train_vlm.main(vlm(tmp_path / "run", "--lora-rank 2 --lr 0.02", flags))
-    assert set(map(train_vlm.part_of, load_file(final(tmp_path / "run") / "adapter_model.safetensors"))) == parts
+    assert set(map(part_of, load_file(final(tmp_path / "run") / "adapter_model.safetensors"))) == parts
     ours = open_vlm(tmp_path / "run")
     assert_same_vlm(ours, PeftModel.from_pretrained(their_vlm(tiny_vlm), final(tmp_path / "run")), chats)
     train_vlm.main(words("--merge --model", tmp_path / "run", "--out-dir", tmp_path / "merged"))
@@ -252,7 +259,7 @@ def test_vlm_opens_pefts_adapters(tiny_vlm, chats, tmp_path, options):
 def test_vlm_quantized_weights_match_bitsandbytes(kind, double, tolerance):
     import bitsandbytes.functional as bnb
 
-    layer = kernels.Quantized(linear := nn.Linear(320, 130), kind, double)
+    layer = Quantized(linear := nn.Linear(320, 130), kind, double)
     weight = linear.weight.data.normal_()
     weight = weight.half().float() if kind == "int8" else weight  # their 8-bit code takes only fp16
     layer.packed.data = layer.quantize(weight)
@@ -312,16 +319,16 @@ def test_vlm_pictures_look_as_a_viewer_shows_them(tmp_path):
     see_through.save(tmp_path / "alpha.png")
     see_through.quantize().save(tmp_path / "palette.png")
     for path in tmp_path.iterdir():
-        assert dist.picture_size(path) == (32, 16)
-        assert np.abs(np.asarray(dist.read_picture(path)).astype(int) - upright).max() <= 2, path.name
+        assert picture_size(path) == (32, 16)
+        assert np.abs(np.asarray(read_picture(path)).astype(int) - upright).max() <= 2, path.name
 
 
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv"])
 def test_vlm_video_frames_are_the_chosen_ones_and_upright(tmp_path, name):
     frames, wanted = moving_frames(50), [0, 1, 6, 7, 7, 30, 49]
     save_video(tmp_path / name, np.ascontiguousarray(np.rot90(frames, -1, (1, 2))), rotation=90)
-    assert dist.video_length(tmp_path / name) == (50, 10)
-    for index, frame in zip(wanted, dist.read_frames(tmp_path / name, wanted), strict=True):
+    assert video_length(tmp_path / name) == (50, 10)
+    for index, frame in zip(wanted, read_frames(tmp_path / name, wanted), strict=True):
         assert np.abs(np.asarray(frame).astype(int) - frames[index]).mean() < 2.5
 
 
@@ -333,7 +340,7 @@ def test_vlm_a_frame_folder_reads_like_its_video(chat, chats, tmp_path):
         for path in (tmp_path, chats.parent / "clip.mp4")
     )
     assert a.tokens.tolist() == b.tokens.tolist() and a.media[0].frames == (0, 13, 26, 39)
-    assert (train_vlm.load_tiles(a.media[0]).float() - train_vlm.load_tiles(b.media[0])).abs().mean() < 2.5
+    assert (load_tiles(a.media[0]).float() - load_tiles(b.media[0])).abs().mean() < 2.5
 
 
 def test_vlm_a_clips_frames_are_averaged_after_the_connector(tiny_vlm, chats):
@@ -369,7 +376,7 @@ def test_vlm_every_way_to_write_a_conversation_gives_the_same_sample(chat, chats
     ]
     reader = chat("--cache-dir", chats.parent)
     samples = [reader.read("x", row, chats.parent) for row in rows]
-    assert len({(reader.show(sample), dist.content_hash(sample.media[0].files[0])) for sample in samples}) == 1
+    assert len({(reader.show(sample), content_hash(sample.media[0].files[0])) for sample in samples}) == 1
 
 
 @pytest.mark.parametrize(("row", "written_out"), [
@@ -423,15 +430,23 @@ JSON_VALUES = st.recursive(
 
 @settings(max_examples=200)
 @given(st.sampled_from(["user", "system", None]), JSON_VALUES, JSON_VALUES)
+@example("user", "text", "wide.png")
+@example("user", "text", None)
 def test_vlm_any_row_gives_a_sample_or_our_own_error(tiny_vlm, chats, role, content, image):
     args = train_vlm.parse_args(words("--data unread --cache-dir", chats.parent))
-    train_vlm.choose_defaults(args, source := dist.open_model(str(tiny_vlm)))
+    vlm_flags.choose_defaults(args, source := open_model(str(tiny_vlm)))
     row = {"messages": [{"role": role, "content": content}, {"role": "gpt", "content": "a"}], "image": image}
+    chat = train_vlm.Chat(source, args)
+    is_plain = role and isinstance(content, str) and "<" not in content and image in (None, "wide.png")
     try:
-        sample = train_vlm.Chat(source, args).read("x", row, chats.parent)
-        assert (sample.tokens == 257).sum() == 4 * sum(media.tiles for media in sample.media)
-    except dist.UserError as error:
-        assert str(error)
+        sample = chat.read("x", row, chats.parent)
+    except UserError:
+        assert not is_plain or (image and role == "system")
+        return
+    assert role and (sample.tokens == 257).sum() == 4 * sample.tiles
+    assert chat.tokenizer.decode(sample.tokens[sample.trained].tolist()) == " a"
+    if is_plain:
+        assert content in chat.show(sample) and len(sample.media) == bool(image)
 
 
 def test_vlm_mixtures_take_what_their_strategies_say(tiny_vlm, tmp_path):
@@ -520,7 +535,7 @@ def test_vlm_a_step_is_the_gradient_of_the_whole_batchs_loss(vlm, tiny_vlm, chat
     (loss := vlm_loss(theirs, vlm_samples(open_vlm(tiny_vlm), chats), power)).backward()
     assert metric(tmp_path) == pytest.approx([loss.item()], rel=1e-5)
     for name, p in theirs.named_parameters():
-        assert_close(after[name], p.data - rates[train_vlm.part_of(name)] * p.grad, rtol=1e-4, atol=1e-6)
+        assert_close(after[name], p.data - rates[part_of(name)] * p.grad, rtol=1e-4, atol=1e-6)
 
 
 def test_vlm_dynamic_batching_fills_rows_and_keeps_the_loss(vlm, tmp_path):
@@ -545,14 +560,14 @@ def test_vlm_a_frozen_tower_runs_once_a_picture_and_changes_nothing(vlm, tmp_pat
 
 
 def test_vlm_a_frozen_tower_may_attend_by_matmuls_and_one_that_trains_does_not(vlm, tmp_path, monkeypatch):
-    errors, by_matmuls = [], kernels.attention_by_matmuls
+    errors, by_matmuls = [], kernels.plain_attention
 
     def checked(q, k, v):
         errors.append(relative_error(out := by_matmuls(q, k, v), attention_in_float64(q, k, v, False, None)[0]))
         return out
 
-    monkeypatch.setattr(kernels, "sdpa_wastes_bf16", lambda: True)
-    monkeypatch.setattr(kernels, "attention_by_matmuls", checked)
+    monkeypatch.setattr(backends, "sdpa_wastes_bf16", lambda: True)
+    monkeypatch.setattr(kernels, "plain_attention", checked)
     flags = "--dtype bf16 --steps 1 --feature-cache-gb 0"
     train_vlm.main(vlm(tmp_path / "trains", flags, "--tune-vision-tower"))
     assert not errors
@@ -593,16 +608,16 @@ def test_vlm_conversations_are_tokenised_once_until_something_changes(vlm, chats
     shutil.copytree(chats.parent, tmp_path / "data")
     rows = [llava("<image>", "a", image="wide.png"), llava("<image>", "b", image="late.png"), llava("c", "d")]
     args = train_vlm.parse_args(vlm(tmp_path, "--data", write_rows(tmp_path / "data/a.json", rows)))
-    train_vlm.choose_defaults(args, source := dist.open_model(args.model))
+    vlm_flags.choose_defaults(args, source := open_model(args.model))
     chat, reads = train_vlm.Chat(source, args), []
     read = chat.read
     monkeypatch.setattr(chat, "read", lambda where, *rest: reads.append(where[-1]) or read(where, *rest))
 
     def check(expected_reads):
         reads.clear()
-        cached = list(map(train_vlm.to_json, train_vlm.cached_samples(args.data, "--data", chat, args)))
+        cached = list(map(to_json, cached_samples(args.data, "--data", chat, args)))
         assert "".join(reads) == expected_reads
-        assert cached == list(map(train_vlm.to_json, train_vlm.read_samples(args.data, "--data", chat, args)))
+        assert cached == list(map(to_json, read_samples(args.data, "--data", chat, args)))
 
     check("123")
     check("2")  # only the bad row is tried again
@@ -720,10 +735,10 @@ def test_vlm_grpo_loss_and_gradient_match_the_formula_in_float64(vlm, tiny_vlm, 
     ("<think>a</think> So \\boxed{4} or \\boxed{four}", 1, 1), ("Hm <think>a</think><answer> four </answer>", 1, 0),
 ])  # fmt: skip
 def test_vlm_built_in_rewards(answer, exact, form):
-    reward = train_vlm.load_rewards(SimpleNamespace(reward=["exact", "format"], reward_weights=[0.9, 0.1]))
+    reward = add_up(["exact", "format"], [0.9, 0.1])
     typed = llava("2 + 2?", [{"type": "text", "text": "four"}])
     for row in llava("2 + 2?", "four"), typed, {"prompt": "2 + 2?", "reward_model": {"ground_truth": "four"}}:
-        assert reward(answer, train_vlm.without_answer(row)) == pytest.approx(0.9 * exact + 0.1 * form)
+        assert reward(answer, without_answer(row)) == pytest.approx(0.9 * exact + 0.1 * form)
 
 
 @slow
@@ -731,5 +746,5 @@ def test_vlm_grpo_stops_only_between_rollouts_and_resumes_exactly(vlm, rewards, 
     flags = words(rewards, "--steps-per-rollout 2 --lora-rank 2 --lr 0.05 --batch-size 1 --shard full")
     run_ranks(2, train_vlm, vlm(tmp_path / "whole", flags))
     stop_and_resume(train_vlm, vlm(tmp_path / "broken", flags), 1, ranks=2)
-    assert [path.name for path in dist.checkpoints(tmp_path / "broken")] == ["checkpoint-4", "checkpoint-2"]
+    assert [path.name for path in checkpoints(tmp_path / "broken")] == ["checkpoint-4", "checkpoint-2"]
     assert_same_run(tmp_path / "broken", tmp_path / "whole")

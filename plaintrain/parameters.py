@@ -1,0 +1,241 @@
+"""A model's parameters: built without values, filled a tensor at a time, and saved as published."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from plaintrain.caching import atomic
+from plaintrain.layers import TransposedLinear
+from plaintrain.lora import in_adapter
+from plaintrain.messages import UserError, is_first_rank, warn
+from plaintrain.order import generator
+from plaintrain.quantized import Quantized, dequantize
+from plaintrain.reading import write_json
+from plaintrain.tensor_files import Weights, local, my_rows, whole, write_tensors
+
+if TYPE_CHECKING:
+    from dist import Mesh
+
+M = TypeVar("M", bound=nn.Module)
+LAYERS = (nn.Linear, TransposedLinear, nn.Embedding, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+
+
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """By name, in their resting form: after a forward pass alone, FSDP leaves some gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return dict(model.named_parameters())
+
+
+def trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in parameters(model).items() if x.requires_grad}
+
+
+def grad(parameter: Tensor) -> Tensor:
+    """The part of its gradient that this rank holds."""
+    assert parameter.grad is not None
+    return local(parameter.grad)
+
+
+# ---- Building and loading ------------------------------------------------------------------------
+
+
+def on_meta(build: Callable[[], M], seed: int = 0) -> M:
+    """The model that `build` makes, with its parameters on the meta device, where they cost nothing.
+
+    The weights of LAYERS never get values here. What a model writes out itself, such as a buffer or
+    nn.Parameter(torch.ones(C)), is made as written, the same on every rank, for `load_weights`.
+    """
+
+    def hollow(parameter: Any) -> nn.Parameter:
+        if parameter.is_meta:
+            return parameter
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    def on_new_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return hollow(parameter) if isinstance(owner, LAYERS) else parameter
+
+    with register_module_parameter_registration_hook(on_new_parameter), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = build()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.is_meta:
+                vars(module).setdefault("as_written", {})[name] = parameter.detach()
+                setattr(module, name, hollow(parameter))
+    return model
+
+
+def load_weights(
+    model: nn.Module,
+    weights: Weights,
+    mesh: Mesh,
+    seed: int,
+    fresh: Callable[..., Tensor] | None = None,
+) -> None:
+    """Give a model on the meta device its values, a tensor at a time. Each rank keeps its shard.
+
+    A layer that `weights` lacks comes from `fresh(name, shape, generator)`, the same on any ranks.
+    """
+    make_room(model, mesh)
+    for name, parameter in model.named_parameters():
+        if not mesh.holds(name):
+            continue
+        value = stored_value(model, name, weights)
+        make = first_adapter_value if ".lora_" in name else fresh
+        if value is None and make:
+            value = make(name, parameter.shape, generator(seed, name))
+        if value is None:
+            advice = "If the layer is one that you added, give `load_weights` a `fresh` function for it"
+            raise UserError(f"the weights of --model lack {name}; is the folder complete? {advice}")
+        if value.shape != parameter.shape:
+            needed = list(parameter.shape)
+            raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {needed}")
+        assign(parameter, value)
+    left = left_over(model, weights)
+    if left:
+        problem = f"--model has {len(left)} tensors that this script has no use for"
+        warn(f"{problem}, such as {left[0]}. Is it a fork's?")
+
+
+def make_room(model: nn.Module, mesh: Mesh) -> None:
+    """Memory on the device for this rank's parameters. Those of other stages stay on meta."""
+    # `to_empty` wipes buffers and gives tied weights a copy each, so both are noted and put back.
+    buffers = {name: x for name, x in model.named_buffers(remove_duplicate=False) if not x.is_meta}
+    first_names = {x: name for name, x in model.named_parameters()}
+    tied_to = {name: first_names[x] for name, x in model.named_parameters(remove_duplicate=False)}
+    if mesh.homes:
+        for layer in {name.rpartition(".")[0] for name in mesh.homes if mesh.holds(name)}:
+            model.get_submodule(layer).to_empty(device=mesh.device, recurse=False)
+    else:
+        model.to_empty(device=mesh.device)
+    for name, buffer in buffers.items():
+        put_back(model, name, buffer.to(mesh.device))
+    for name, first in tied_to.items():
+        if name != first:
+            put_back(model, name, model.get_parameter(first))
+
+
+def put_back(model: nn.Module, name: str, value: Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(path), leaf, value)
+
+
+def left_over(model: nn.Module, weights: Weights) -> list[str]:
+    """Stored tensors of the model's blocks that none of its parameters answers to."""
+
+    def plain(name: str) -> str:
+        return name.replace(".base_layer", "").replace(".packed", ".weight")
+
+    blocks = set(getattr(model, "blocks", []))
+    places = tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
+    used = {plain(name) for name, _ in model.named_parameters()}
+    return [name for name in weights if name.startswith(places) and plain(name) not in used]
+
+
+def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
+    """A parameter as the files have it, or made from what they have instead, or as it was written."""
+    read = weights.get(name) or weights.get(name.replace(".base_layer", ""))
+    if read:
+        return read()
+    path, _, leaf = name.rpartition(".")
+    layer = model.get_submodule(path)
+    if leaf == "packed":
+        weight = stored_value(model, f"{path}.weight", weights)
+        return None if weight is None else layer.quantize(weight)
+    if leaf == "lora_magnitude_vector":
+        return row_lengths(model, path, weights)
+    return getattr(layer, "as_written", {}).get(leaf)
+
+
+def row_lengths(model: Any, path: str, weights: Weights) -> Tensor:
+    """DoRA starts from the lengths that the rows of its base layer have."""
+    adapter = model.get_submodule(path)
+    is_quantized = isinstance(adapter.base_layer, Quantized)
+    leaf = "packed" if is_quantized else "weight"
+    weight = stored_value(model, f"{path}.base_layer.{leaf}", weights)
+    if weight is None:
+        raise UserError(f"the weights of --model lack {path}.weight; is the folder complete?")
+    if is_quantized:
+        weight = dequantize(weight, *adapter.base_layer.layout)
+    return adapter.rows_first(weight).float().norm(dim=1)
+
+
+def first_adapter_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    if ".lora_B." in name:  # so a new adapter changes nothing
+        return torch.zeros(shape)
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.prod(shape[1:]) ** 0.5
+
+
+@torch.no_grad()
+def assign(target: Tensor, value: Tensor) -> None:
+    """Copy a whole tensor into one that may be sharded."""
+    local(target).copy_(my_rows(value, target))
+
+
+# ---- Saving --------------------------------------------------------------------------------------
+
+
+def save_model(
+    folder: Path,
+    model: nn.Module,
+    config: dict,
+    adapter: dict | None,
+    frozen: Weights,
+    mesh: Mesh | None = None,
+) -> None:
+    """Write the weights as transformers would or, with an `adapter`, as peft would. On every rank.
+
+    What did not train is copied from `frozen`, its files, since the model may hold it rounded.
+    """
+    named = parameters(model)
+    ours = {name: name for name in named}  # the published name, and ours
+    if adapter:
+        kept = [name for name in named if in_adapter(name, adapter)]
+        ours = {f"base_model.model.{peft_name(model, name)}": name for name in kept}
+
+    def fetch(published: str) -> Tensor:
+        name = ours[published]
+        if name in frozen and not named[name].requires_grad:
+            return frozen[name]()
+        return mesh.whole(name, named[name]) if mesh else whole(named[name])
+
+    prefix = "adapter_" if adapter else ""
+    shapes = {published: torch.empty(named[name].shape, device="meta") for published, name in ours.items()}
+    write_tensors(folder / f"{prefix}model.safetensors", shapes, fetch)
+    if is_first_rank():
+        write_json(folder / f"{prefix}config.json", adapter or config)
+
+
+def peft_name(model: nn.Module, name: str) -> str:
+    layer, _, leaf = name.partition(".lora_")
+    if leaf and isinstance(model.get_submodule(layer).base_layer, nn.Embedding):
+        return f"{layer}.lora_embedding_{leaf[0]}"
+    return name
+
+
+def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
+    """Write a plain model, in which each adapted or quantised layer has become one weight."""
+    homes = {}  # a published name, and the module to ask for it
+    for name in parameters(model):
+        if ".lora_" not in name:
+            layer, _, leaf = name.replace(".packed", ".weight").rpartition(".")
+            outer = layer.removesuffix(".base_layer")
+            homes[f"{outer}.{leaf}"] = model.get_submodule(outer if leaf == "weight" else layer)
+
+    def fetch(name: str) -> Tensor:
+        return getattr(homes[name], name.rpartition(".")[2])
+
+    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes}
+    with atomic(folder / "model.safetensors") as partial:
+        write_tensors(partial, shapes, fetch)
+    write_json(folder / "config.json", config)

@@ -1,0 +1,72 @@
+"""Cameras as data sets store them: in a clip's row, or in RealEstate10K's text files."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plaintrain.messages import UserError
+from plaintrain.reading import media_path, read_lines
+
+
+def numbers(value: Any, name: str) -> Tensor:
+    try:
+        found = torch.from_numpy(np.array(value, dtype=np.float64))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise UserError(f"{name} should be a regular array of numbers ({error})") from error
+    if value is None or not found.isfinite().all():
+        raise UserError(f"{name} is missing, or holds numbers that are not finite")
+    return found
+
+
+def checked_matrices(value: Any, name: str) -> Tensor:
+    """Rigid motions, given as (n, 3 or 4, 4) -> (n, 4, 4) in float64."""
+    given = numbers(value, name)
+    if given.shape[1:] not in ((3, 4), (4, 4)) or not len(given):
+        raise UserError(f"{name} should be a 4 x 4 matrix a frame, not of shape {list(given.shape)}")
+    turns = given[:, :3, :3]
+    if not (turns @ turns.mT - torch.eye(3)).abs().max() < 0.05:
+        raise UserError(f"{name} holds a matrix whose first three columns are not a rotation")
+    matrices = torch.eye(4).double().repeat(len(given), 1, 1)
+    matrices[:, :3] = given[:, :3]
+    return matrices
+
+
+def camera_of(row: dict, root: Path) -> tuple[Tensor, Any]:
+    """(fx, fy, cx, cy) as shares of the video's size, and the world-to-camera matrices."""
+    if "pose_file" in row:
+        lens, extrinsics = read_pose_file(media_path(root, row["pose_file"]))
+    elif "camera_extrinsics" in row:
+        lens = numbers(row.get("camera_intrinsics"), "camera_intrinsics").flatten()
+        extrinsics = row["camera_extrinsics"]
+    else:
+        raise UserError('it has no "camera_extrinsics" or "pose_file"; --training-type lora and sft need none')
+    if len(lens) != 4 or lens[:2].min() <= 0 or lens[2:].max() > 2:
+        raise UserError("camera_intrinsics should be fx, fy, cx, cy, divided by the video's width and height")
+    return lens, extrinsics
+
+
+def align_factor_of(row: dict) -> float:
+    return numbers(row.get("align_factor"), "align_factor").mean().item()
+
+
+def read_pose_file(path: Path) -> tuple[Tensor, Tensor]:
+    """RealEstate10K's text format -> (fx, fy, cx, cy) and world-to-camera matrices (n, 3, 4)."""
+    frames = []
+    for index, (number, line) in enumerate(read_lines(path)):
+        fields = re.findall(r'[^\s,;"]+', line)  # a spreadsheet adds quotes, and lines of bare commas
+        is_header = index == 0 and not re.match(r'"?[-+.\d]', line)  # the video's address, or titles
+        if not fields or is_header or line.startswith("#"):
+            continue
+        if len(fields) != 19:
+            wanted = "expected 19 numbers (time, fx, fy, cx, cy, 0, 0, a 3 x 4 matrix)"
+            raise UserError(f"{path}, row {number}: {wanted}, with decimal points; found {len(fields)}")
+        frames.append(numbers(fields, f"{path}, row {number}"))
+    if not frames:
+        raise UserError(f"{path} holds no poses")
+    return frames[0][1:5], torch.stack(frames)[:, 7:].view(-1, 3, 4)

@@ -1,0 +1,132 @@
+"""Where the code may lie: a wheel, an editable install, a run's source/, and which way its imports run."""
+
+import ast
+import graphlib
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+import interface
+from helpers import ROOT, TRAINERS, assert_same_run, python, slow, words
+
+
+def imports_of(file):
+    """The modules of ours that it imports when it runs, within functions too."""
+    tree = ast.parse(file.read_text(encoding="utf-8"))
+    tree.body = [x for x in tree.body if not (isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING")]
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module == "plaintrain":
+            found |= {f"plaintrain.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {node.module} if node.module else {alias.name for alias in node.names}
+    return {name for name in found if name in interface.MODULES or name.startswith("plaintrain.")}
+
+
+def test_installs_imports_run_one_way():
+    plumbing = {f"plaintrain.{file.stem}": imports_of(file) for file in ROOT.glob("plaintrain/*.py")}
+    top_level = {name: imports_of(ROOT / f"{name}.py") for name in interface.MODULES}
+    assert len(list(graphlib.TopologicalSorter(plumbing | top_level).static_order())) == len(plumbing) + 5
+    assert not set().union(*plumbing.values()) & set(top_level)
+    assert not set().union(*top_level.values()) & set(interface.TRAINERS)
+    assert "plaintrain.reading" in plumbing["plaintrain.sources"] and "kernels" in top_level["dist"]
+
+
+def test_installs_the_docs_name_every_module_and_only_names_that_exist():
+    page = (ROOT / "docs/names.md").read_text(encoding="utf-8")
+    listed = {}
+    for module, names in re.findall(r"(?m)^\| `([\w/]+)\.py` \|[^|]*\|(.*)\|$", page):
+        listed[module.replace("/", ".")] = re.findall(r"`([\w.]+)`", names)
+    assert set(listed) == {*interface.MODULES, *(f"plaintrain.{file.stem}" for file in ROOT.glob("plaintrain/*.py"))}
+    for module, names in listed.items():
+        for name in names:
+            assert name.partition(".")[0] in vars(pkgutil.resolve_name(module)), f"{module}.{name}"
+            pkgutil.resolve_name(f"{module}:{name}")
+
+
+@slow
+def test_installs_all_three_commands_train_from_a_wheel_under_torchrun(request, tmp_path):
+    python("-m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir", tmp_path, ROOT)
+    python("-m pip install --quiet --no-deps --target", tmp_path / "site", *tmp_path.glob("*.whl"))
+    assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "plaintrain"}
+    for kind, command in {
+        "gpt2": words("-m plaintrain.train_gpt2"),
+        "vlm": words("--no-python", tmp_path / "site/bin/plaintrain-vlm"),
+        "video": words("--no-python", tmp_path / "site/bin/plaintrain-cogvideox"),
+    }.items():
+        argv, torchrun = (
+            request.getfixturevalue(kind),
+            "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1",
+        )
+        python(
+            torchrun, command, argv(tmp_path / kind, "--batch-size 1"), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")
+        )
+        TRAINERS[kind].main(argv(tmp_path / f"{kind}-one", "--batch-size 2"))
+        assert_same_run(tmp_path / kind, tmp_path / f"{kind}-one", 1e-4)
+        kept = [sorted(os.listdir(tmp_path / run / "source/plaintrain")) for run in (kind, f"{kind}-one")]
+        assert kept[0] == kept[1]
+    fork = shutil.copytree(tmp_path / "gpt2/source", tmp_path / "fork", ignore=shutil.ignore_patterns("plaintrain"))
+    argv = request.getfixturevalue("gpt2")(tmp_path / "forked", "--batch-size 2")
+    python("train_gpt2.py", argv, cwd=fork, PYTHONPATH=str(tmp_path / "site"))  # three files use what is installed
+    assert_same_run(tmp_path / "forked", tmp_path / "gpt2-one", 1e-4)
+
+
+@slow
+def test_installs_three_files_with_no_package_say_what_else_to_copy(tmp_path):
+    for name in "train_gpt2.py", "dist.py", "kernels.py":
+        shutil.copy(ROOT / name, tmp_path)
+    script = "import sys; sys.modules['plaintrain'] = None; import train_gpt2"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "copy the plaintrain/ folder" in done.stderr and "Traceback" not in done.stderr
+
+
+@slow
+def test_installs_an_editable_one_runs_the_checkouts_files_as_they_are_now(gpt2, tmp_path):
+    checkout, venv = tmp_path / "a checkout", tmp_path / "venv"
+    checkout.mkdir()
+    for name in "pyproject.toml", "README.md", *(f"{module}.py" for module in interface.MODULES):
+        shutil.copy(ROOT / name, checkout)
+    for name in "plaintrain", ".build":
+        shutil.copytree(ROOT / name, checkout / name)
+    python("-m pip install --quiet --no-deps --no-build-isolation --ignore-installed --prefix", venv, "-e", checkout)
+    (site,) = venv.glob("lib/*/site-packages")
+    python("-m venv --without-pip", venv)
+    installed = venv / "bin/python"
+
+    def run(*argv, cwd=tmp_path):  # with this environment's packages, but not with a plaintrain among them
+        done = subprocess.run([installed, *words(*argv)], cwd=cwd, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    (packages := tmp_path / "packages").mkdir()
+    for path in os.scandir(sysconfig.get_path("purelib")):
+        if "plaintrain" not in path.name:
+            (packages / path.name).symlink_to(path.path)
+    (site / "others.pth").write_text(str(packages))
+    for file, old, new in ("train_gpt2.py", "layers of width", "edited"), ("plaintrain/runs.py", "plan: ", "changed: "):
+        (checkout / file).write_text((checkout / file).read_text().replace(old, new))
+    printed = run(venv / "bin/plaintrain-gpt2", gpt2(tmp_path / "run", "--dtype bf16 --steps 1"))
+    assert "edited" in printed and "changed: " in printed
+    assert "None" in run(["-c", "import importlib.util as u; print(u.find_spec('dist'), u.find_spec('train_gpt2'))"])
+    fork = tmp_path / "run/source"  # a fork's own folder still comes first
+    assert str(fork) in run(["-c", "from plaintrain import forks; print(forks.FOLDER.resolve())"], cwd=fork)
+
+
+@slow
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_installs_a_runs_source_is_a_whole_fork(request, tmp_path, kind):
+    argv = request.getfixturevalue(kind)
+    TRAINERS[kind].main(argv(tmp_path / "run", "--steps 1"))
+    python(f"{TRAINERS[kind].__name__}.py", argv(tmp_path / "again", "--steps 1"), cwd=tmp_path / "run/source")
+    assert_same_run(tmp_path / "again", tmp_path / "run", 1e-5)
+    assert sorted(os.listdir(tmp_path / "again/source/plaintrain")) == sorted(
+        x.name for x in ROOT.glob("plaintrain/*.py")
+    )
