@@ -10,8 +10,10 @@
 One rule holds throughout: a step depends on the global batch alone. Each rank divides its summed
 loss by the weight of the whole step, and gradients are added, never averaged.
 
+On a first reading, take `Mesh`, then "Gradients" and "Optimizer". Here `comm` is torch.distributed.
+To change how gradients meet: `Gradients._send_next_bucket` or, under FSDP, `apply_fsdp`.
 To add an optimizer: add a method to `Optimizer`, name it in OPTIMIZERS and its state in
-`_state_names`, and give it a default rate in train_gpt2.py's `default_lr`.
+`_state_names`. Then give --lr, or a default rate in train_gpt2.py's `default_lr`.
 """
 
 from __future__ import annotations
@@ -65,7 +67,7 @@ class RankGroup:
     ranks: Sequence[int] = (0,)
     me: int = 0  # this rank's place among them
     group: Any = None  # torch's process group for tensors; None means all ranks
-    hosts: Any = None  # and one for Python values
+    hosts: Any = None  # and one between their CPUs, for Python values
 
     @property
     def size(self) -> int:
@@ -83,8 +85,8 @@ class RankGroup:
         arrivals = x.new_empty(sum(received), *x.shape[1:])
         if self.hosts is None:
             return lambda: arrivals
-        sizes = (list(received), list(sent))
-        work: Any = comm.all_to_all_single(arrivals, x.contiguous(), *sizes, self.group, True)
+        x = x.contiguous()
+        work: Any = comm.all_to_all_single(arrivals, x, [*received], [*sent], self.group, async_op=True)
 
         def wait() -> Tensor:
             work.wait()
@@ -135,11 +137,13 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: RankGroup, sent: list, received: list) -> Tensor:
         ctx.send_back = functools.partial(group.send, sent=received, received=sent)
-        return group.send(x, sent, received)()
+        wait = group.send(x, sent, received)
+        return wait()
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor) -> tuple:
-        return ctx.send_back(dx)(), None, None, None
+        wait = ctx.send_back(dx)
+        return wait(), None, None, None
 
 
 @dataclasses.dataclass
@@ -147,6 +151,7 @@ class Mesh:
     """The ranks form a grid of (dp_size, team.size). Each data-parallel team has its own batch.
 
     A team is one rank, or the stages of a pipeline, or the ranks that share out a sequence.
+    With 8 ranks and 4 stages, the teams are ranks 0-3 and 4-7, and dp_size is 2.
     """
 
     rank: int = 0
@@ -154,12 +159,12 @@ class Mesh:
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     dtype: torch.dtype = torch.float32  # of matmuls and frozen weights; trained weights stay fp32
     pin_memory: bool = True
-    hosts: Any = None  # a gloo group: hosts agree through it without waiting for their GPUs
+    hosts: Any = None  # a gloo group, through which CPUs agree without waiting for their GPUs
     shards: DeviceMesh | None = None  # under FSDP: the ranks as (copies of the model, shards)
     everyone: RankGroup = dataclasses.field(default_factory=RankGroup)
     team: RankGroup = dataclasses.field(default_factory=RankGroup)
-    ring: RankGroup = dataclasses.field(default_factory=RankGroup)  # sharing a sequence, a team is
-    ulysses: RankGroup = dataclasses.field(default_factory=RankGroup)  # (ring.size, ulysses.size)
+    ring: RankGroup = dataclasses.field(default_factory=RankGroup)  # see "Sequence parallel"
+    ulysses: RankGroup = dataclasses.field(default_factory=RankGroup)  # likewise
     zigzag: bool = True
     homes: dict[str, RankGroup] = dataclasses.field(default_factory=dict)  # see `home`
 
@@ -217,7 +222,7 @@ class Mesh:
         return total.item()
 
     def sum_dp(self, value: float) -> float:
-        """The same, counting each team once: for what its members all know, such as a batch's size."""
+        """The sum over data-parallel teams, of what each one's members all know, such as its tokens."""
         return self.sum(value if self.team.me == 0 else 0)
 
     def sum_losses(self, losses: Sequence[Tensor]) -> float:
@@ -410,6 +415,7 @@ class Run(runs.RunFolder):
     ) -> Iterator[list[T]]:
         """For each step that is left, this rank's micro-batches, built by `make(sample numbers)`.
 
+        It advances `step`, which in the loop's body is the number of the update, from 1.
         With each sample's `costs`, they are balanced. `renew(micro-batches, step)` is for data that
         the model itself makes. It runs for `every` steps at once, with no checkpoint between them.
         """
@@ -481,7 +487,7 @@ def held_out_batches(make: Callable[[list[int]], T], size: int, args: Args, mesh
 
 
 def plain_all_reduce(model: nn.Module) -> None:
-    """Data parallelism (DDP): after backward, each gradient is added up over the ranks."""
+    """DDP, for reading: after backward, add each gradient up over the ranks. We train with the next."""
     for parameter in trained(model).values():
         comm.all_reduce(grad(parameter))
 
@@ -489,14 +495,14 @@ def plain_all_reduce(model: nn.Module) -> None:
 class Gradients:
     """`plain_all_reduce`, in large buckets that set off while backward is still at work.
 
-    FSDP adds up the gradients of what it shards by itself, within each copy of the model.
+    FSDP adds up the gradients of what it shards by itself. Hybrid sharding is FSDP within each of
+    several copies of the model, and DDP between them: skip `hybrid` and `copies` on a first reading.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh, bucket_size: int = 2**23, auto_reduce: bool = True) -> None:
-        """With `auto_reduce`, a step's last `backward` calls `all_reduce` itself."""
+    def __init__(self, model: nn.Module, mesh: Mesh, bucket_size: int = 2**23) -> None:
         held = {name: x for name, x in trained(model).items() if mesh.holds(name)}
         self.mesh = mesh
-        self.auto_reduce = auto_reduce
+        self.auto_reduce = True  # whether a step's last `backward` calls `all_reduce` itself
         self.parameters = list(held.values())
         self.buckets, self.groups = make_buckets(held, mesh, bucket_size)
         self.last_micro_step = False
@@ -630,7 +636,7 @@ OPTIMIZERS = {  # each --optimizer, and the method of `Optimizer` that does its 
     "muon": "muon",
     "sgd": "sgd",
     "lamb": "lamb",
-    "adam": "adam",
+    "adam": "adam",  # for GPT-2; in the other two it means adamw, as it does upstream
     "lambnobiascorrection": "lamb",
 }
 
@@ -658,7 +664,10 @@ def schedule(step: int, steps: int, args: Args) -> float:
 
 
 def plain_zero1_step(parameters: Sequence[Tensor], update: Callable, mesh: Mesh) -> None:
-    """ZeRO-1 (arXiv 1910.02054): each weight has an owner, who alone keeps its optimizer state."""
+    """ZeRO-1 (arXiv 1910.02054): each weight has an owner, who alone keeps its optimizer state.
+
+    This is for reading. `Optimizer` trains, with `_choose_owners` and `_gather_weights`.
+    """
     for index, parameter in enumerate(parameters):
         owner = index % mesh.size
         if mesh.rank == owner:
@@ -697,9 +706,9 @@ class Optimizer:
         lr = lr or (lambda name: args.lr)
         self.args = args
         self.mesh = mesh
-        self.params = self.plan(model, blocks, args, lr)
-        self.lr = max(map(lr, self.params))  # the one that is logged
-        self.shards = mesh.shards  # of the weights being updated, for methods that need them whole
+        self.param_states = self.plan(model, blocks, args, lr)
+        self.lr = max(map(lr, self.param_states))  # the one that is logged
+        self.shards = mesh.shards  # while a method runs: the FSDP grid of its weights, if any
         self.buckets = self._choose_owners()
         self.groups = self._make_groups()
 
@@ -710,6 +719,7 @@ class Optimizer:
         if args.auto_loss_scaling is not None:
             self.adaptive = is_fp16 and args.auto_loss_scaling
         self.counters = torch.tensor([0.0, scale, 0.0, 0.0], device=mesh.device)
+        # These four are views of it, so they must be changed in place.
         self.updates, self.loss_scale, self.good_streak, self.bad_streak = self.counters
 
     @torch.no_grad()
@@ -720,13 +730,14 @@ class Optimizer:
             self.shards = self.mesh.shards if is_sharded else None
             for part in self._parts(group):
                 self._update(part, getattr(self, method), lr * lr_share, decay, ok, *shape)
-        for param in self.params.values():
+        for param in self.param_states.values():
             param.parameter.grad = None
         for home, bucket in self.buckets:  # ZeRO-1
             self._gather_weights(home, bucket)
         self._count(ok)
 
-    # Each method takes lists: the weights, their gradients, and each kind of state.
+    # A method gets lists of weights, of gradients and of each kind of state, and then lr, decay and
+    # `ok`. It works in place, on this rank's shards under FSDP, and multiplies each change by `ok`.
 
     def adamw(self, ws: list, gs: list, means: list, squares: list, lr: float, decay: float, ok: Tensor) -> None:
         """w -= lr * (mean / sqrt(square) + decay * w) (arXiv 1711.05101), by torch's fused kernel."""
@@ -843,12 +854,13 @@ class Optimizer:
         return ["momentum"]
 
     def _choose_owners(self) -> list[tuple[RankGroup, list[ParamState]]]:
-        """`plain_zero1_step`'s owners, balanced by size. Muon is dear, so it always has owners.
+        """`plain_zero1_step`'s owners, balanced by size.
 
+        Muon is expensive, so its matrices have owners without ZeRO-1 too, unless FSDP shards them.
         Returns the buckets of weights that are handed round after a step.
         """
         by_home: dict[tuple, list[str]] = {}
-        for name, param in self.params.items():
+        for name, param in self.param_states.items():
             home = self.mesh.home(name)
             has_owner = self.args.shard == "optimizer" or param.method == "muon"
             if has_owner and home.size > 1 and not isinstance(param.parameter, DTensor):
@@ -856,7 +868,7 @@ class Optimizer:
         buckets = []
         for names in by_home.values():
             home = self.mesh.home(names[0])
-            params = [self.params[name] for name in names]
+            params = [self.param_states[name] for name in names]
             sizes = [param.parameter.numel() for param in params]
             for param, choice in zip(params, balance(sizes, home.size), strict=True):
                 param.owner = home.ranks[choice]
@@ -877,7 +889,7 @@ class Optimizer:
     def _make_groups(self) -> dict[tuple, list[ParamState]]:
         """Make the state of what this rank updates. One call of a method takes a whole group."""
         groups: dict[tuple, list[ParamState]] = {}
-        for name, param in self.params.items():
+        for name, param in self.param_states.items():
             if self.mesh.holds(name) and param.owner in (None, self.mesh.rank):
                 x = param.parameter
                 param.state = {key: self._zeros(x) for key in self._state_names(param)}
@@ -903,7 +915,8 @@ class Optimizer:
         if params[0].method != "adamw":  # its kernel skips a bad step; to the others, 0 * NaN is NaN
             for g in grads:
                 g.nan_to_num_(0, 0, 0)
-        states = [[local(param.state[key]) for param in params] for key in params[0].state]
+        keys = self._state_names(params[0])
+        states = [[local(param.state[key]) for param in params] for key in keys]
         if self.args.offload_optimizer:
             with optimizer_state.visiting(states, self.mesh.device) as visitors:
                 method(weights, grads, *visitors, *settings)

@@ -5,9 +5,10 @@
     orthogonalize   Newton-Schulz iteration, the heart of Muon
     and last        rotary positions, the KV cache, and packing
 
-Each of the first three comes in three forms, in this order: as its paper has it (`plain_...`), the
-fast algorithm in torch (`..._reference`), and the same in Triton. A GPU takes the Triton kernel
-once it has matched its reference. Under TRITON_INTERPRET=1 a CPU does too, and a debugger works.
+Each of the first three appears as its paper has it (`plain_...`, for reading), and then fast.
+The fast forms' inner steps, `attention_*`, `cross_entropy_*` and `gram_*`, each come in torch
+(`_reference`) and in Triton (`_triton`). A GPU takes the Triton kernel once it has matched its
+reference. Under TRITON_INTERPRET=1 a CPU does too, and a debugger can step through it.
 To add a kernel: write its reference, the kernel and its launcher, and call `backends.choose`.
 
 Shapes: B batch, T queries, S keys, H heads, D head size, N tokens in all, C width, V vocabulary.
@@ -118,16 +119,18 @@ def attention(
     With `cu_seqlens` (int32 offsets from 0 to T), B is 1 and each segment attends only to itself.
     With `causal` and S > T the queries are the last T positions, as when decoding with a cache.
     With `return_lse` the scores' log-sum-exp (B, H, T) comes second, and has a gradient too.
-    `mask` is what `causal` and `cu_seqlens` come to, if that has been worked out for all layers.
+    `mask` is what `causal` and `cu_seqlens` come to, worked out once for all layers. Given
+    without `cu_seqlens` it is a mask of your own, such as a sliding window, and replaces `causal`.
     """
     packed = mask is not None or cu_seqlens is not None
     _check_shapes(q, k, v, causal, packed)
-    if dropout and (return_lse or backend == "triton"):
-        raise ValueError("only PyTorch's attention has dropout: use backend='auto' without return_lse")
+    needs_ours = return_lse or (mask is not None and cu_seqlens is None)
+    if dropout and (needs_ours or backend == "triton"):
+        raise ValueError("only PyTorch's attention has dropout, with no return_lse or mask of your own")
     q, k, v = (x.to(compute_dtype(v)) for x in (q, k, v))
     backend = backends.allowed(backend, "attention")
 
-    if not return_lse and _suits_sdpa(q, backend, packed, dropout):
+    if not needs_ours and _suits_sdpa(q, backend, packed, dropout):
         if cu_seqlens is None:
             return _sdpa(q, k, v, causal, dropout)
         return _sdpa_by_segment(q, k, v, cu_seqlens, causal, dropout)
@@ -543,6 +546,7 @@ def head_loss(
     Their gradient is just softmax - one_hot, so each chunk goes back through the head on the spot.
     That is before an fp16 loss scale is known: keep the weights near 1, and divide the result.
     `softcap` is as in `soft_cap`. The head's matmuls are padded to `padded_size` columns.
+    `weights` get no gradient. There is no ignore_index: give a real target, and a weight of 0.
     """
     options = (softcap, chunk or 0, compute_dtype(x))
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, head)]
@@ -752,16 +756,20 @@ def orthogonalize(G: Tensor, steps: int = 5, *, dtype: torch.dtype | None = None
     """`plain_orthogonalize`, doing half of each symmetric product, and two steps at a time."""
     a, b, c = NS_COEFFICIENTS
     backend = backends.allowed(backend, "gram")
+
+    def gram(X: Tensor, Y: Any = None, alpha: float = 1.0, add: Any = None, beta: float = 0.0) -> Tensor:
+        return _gram(X, add, alpha, beta, backend, Y)  # alpha X Y^T + beta add, where Y defaults to X
+
     is_tall = G.shape[1] > G.shape[2]
     X = G.mT if is_tall else G  # so that X X^T is the smaller square
     X = X / (widen(X).norm(dim=(1, 2), keepdim=True) + 1e-7)
     X = X.to(dtype or G.dtype).contiguous()
     is_wide = X.shape[2] >= 2 * X.shape[1]
     while steps:
-        A = _gram(X, None, 1.0, 0.0, backend)  # X X^T
-        P = _gram(A, A, c, b, backend)  # b A + c A^2, so that a step is X <- (a + P) X
+        A = gram(X)  # X X^T
+        P = gram(A, alpha=c, add=A, beta=b)  # b A + c A^2, so that a step is X <- (a + P) X
         if is_wide and steps > 1:
-            X = torch.baddbmm(X, _two_steps(A, P, backend), X, beta=a * a)
+            X = torch.baddbmm(X, _two_steps(A, P, gram), X, beta=a * a)
             steps -= 2
         else:
             X = torch.baddbmm(X, P, X, beta=a)
@@ -769,17 +777,17 @@ def orthogonalize(G: Tensor, steps: int = 5, *, dtype: torch.dtype | None = None
     return X.mT if is_tall else X
 
 
-def _two_steps(A: Tensor, P: Tensor, backend: str) -> Tensor:
+def _two_steps(A: Tensor, P: Tensor, gram: Callable) -> Tensor:
     """R such that this step and the next are X <- (a^2 + R) X, from the small squares alone.
 
     This is Gram Newton-Schulz (Zhang, Amsel, Chen and Dao). Over more steps, rounding would grow.
     All these squares are polynomials in A, so their products are symmetric too.
     """
     a, b, c = NS_COEFFICIENTS
-    A = _gram(P, A, 1.0, a, backend, A)  # (a + P) A
-    A = _gram(A, A, 1.0, a, backend, P)  # (a + P) A (a + P), which is X X^T after the first step
-    Q = _gram(A, A, c, b, backend)  # the second step's P
-    return _gram(Q, P + Q, 1.0, a, backend, P)  # (a + Q)(a + P) - a^2
+    A = gram(P, A, add=A, beta=a)  # (a + P) A
+    A = gram(A, P, add=A, beta=a)  # (a + P) A (a + P), which is X X^T after the first step
+    Q = gram(A, alpha=c, add=A, beta=b)  # the second step's P
+    return gram(Q, P, add=P + Q, beta=a)  # (a + Q)(a + P) - a^2
 
 
 @torch.library.custom_op(f"{OPERATORS}::gram", mutates_args=())

@@ -32,7 +32,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
-    import dist
+    import dist  # our dist.py, not torch.distributed
     import kernels
 else:  # installed from a wheel
     from . import dist, kernels
@@ -514,7 +514,7 @@ class Projector(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(n_in, inner), nn.GELU("tanh"), nn.Linear(inner, n_out))
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        scale, shift = self.scale_shift_linear(F.silu(time)).chunk(2, dim=-1)
+        scale, shift = self.scale_shift_linear(F.silu(time)).chunk(2, dim=-1)  # the weights' order
         gate = self.gate_linear(F.silu(time))
         return gate * self.mlp(modulate(self.norm(x), shift, scale))
 
@@ -559,7 +559,7 @@ class ControlNet(nn.Module):
         self.emb_projector = nn.Linear(config.time_embed_dim, C)
         self.transformer = group(
             patch_embed=group(proj=patch_layer(C, C, config)),
-            camera_condition_gft_beta_embedding=TimeEmbedding(C, C),  # its input stays 1
+            camera_condition_gft_beta_embedding=TimeEmbedding(C, C),
             transformer_blocks=nn.ModuleList(SideBlock(C) for _ in range(layers)),
         )
         self.down_projectors = nn.ModuleList(Projector(config.width, C, C) for _ in range(layers))
@@ -572,7 +572,7 @@ class ControlNet(nn.Module):
             latent = draw_latent(self.vae_encoder(rays), camera.generators, camera.mesh)
             camera.latent = pad_front(latent, self.config)
         side = to_tokens(camera.latent, self.transformer.patch_embed.proj, self.config)
-        beta = time.new_ones(1)  # of guidance-free training
+        beta = time.new_ones(1)  # an input that the released weights expect, and that is always 1
         time = self.emb_projector(time) + self.transformer.camera_condition_gft_beta_embedding(beta)
         return side, time, video_rope(shape, 16, 0, self.config, time.device)
 
@@ -620,7 +620,7 @@ class Denoiser(nn.Module):
         if control and camera:
             side, side_time, side_rope = control.embed(camera, time, latent.shape)
 
-        base_options = side_options = {}
+        base_attend = side_attend = []  # each block has a default
         video_shards = None
         if mesh and mesh.team.size > 1:  # the base attends over text and video, the branch over video
             L = text.shape[1]
@@ -634,16 +634,16 @@ class Denoiser(nn.Module):
             if control:
                 side = video_shards.take(side)
                 side_rope = video_shards.take(side_rope)
-            base_options = {"attend": shards.attend}
-            side_options = {"attend": video_shards.attend}
+            base_attend = [shards.attend]
+            side_attend = [video_shards.attend]
 
         for i, block in enumerate(self.transformer.transformer_blocks):
             if control and i < len(control.up_projectors):
                 side_block = control.transformer.transformer_blocks[i]
                 side = side + control.down_projectors[i](video, side_time)  # read
-                side = side_block(side, side_time, side_rope, **side_options)
+                side = side_block(side, side_time, side_rope, *side_attend)
                 video = video + control.up_projectors[i](side, side_time)  # write back
-            text, video = block(text, video, time, rope, **base_options)
+            text, video = block(text, video, time, rope, *base_attend)
         return self.transformer.unembed(video, time, latent.shape, video_shards).float()
 
 
@@ -851,8 +851,8 @@ class Diffusion:
         v = model(inputs, batch.texts, mesh.move(t), camera, **self.sharing)
         losses = (v - target).square().flatten(1).mean(1)
 
-        # Padding counts for nothing, and every member of a team has the whole of v.
-        return losses * (bool(batch.numbers) / mesh.team.size)
+        weight = 1 if batch.numbers else 0  # a batch of padding counts for nothing
+        return losses * (weight / mesh.team.size)  # every member of a team has the whole of v
 
     def roughen(self, images: Tensor, generators: Generators) -> Tensor:
         """A little noise on the picture keeps the model from just copying it into every frame."""
@@ -883,7 +883,7 @@ class Diffusion:
         texts = mesh.move(texts[1:] if args.guidance_scale == 1 else texts)
 
         def predict(x: Tensor, t: int) -> Tensor:
-            """v, by classifier-free guidance: from the negative prompt's, past the prompt's."""
+            """Classifier-free guidance: v_negative + scale * (v_prompt - v_negative)."""
             inputs = torch.cat([x, picture], dim=2).expand(len(texts), -1, -1, -1, -1)
             times = torch.full((len(texts),), t, device=mesh.device)
             steering = camera if t >= args.camera_condition_start_timestep else None
@@ -901,6 +901,7 @@ def dpm_solve(predict: Callable, draw_noise: Callable, shares: Tensor, steps: in
     last_clean = last_a = None
     for t in progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
         a = shares[t]
+        # As in diffusers, this is not quite the next t's if `steps` does not divide 1000.
         next_a = shares[t - stride] if t >= stride else shares.new_ones(())
         gap = (next_a.logit() - a.logit()) / 2  # the step's length in log(signal / noise)
         clean = a.sqrt() * x - (1 - a).sqrt() * predict(x, t)
@@ -991,7 +992,9 @@ def validate(
 
 def answer_prompt(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
     scenes = plan_scenes(args.prompt, args.image, pipe, args)
-    names = mesh.first(lambda: scene_files.unused_names(args.out_dir, len(scenes)))
+    folder = (args.out_dir or Path("out")) / "samples"
+    folder.mkdir(parents=True, exist_ok=True)
+    names = mesh.first(lambda: scene_files.unused_names(folder, len(scenes)))
     embed = frozen.load_t5(pipe, mesh)
     texts = {prompt: embed(prompt) for prompt in (args.negative_prompt, args.prompt)}
     del embed  # T5 is nearly as large as the model
@@ -1035,12 +1038,12 @@ def plan(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> N
 def main(argv: list[str] | None = None) -> None:
     # Everything is checked before the transformer's weights load.
     args = parse_args(argv)
-    mesh = dist.setup(args)
-    pipe = cogvideox_files.open_pipeline(args.model, weights=not args.plan)
-    if args.adapter:
+    mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
+    pipe = cogvideox_files.open_pipeline(args.model, weights=not args.plan)  # diffusers' word
+    if args.adapter:  # a file to lay over the base
         pipe = cogvideox_files.add_checkpoint(pipe, args.adapter)
     cogvideox_flags.choose_defaults(args, pipe)
-    adapter = cogvideox_files.plan_adapter(pipe, args)
+    adapter = cogvideox_files.plan_adapter(pipe, args)  # the LoRA's config, if there is one
 
     # The jobs that train nothing.
     if args.plan:
@@ -1048,14 +1051,18 @@ def main(argv: list[str] | None = None) -> None:
     if args.prompt is not None:
         return answer_prompt(pipe, adapter, args, mesh)
 
-    # Data, model and optimizer. Under --resume, `run` finds the checkpoint.
+    # The data, and the run over it. Under --resume, `run` finds the checkpoint.
     cache = Cache(pipe, args, mesh)
-    train, val, scenes = load_data(cache, args, mesh)
+    train, val, scenes = load_data(cache, args, mesh)  # scenes: videos to make when validating
     if args.precompute:
         return None
     say(f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers")
-    identity = cogvideox_files.identity(pipe, adapter, train, args)
-    run = dist.Run(args, mesh, len(train), identity, __file__, uses=[], save_in_background=True)
+    identity = cogvideox_files.identity(pipe, adapter, train, args)  # what a resume must match
+    run = dist.Run(args, mesh, len(train), identity, __file__)  # it keeps a copy of this file
+    run.kernels = []  # dense attention is left to PyTorch
+    run.save_in_background = True
+
+    # The model and its optimizer. The work that is left only tells whether compiling will pay.
     resumed = cogvideox_files.add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
     clip_tokens, clip_flops = count_tokens(pipe, args)
     run_flops = clip_flops * (run.end - run.position)
@@ -1065,7 +1072,8 @@ def main(argv: list[str] | None = None) -> None:
         run.start(model)
         return validate(model, diffusion, val, scenes, cache, run)
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
-    gradients = dist.Gradients(model, mesh, auto_reduce=False)
+    gradients = dist.Gradients(model, mesh)
+    gradients.auto_reduce = False  # the loop calls all_reduce itself
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, diffusion, val, scenes, cache, run)
@@ -1078,17 +1086,18 @@ def main(argv: list[str] | None = None) -> None:
 
         step_loss = torch.zeros((), device=mesh.device)
         for batch in batches:
-            with mesh.autocast():
+            with mesh.autocast():  # the seed, the step and the clip decide the noise, not the rank
                 losses = diffusion.denoising_losses(model, mesh.put(batch), args.seed, run.step)
             loss = losses.sum() / all_clips
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=batch is batches[-1])
             step_loss += loss.detach()
-        gradients.all_reduce()
-        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
+        gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
+        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)  # which also drops the gradients
 
+        # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         lr = optimizer.lr * lr_share
         run.log_step(step_loss, grad_norm, lr, clip_tokens * my_clips, clip_flops * my_clips)
         if run.save_due:  # before validating, so that a fault there costs nothing

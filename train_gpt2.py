@@ -33,7 +33,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
-    import dist
+    import dist  # our dist.py, not torch.distributed
     import kernels
 else:  # installed from a wheel
     from . import dist, kernels
@@ -59,6 +59,7 @@ from plaintrain.cli import Args
 from plaintrain.layers import LayerNorm, TransposedLinear, group, widen
 from plaintrain.messages import UserError, entrypoint, say
 from plaintrain.pipelines import Stage
+from plaintrain.sources import Source
 from plaintrain.tensor_files import Weights
 from plaintrain.token_cache import TokenCache
 from plaintrain.vocabularies import Vocabulary, choose_vocabulary
@@ -115,14 +116,16 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return args
 
 
-def choose_defaults(args: Args, config: Config, is_adapter: bool = False) -> None:
-    """What depends on the model. `is_adapter` says that --model is one."""
-    gpt2_flags.recall_lr(args, is_adapter)
-    cli.fill_defaults(args, seq_len=config.n_positions, lr=default_lr(args, config, is_adapter))
+def choose_defaults(args: Args, config: Config) -> None:
+    """What depends on the model."""
+    gpt2_flags.recall_lr(args)
+    if args.lr is None:
+        args.lr = default_lr(args, config)
+    cli.fill_defaults(args, seq_len=config.n_positions)
     gpt2_flags.check_against_model(args, config, kernels.default_chunk(config.vocab_size, True))
 
 
-def default_lr(args: Args, config: Config, is_adapter: bool = False) -> float:
+def default_lr(args: Args, config: Config) -> float:
     """From scratch, wider models want smaller steps. Trained ones want much smaller steps still."""
     narrowness = 768 / config.n_embd
     rates = {"adamw": 6e-4 * narrowness, "muon": 4e-3 * narrowness**0.5, "lamb": 1e-2, "sgd": 0.1}
@@ -130,7 +133,7 @@ def default_lr(args: Args, config: Config, is_adapter: bool = False) -> float:
     rate = rates[dist.OPTIMIZERS[args.optimizer]]
     if args.model in PRESETS:
         return rate
-    if args.lora_rank or is_adapter:
+    if args.lora_rank or args.model_is_adapter:
         return rate / 2
     return rate / 10
 
@@ -158,7 +161,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (B, T): the token that follows each
     weights: Tensor  # (B, T): 1, or 0 for padding
     positions: Tensor  # (B, T)
-    cu_seqlens: Tensor | None = None  # where each document starts, with the B laid end to end
+    cu_seqlens: Tensor | None = None  # documents' offsets in the flattened batch, as [0, 5, 12]
 
 
 class LanguageModel(nn.Module):
@@ -206,6 +209,7 @@ class LanguageModel(nn.Module):
 
     def loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """sum(weights * cross_entropy(self.logits(x), targets)), never holding all the logits."""
+        # Another loss can start from `self.logits(x)`. It must be a sum, and validation uses it too.
         return kernels.head_loss(
             x,  # (B * T, C)
             self.head,
@@ -474,6 +478,14 @@ def token_cache(args: Args) -> TokenCache:
     return TokenCache(args.cache_dir, documents, args.skip_limit)
 
 
+def load_vocabulary(args: Args, source: Source | None, files: Sequence[Path], meta: Path | None = None) -> Vocabulary:
+    return choose_vocabulary(args, source, files, meta, token_cache(args))
+
+
+def tokenize(files: Sequence[Path], vocabulary: Vocabulary, args: Args) -> np.ndarray:
+    return token_cache(args).tokenize(files, vocabulary)
+
+
 def read_tokens(path: Path, args: Args) -> np.ndarray:
     """A token file's records end to end. Formats that cannot be mapped are converted first."""
     kind = corpus.format_of(path, args.dataset)
@@ -494,7 +506,7 @@ class Windows:
     vocab_size: int
     separator: int | None = None  # if given, attention does not cross this token
     stride: int | None = None  # below seq_len, windows overlap
-    only_new: bool = False  # and then, whether a target that the last window had is only context
+    only_new: bool = False  # and then, whether to score only targets that the last window did not
 
     def __post_init__(self) -> None:
         self.offsets = np.cumsum([0] + [len(tokens) for _, tokens in self.parts])
@@ -579,8 +591,7 @@ def load_data(
         if corpus.is_tokens(files[0], args.dataset):
             data = as_windows([(str(path), read_tokens(path, args)) for path in files])
         else:
-            tokens = token_cache(args).tokenize(files, vocabulary)
-            data = as_windows([(f"{flag} {files[0]}", tokens)])
+            data = as_windows([(f"{flag} {files[0]}", tokenize(files, vocabulary, args))])
         if not len(data):
             raise UserError(f"{flag} {files[0]} gives {data.size} tokens; there must be at least 2")
         data.fingerprint()  # for its check of the ids
@@ -636,7 +647,8 @@ def logits_after(model: LanguageModel, unseen: Tensor, caches: list, args: Args,
         cache.length = start + len(unseen)
     if logits is None:
         logits = torch.empty(0, model.config.vocab_size, device=mesh.device)
-    return mesh.team.concat(logits, sizes=[0] * (mesh.team.size - 1) + [1])
+    from_last_stage = [0] * (mesh.team.size - 1) + [1]
+    return mesh.team.concat(logits, sizes=from_last_stage)
 
 
 def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Args, mesh: dist.Mesh) -> str:
@@ -695,8 +707,8 @@ def wikitext(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args
 
 def lambada(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: Args) -> Callable:
     """Read the benchmark, and return what scores a model on it."""
-    read = functools.partial(documents, skip_limit=args.skip_limit)
-    passages = benchmarks.Lambada(files, read, vocabulary, args.seq_len, config.vocab_size)
+    texts = documents(files, args.skip_limit)
+    passages = benchmarks.Lambada(files, texts, vocabulary, args.seq_len, config.vocab_size)
 
     def score(model: LanguageModel, mesh: dist.Mesh) -> dict[str, float]:
         def answer_logits(context: list[int], answer: list[int]) -> Tensor:
@@ -738,17 +750,18 @@ def example_prompt(train: Windows, vocabulary: Vocabulary) -> str:
 def main(argv: list[str] | None = None) -> None:
     # Everything is checked before any weights load.
     args = parse_args(argv)
-    mesh = dist.setup(args)
-    files, val_files, meta = corpus.choose_files(args)
+    mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
+    files, val_files, nanogpt_meta = corpus.choose_files(args)
     source = gpt2_files.open_unless_preset(args.model, PRESETS, weights=not args.plan)
-    vocabulary = choose_vocabulary(args, source, files + val_files, meta, token_cache(args))
+    vocabulary = load_vocabulary(args, source, files + val_files, nanogpt_meta)
     if source:
         config = config_from_hf(source.config, args.model)
-        weights = source.weights
+        weights = source.weights  # each is read from disk only in build_model
     else:
         config = preset_config(args, vocabulary.size)
         weights = {}
-    choose_defaults(args, config, is_adapter=bool(source and source.adapter))
+    args.model_is_adapter = bool(source and source.adapter)
+    choose_defaults(args, config)
     adapter = lora.adapter_config(args, source, gpt2_files.LORA_TARGETS[config.arch])
 
     # The jobs that train nothing.
@@ -758,19 +771,23 @@ def main(argv: list[str] | None = None) -> None:
         model = build_model(config, weights, adapter, args, mesh)
         return say(generate(model, vocabulary, args.prompt, args, mesh))
     say(f"model:  {args.model} ({config.arch}), {config.n_layer} layers of width {config.n_embd}")
-    uses = gpt2_flags.kernels_used(args)
     if args.eval_task:
         score = EVAL_TASKS[args.eval_task](val_files, vocabulary, config, args)
-        run = dist.Run(args, mesh, 0, {}, __file__, uses)
+        run = dist.Run(args, mesh, 0, {}, __file__)  # with nothing to train on, or to resume
+        run.kernels = gpt2_flags.kernels_used(args)
         model = build_model(config, weights, adapter, args, mesh)
         run.start(model)
         return run.log_validation(**score(model, mesh))
 
-    # Data, model and optimizer. Under --resume, `run` finds the checkpoint.
+    # The data, and the run over it. Under --resume, `run` finds the checkpoint.
     train, val = load_data(files, val_files, vocabulary, config, args)
-    identity = gpt2_files.identity(config, adapter, train, args)
-    run = dist.Run(args, mesh, len(train), identity, __file__, uses, save_in_background=True)
-    config = dataclasses.replace(config, dropout=args.dropout)
+    identity = gpt2_files.identity(config, adapter, train, args)  # what a resume must match
+    run = dist.Run(args, mesh, len(train), identity, __file__)  # it keeps a copy of this file
+    run.kernels = gpt2_flags.kernels_used(args)
+    run.save_in_background = True
+
+    # The model and its optimizer. The work that is left only tells whether compiling will pay.
+    config = dataclasses.replace(config, dropout=args.dropout)  # a resume may change this
     weights = weights | sources.read_weights(run.checkpoint)
     token_flops = flops_per_token(config, args.seq_len)
     run_flops = token_flops * args.seq_len * (run.end - run.position)
@@ -779,7 +796,8 @@ def main(argv: list[str] | None = None) -> None:
         run.start(model)
         return validate(model, val, vocabulary, run, args, mesh)
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
-    gradients = dist.Gradients(model, mesh, auto_reduce=False)
+    gradients = dist.Gradients(model, mesh)
+    gradients.auto_reduce = False  # the loop calls all_reduce itself
     pipeline = None
     make_batch: Callable = train.batch
     if args.pipeline_stages > 1:  # what passes between stages must always have the same shape
@@ -792,24 +810,26 @@ def main(argv: list[str] | None = None) -> None:
 
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
         # The data's last batch is short, so a mean of the ranks' means would favour some tokens.
-        my_tokens = int(sum(batch.weights.sum() for batch in batches))
-        all_tokens = mesh.sum_dp(my_tokens)
+        my_tokens = int(sum(batch.weights.sum() for batch in batches))  # padding weighs 0
+        all_tokens = mesh.sum_dp(my_tokens)  # over the data-parallel ranks
 
         step_loss = torch.zeros((), device=mesh.device)
         if pipeline is None:
             for batch in batches:
                 with mesh.autocast():
-                    loss = model(mesh.put(batch)) / all_tokens
+                    loss_sum = model(mesh.put(batch))  # `put` moves it to the device
+                loss = loss_sum / all_tokens
                 scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
                 gradients.backward(scaled_loss, last=batch is batches[-1])
                 step_loss += loss.detach()
         else:  # the same forward and backward, with the micro-batches in flight together
             step_loss += pipeline.run(batches, all_tokens, optimizer.loss_scale)
-        gradients.all_reduce()
-        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
+        gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
+        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)  # which also drops the gradients
 
+        # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         lr = optimizer.lr * lr_share
         run.log_step(step_loss, grad_norm, lr, my_tokens, token_flops * my_tokens)
         if run.save_due:  # before validating, so that a fault there costs nothing

@@ -15,14 +15,15 @@ Data is a JSON list, JSON lines, or a mixture YAML of such files. A row has one 
 
 For DPO the turns are a prompt, and the row adds "chosen" and "rejected". For GRPO it adds "answer".
 
-On a first reading, take "Model", "Losses", then `main`. To change it: a new block goes in
-`DecoderBlock`, a new loss beside `sft_loss`, and new data in `parse_turns`.
+On a first reading, take `Batch`, "Model", "Losses", then `main`. To change it: a new block goes
+in `DecoderBlock`, a new loss beside `sft_loss`, and new data in `parse_turns`.
 Shapes: B sequences, T tokens in each, N tiles, P patches a tile, S tokens a tile, C width,
 H heads, D head size, V vocabulary.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -39,7 +40,7 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
-    import dist
+    import dist  # our dist.py, not torch.distributed
     import kernels
 else:  # installed from a wheel
     from . import dist, kernels
@@ -293,6 +294,7 @@ class SmolVLM(nn.Module):
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.frozen_stages = 0  # so many of `stages` never change, and ImageFeatures runs those
 
+    # The two that a picture goes through. They have nothing to do with --stage.
     stages = property(lambda self: [self.model.vision_model, self.model.connector])
 
     @property
@@ -364,7 +366,7 @@ class SmolVLM(nn.Module):
         return x
 
     def see(self, tiles: Tensor, helpers: dist.RankGroup) -> Tensor:
-        """The stages that train. They run on no tiles too: others may need our shards, or our help."""
+        """Run the stages that train. On no tiles too, as others may need our shards or our help."""
         stages = self.stages[self.frozen_stages :]
         if not stages:
             return tiles
@@ -467,7 +469,7 @@ class Chat:
         for role, parts in turns:
             first = parts[0] if parts else ""
             pieces.append((f"{role.capitalize()}:", False))
-            if isinstance(first, str) or first.frames:  # only a picture follows the colon directly
+            if not isinstance(first, Media) or first.frames:  # a picture follows the colon directly
                 pieces.append((" ", is_taught[role] and isinstance(first, str)))
             for part in parts:
                 if isinstance(part, Media):  # nobody is taught to predict pictures or their markers
@@ -597,7 +599,7 @@ class Chat:
         text = ""
         cuts = np.flatnonzero(np.diff(sample.trained)) + 1
         for places in np.split(np.arange(len(sample.tokens)), cuts):
-            piece = self.tokenizer.decode(sample.tokens[places].tolist(), skip_special_tokens=False)
+            piece = self.tokenizer.decode(np.take(sample.tokens, places).tolist(), skip_special_tokens=False)
             text += f"[[{piece}]]" if sample.trained[places[0]] else piece
         text = re.sub("(<image>){2,}", lambda run: f"<image x{run[0].count('<')}>", text)
         if sample.rejected:
@@ -615,11 +617,13 @@ NO_SAMPLE = Sample("", np.zeros(1, np.int32), np.zeros(1, bool), [])
 
 
 class Batch(NamedTuple):
+    """Text needs only the first seven fields. The rest are for pictures, many ranks, DPO and GRPO."""
+
     tokens: Tensor  # (B, T); when packed, B is 1
     positions: Tensor  # (B, T), from 0 in each sample
     cu_seqlens: Tensor | None  # when packed: where each sample starts
     image_slots: Tensor  # which of the B * T places hold picture tokens
-    trained: Tensor  # which places predict a trained token,
+    trained: Tensor  # the numbers of the places that predict a trained token,
     targets: Tensor  # those tokens,
     weights: Tensor  # and their weights in the loss
     samples: Sequence[Sample] = ()
@@ -704,7 +708,7 @@ class Loader:
         self.images = sight
         self.args = args
         self.power = LOSS_POWERS["sample"] if args.stage == "dpo" else power  # an answer weighs 1
-        self.size = len(Packs.samples_in(rows))
+        self.size = len(rows.samples) if isinstance(rows, Packs) else sum(map(len, rows))
         self.failed: set[str] = set()
 
     def __call__(self, numbers: list[int]) -> Batch:
@@ -732,6 +736,10 @@ class Loader:
 # ---- Losses --------------------------------------------------------------------------------------
 # A loss returns sums over its batch: "loss", and whatever else is to be logged. The loop divides
 # them all by the step's total of `batch.weights`. To add one, write it and name it in LOSSES.
+# - A new stage gets SFT's samples and no reference. For others, see `Chat.read_for_stage` and
+#   `vlm_files.needs_reference`.
+# - Under --seq-parallel-size every member of a team gets all of `logprobs_at`'s result, so divide
+#   a loss that is built on it by the team's size, as `dpo_loss` does.
 
 
 def sft_loss(model: SmolVLM, batch: Batch, reference: Reference | None, args: Args) -> dict[str, Tensor]:
@@ -785,7 +793,8 @@ def grpo_loss(model: SmolVLM, batch: Batch, reference: Reference | None, args: A
     losses = torch.maximum(-advantage * ratio, -advantage * clipped)
 
     # Beyond the paper (arXiv 1912.09729): a bad token that has grown likely cannot swamp the step.
-    losses = torch.where(advantage < 0, losses.minimum(-3 * advantage), losses)
+    most_ratio = 3
+    losses = torch.where(advantage < 0, losses.minimum(-most_ratio * advantage), losses)
     per_token = {"loss": losses, "clipped": ratio != clipped}
     if reference_logp is not None:
         per_token["kl"] = kl_estimate(logp, reference_logp)
@@ -833,10 +842,11 @@ class Reference:
     def __call__(self, batch: Batch, temperature: float) -> Tensor:
         """Each trained token's log-probability."""
         if self.images:
-            again = collate(batch.samples, -1)._replace(loaded=self.images.load_all(batch.samples))
+            again = collate(batch.samples, image_token=-1)  # only its tiles are needed
+            again = again._replace(loaded=self.images.load_all(batch.samples))
             batch = batch._replace(tiles=self.images.look(again).tiles)
-        adapted = self.model if self.is_base else nn.Module()
-        with dist.inference(self.model, self.mesh), lora.adapters_off(adapted):
+        as_base = lora.adapters_off(self.model) if self.is_base else contextlib.nullcontext()
+        with dist.inference(self.model, self.mesh), as_base:
             return self.model(batch._replace(features=None), logprobs_at=temperature)
 
 
@@ -956,7 +966,7 @@ def evaluate(model: SmolVLM, data: Loader, args: Args, mesh: dist.Mesh) -> float
 def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: Args, mesh: dist.Mesh) -> float:
     scores = []
     for prompts in dist.held_out_batches(data, len(data.packs), args, mesh):
-        (batch,) = roll_out(model, data, reward, [prompts], step=None)
+        (batch,) = roll_out(model, data, reward, [prompts], None)
         assert batch.rewards is not None
         scores.append(batch.rewards)
     mine = torch.cat(scores)
@@ -984,10 +994,10 @@ def validate(
         loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
         run.log_validation(**held_out_means(model, val, loss, args, mesh))
     if args.training and args.max_new_tokens:
-        write_sample(model, val, run)
+        write_sample(model, val, run, args)
 
 
-def write_sample(model: SmolVLM, val: Loader, run: dist.Run) -> None:
+def write_sample(model: SmolVLM, val: Loader, run: dist.Run, args: Args) -> None:
     failed = set().union(*run.mesh.gather(val.failed))
     sample = next((pack[0] for pack in val.packs if pack[0].where not in failed), None)
     if sample is None:
@@ -996,7 +1006,7 @@ def write_sample(model: SmolVLM, val: Loader, run: dist.Run) -> None:
     if val.chat.image in sample.tokens[end:]:  # cut there, it would have more tiles than places
         return
     question = sample._replace(tokens=sample.tokens[:end], trained=np.zeros(end, bool))
-    answer = answer_question(model, question, val.chat, val.images, val.args, run.mesh)
+    answer = answer_question(model, question, val.chat, val.images, args, run.mesh)
     if run.mesh.rank == 0:
         text = f"{val.chat.show(sample)}\nThe model: {answer}\n"
         run.sample_path(".txt").write_text(text, encoding="utf-8")
@@ -1060,10 +1070,10 @@ def merge(config: dict, adapter: dict | None, source: Source, args: Args, mesh: 
 def main(argv: list[str] | None = None) -> None:
     # Everything is checked before any weights load.
     args = parse_args(argv)
-    mesh = dist.setup(args)
+    mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
     source = vlm_files.open_source(args)
     vlm_flags.choose_defaults(args, source)
-    config = vlm_files.stretch_context(source.config, args.seq_len)
+    config = vlm_files.stretch_context(source.config, args.seq_len)  # if that is past its own
     adapter = plan_adapter(config, source, args)
 
     # The jobs that train nothing.
@@ -1083,14 +1093,17 @@ def main(argv: list[str] | None = None) -> None:
         images = ImageFeatures(model, args, mesh)
         return say(answer_question(model, question, chat, images, args, mesh))
 
-    # Data, model and optimizer. Under --resume, `run` finds the checkpoint.
+    # The data, and the run over it. Under --resume, `run` finds the checkpoint.
     reward = rewards.add_up(args.reward, args.reward_weights) if args.stage == "grpo" else None
     reference_source = vlm_files.open_reference(source, adapter, args)
     samples, val_samples = sample_cache.open_data(chat, args)
-    packs = plan_packs(samples, args)
+    packs = plan_packs(samples, args)  # what is shuffled: a sample each, or with --dynamic-batching more
     identity = vlm_files.identity(config, adapter, packs, args, reference_source)
-    uses = vlm_flags.kernels_used(args)
-    run = dist.Run(args, mesh, len(packs), identity, __file__, uses, save_in_background=True)
+    run = dist.Run(args, mesh, len(packs), identity, __file__)  # it keeps a copy of this file
+    run.kernels = vlm_flags.kernels_used(args)
+    run.save_in_background = True
+
+    # The model and its optimizer. The work that is left only tells whether compiling will pay.
     flops = vlm_flops.Flops(config, bool(adapter), args.tune_vision_tower)
     run_flops = flops.of_run(packs, run.end - run.position, is_cached=args.feature_cache_gb > 0)
     weights = source.weights | sources.read_weights(run.checkpoint)
@@ -1106,22 +1119,23 @@ def main(argv: list[str] | None = None) -> None:
         run.start(model)
         return validate(model, val, run, args, mesh, reference, reward)
     peak_lr = functools.partial(vlm_parts.rate_of, args=args)  # each part has its own
-    optimizer = dist.Optimizer(model, model.blocks, args, mesh, peak_lr)
-    gradients = dist.Gradients(model, mesh, auto_reduce=False)
+    optimizer = dist.Optimizer(model, model.blocks, args, mesh, lr=peak_lr)
+    gradients = dist.Gradients(model, mesh)
+    gradients.auto_reduce = False  # the loop calls all_reduce itself
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, val, run, args, mesh, reference, reward)
 
     objective = LOSSES[args.stage]
-    costs = flops.of_packs(packs) if args.balance_samples else None
+    costs = flops.of_packs(packs) if args.balance_samples else None  # to even the ranks' work
     # GRPO trains on the model's own answers: before a step, `roll_out` adds them to the prompts.
     rollouts = functools.partial(roll_out, model, train, reward) if reward else None
     for batches in run.batches(train, costs, rollouts, args.steps_per_rollout):  # one step
         # Ranks hold unequal numbers of answer tokens, so a mean of their means would be skewed.
         my_weight = sum(batch.weights.sum().item() for batch in batches)
-        all_weight = mesh.sum_dp(my_weight) or 1
+        all_weight = mesh.sum_dp(my_weight) or 1  # it is 0 if no sample could be read
 
-        means: dict[str, Any] = sample_means(batches, args, mesh)
+        means: dict[str, Any] = sample_means(batches, args, mesh)  # what is to be logged
         # This puts each micro-batch on the device, with its pictures through the frozen tower.
         for number, batch in enumerate(images.look_at_all(batches), 1):
             with mesh.autocast():
@@ -1131,11 +1145,12 @@ def main(argv: list[str] | None = None) -> None:
             gradients.backward(scaled_loss, last=number == len(batches))
             for name, x in sums.items():
                 means[name] = means.get(name, 0) + x.detach() / all_weight
-        gradients.all_reduce()
-        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)
+        gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
+        grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
         lr_share = dist.schedule(run.step, run.steps, args)
         optimizer.step(lr_share, grad_norm)  # which also drops the gradients
 
+        # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         seen = [sample for batch in batches for sample in batch.samples]
         tokens = sum(len(sample.tokens) for sample in seen)
         lr = optimizer.lr * lr_share

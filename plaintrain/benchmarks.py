@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +60,7 @@ class Lambada:
     def __init__(
         self,
         files: Sequence[Path],
-        documents: Callable,
+        documents: Iterable,
         vocabulary: Vocabulary,
         seq_len: int,
         vocab_size: int,
@@ -96,11 +96,12 @@ class Lambada:
         }
 
 
-def read_passages(files: Sequence[Path], documents: Callable) -> Iterator[tuple[str, str]]:
+def read_passages(files: Sequence[Path], documents: Iterable) -> Iterator[tuple[str, str]]:
     """A passage is a row of a JSON file, or a line of any other."""
     plain_files = {str(file) for file in files if not holds_rows(file)}
-    for where, pieces in documents(files):
+    for where, pieces in documents:
         text = "".join(pieces).strip()
-        passages = filter(str.strip, text.splitlines()) if where in plain_files else [text]
+        is_a_row = where not in plain_files and re.search(r", row \d+$", where)
+        passages = [text] if is_a_row else filter(str.strip, text.splitlines())
         for passage in passages:
             yield where, passage

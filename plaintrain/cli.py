@@ -40,6 +40,7 @@ class Args(argparse.Namespace):
         "sync_every": 1,
         "save_per_epochs": None,
         "resume_training_from_checkpoint": None,
+        "model_is_adapter": False,
         "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }

@@ -122,13 +122,18 @@ def as_list(value: Any) -> list:
     return [value] if value else []
 
 
+def is_surely_media(name: Any) -> bool:
+    is_perhaps_typescript = str(name).lower().endswith((".ts", ".mts"))
+    return kind_of(name) is not None and not is_perhaps_typescript
+
+
 def media_of(row: dict) -> list[Placeholder]:
     """The files under "image" and "video" or, failing those, under a field such as "photo"."""
     pictures = as_list(row.get("image") or row.get("images"))
     videos = as_list(row.get("video") or row.get("videos"))
     if not pictures and not videos:
         others = [as_list(row[key]) for key in row if re.search("(?i)im(age|g)|photo|pic|video|file|path", key)]
-        pictures = next((names for names in others if names and kind_of(names[0])), [])
+        pictures = next((names for names in others if names and is_surely_media(names[0])), [])
     all_are_videos = str(row.get("type")).lower() == "video"  # LLaVA may file one under "image"
     files = []
     for name in pictures:

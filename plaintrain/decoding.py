@@ -56,28 +56,42 @@ def check_pixels(path: Path, width: int, height: int) -> None:
 
 # ---- Pictures ------------------------------------------------------------------------------------
 
-_pillows_limit = threading.RLock()
 
+class PillowsLimit:
+    """It is below a 200-megapixel phone's photos, and is the whole process's. So we only borrow it."""
 
-@contextmanager
-def without_pillows_limit() -> Iterator[int | None]:
-    """That limit is below a 200-megapixel phone's photos, and is the whole process's. Yields it."""
-    with _pillows_limit:
-        limit = Image.MAX_IMAGE_PIXELS
-        Image.MAX_IMAGE_PIXELS = None
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.borrowers = 0
+        self.value: int | None = None
+
+    @contextmanager
+    def lifted(self) -> Iterator[int | None]:
+        """Yields the limit as the program set it."""
+        with self.lock:
+            if not self.borrowers:
+                self.value = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = None
+            self.borrowers += 1
         try:
-            yield limit
+            yield self.value
         finally:
-            Image.MAX_IMAGE_PIXELS = limit
+            with self.lock:
+                self.borrowers -= 1
+                if not self.borrowers:
+                    Image.MAX_IMAGE_PIXELS = self.value
+
+
+pillows_limit = PillowsLimit()
 
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
     with decoding(path):
-        with without_pillows_limit() as limit:
+        with pillows_limit.lifted() as limit:
             image = Image.open(path)  # which reads just the header
         is_large = limit is not None and image.width * image.height > limit
-        with image, without_pillows_limit() if is_large else nullcontext():
+        with image, pillows_limit.lifted() if is_large else nullcontext():
             check_pixels(path, *image.size)
             yield image
 

@@ -63,12 +63,12 @@ def settle(args: Args, presets: Container[str]) -> None:
     )
 
 
-def recall_lr(args: Args, is_adapter: bool) -> None:
+def recall_lr(args: Args) -> None:
     """Where a run goes on, a default rate must not change under it."""
     if args.resume_training_from_checkpoint and Path(args.model).is_dir():
         remember_flags(args, find_folder(args.model, "--model"), "lr")
     earlier = resumed_flags(args)
-    if is_adapter and "lr" not in earlier.get("given", []):  # the first release's default was lower
+    if args.model_is_adapter and "lr" not in earlier.get("given", []):  # once, the default was lower
         fill_defaults(args, lr=earlier.get("lr"))
 
 

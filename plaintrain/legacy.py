@@ -172,7 +172,8 @@ OLD_MEMBERS = {  # of classes that each file has, as `old=new`
     "dist": {
         "Mesh": "teams=dp_size team_number=dp_rank sum_teams=sum_dp",
         "Gradients": "finish=all_reduce",
-        "Optimizer": "slots=params",
+        "Optimizer": "slots=param_states",
+        "Run": "clock=lap.start clock_step=lap.first_step recent_tokens=lap.tokens recent_flops=lap.flops",
     },
     "train_vlm": {"Loader": "rows=packs sight=images", "Reference": "sight=images"},
 }
@@ -210,6 +211,7 @@ def dist_wrappers(dist: Any) -> dict[str, Any]:
 
     return {
         "Rehearsal": Rehearsal,
+        "Gradients.auto_reduce": auto_reduce_unless_ours(dist.Gradients.backward),
         "add_shared_flags": lambda parser, team=None: new.shared_flags.declare(parser, dist.OPTIMIZERS, team),
         "hold_out": lambda samples, args, cap: new.order.split_off(samples, args.val_fraction, cap, args.training),
         "new_team": lambda ranks, mesh, timeout: mesh.new_group(ranks, timeout),
@@ -218,10 +220,36 @@ def dist_wrappers(dist: Any) -> dict[str, Any]:
     }
 
 
-def train_gpt2_wrappers(gpt2: Any) -> dict[str, Any]:
-    def load_vocabulary(args: Any, source: Any, files: Any, meta: Any = None) -> Any:
-        return new.vocabularies.choose_vocabulary(args, source, files, meta, gpt2.token_cache(args))
+def auto_reduce_unless_ours(our_backward: Callable) -> property:
+    """A program's own `backward` counts on the last one reducing. The loop's call then comes too late."""
 
+    def turn(gradients: Any, is_on: bool) -> None:
+        is_ours = type(gradients).backward is our_backward
+        vars(gradients)["auto_reduce"] = is_on or not is_ours
+        if is_on or is_ours:
+            return
+        their_backward = gradients.backward
+        their_all_reduce = gradients.all_reduce
+        is_reduced = False
+
+        def backward(loss: Any, last: bool) -> None:
+            nonlocal is_reduced
+            their_backward(loss, last)
+            is_reduced = last
+
+        def all_reduce() -> None:
+            nonlocal is_reduced
+            if not is_reduced:
+                their_all_reduce()
+            is_reduced = False
+
+        gradients.backward = backward
+        gradients.all_reduce = all_reduce
+
+    return property(lambda gradients: vars(gradients)["auto_reduce"], turn)
+
+
+def train_gpt2_wrappers(gpt2: Any) -> dict[str, Any]:
     def next_logits(model: Any, unseen: list[int], caches: Any, args: Any, mesh: Any) -> Any:
         return gpt2.logits_after(model, torch.tensor(unseen), caches, args, mesh)[0].cpu()
 
@@ -238,8 +266,6 @@ def train_gpt2_wrappers(gpt2: Any) -> dict[str, Any]:
         "check_flags": lambda args: new.gpt2_flags.settle(args, gpt2.PRESETS),
         "open_source": lambda args: new.gpt2_files.open_unless_preset(args.model, gpt2.PRESETS, not args.plan),
         "char_vocabulary": lambda files, args: gpt2.token_cache(args).characters(files),
-        "tokenize": lambda files, vocabulary, args: gpt2.token_cache(args).tokenize(files, vocabulary),
-        "load_vocabulary": load_vocabulary,
         "next_logits": next_logits,
         "cached_tokens": cached_tokens,
         "cached": cached,
@@ -367,9 +393,14 @@ def renamings(entries: str) -> dict[str, str]:
     return {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in entries.split()}
 
 
-def alias(name: str) -> Any:
-    """A class's member under another name, as a method or as an attribute."""
-    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
+def alias(dotted: str) -> Any:
+    """An instance's attribute under another name."""
+    *path, name = dotted.split(".")
+
+    def owner(instance: Any) -> Any:
+        return functools.reduce(getattr, path, instance)
+
+    return property(lambda self: getattr(owner(self), name), lambda self, value: setattr(owner(self), name, value))
 
 
 class Namespace:
@@ -388,6 +419,7 @@ class OldNames:
         self.moved: dict[str, tuple[str, str]] = {}
         for home, entries in OLD_NAMES[file].items():
             self.moved |= {old: (home, name) for old, name in renamings(entries).items()}
+        self.borrowed = {name for name, value in names.items() if is_borrowed(name, value, names)}
         self.imported = {re.findall(r"\w+", entry)[-1]: entry for entry in OLD_IMPORTS[file].split()}
         self.wrappers = add_old_members(names, file, WRAPPERS[file](self.today))
         self.otherwise = names.get("__getattr__")
@@ -421,9 +453,7 @@ class OldNames:
         home, name = self.home_of(old)
         before = getattr(home, name, None)
         setattr(home, name, value)
-        for names in self.names, *(vars(x) for x in list(sys.modules.values()) if uses_plumbing(x)):
-            if name in names and names[name] is before:
-                names[name] = value
+        replace_imports(name, before, value)
         return before
 
 
@@ -437,6 +467,10 @@ class TopLevelFile(types.ModuleType):
         if old.has_moved(name):
             old.replaced.setdefault(name, []).append(old.replace(name, value))
             return
+        if is_plumbing(old.names.get(name)) and getattr(value, "__name__", "") == f"kernels.{name}":
+            return  # a module of PyPI's `kernels` is being imported, and has the name of one of ours
+        if name in old.borrowed:
+            replace_imports(name, old.names[name], value)
         if name in old.wrappers and value is not old.wrappers[name]:
             warnings.warn(f"{self.__name__} no longer calls {name}, so replacing it changes nothing", stacklevel=2)
         super().__setattr__(name, value)
@@ -456,8 +490,16 @@ def is_plumbing(value: Any) -> bool:
     return type(value) is types.ModuleType and value.__name__.startswith("plaintrain.")
 
 
-def uses_plumbing(module: Any) -> bool:
-    return type(module) is TopLevelFile or is_plumbing(module)
+def is_borrowed(name: str, value: Any, names: dict[str, Any]) -> bool:
+    """Whether a top-level file has imported this from the plumbing."""
+    home = str(getattr(value, "__module__", ""))
+    return name == "DTYPES" or (home.startswith("plaintrain.") and home != names["__name__"])
+
+
+def replace_imports(name: str, before: Any, value: Any) -> None:
+    for module in list(sys.modules.values()):
+        if (type(module) is TopLevelFile or is_plumbing(module)) and vars(module).get(name, value) is before:
+            vars(module)[name] = value
 
 
 def keep_old_names(names: dict[str, Any], file: str) -> None:
@@ -470,22 +512,27 @@ def keep_old_names(names: dict[str, Any], file: str) -> None:
 
 def add_old_members(names: dict[str, Any], file: str, wrappers: dict[str, Any]) -> dict[str, Any]:
     """Returns the wrappers that are no class's members. A fork may have dropped a class."""
-    members = {name: value for name, value in wrappers.items() if "." in name}
     for owner, entries in OLD_MEMBERS.get(file, {}).items():
-        for old, name in renamings(entries).items():
-            current = getattr(names.get(owner), name, None)
-            is_method = isinstance(current, types.FunctionType)
-            members[f"{owner}.{old}"] = method_alias(current) if is_method else alias(name)
-    for dotted, value in members.items():
-        owner, member = dotted.split(".")
         if owner in names:
+            rename_members(names[owner], renamings(entries))
+    for dotted, value in wrappers.items():
+        owner, _, member = dotted.partition(".")
+        if member and owner in names:
             setattr(names[owner], member, value)
-    return {name: value for name, value in wrappers.items() if name not in members}
+    return {name: value for name, value in wrappers.items() if "." not in name}
 
 
-def method_alias(method: Any) -> Callable:
-    @functools.wraps(method)
-    def call(self: Any, *inputs: Any, **options: Any) -> Any:
-        return getattr(self, method.__name__)(*inputs, **options)
+def rename_members(owner: Any, renamed: dict[str, str]) -> None:
+    """A subclass that overrides a method or a property under one name does so under both."""
+    in_class = {old: name for old, name in renamed.items() if name in vars(owner)}
+    for old, name in renamed.items():
+        setattr(owner, old, vars(owner)[name] if old in in_class else alias(name))
 
-    return call
+    def on_subclass(subclass: type) -> None:
+        for pair in in_class.items():
+            for given, other in pair, pair[::-1]:
+                if given in vars(subclass) and other not in vars(subclass):
+                    setattr(subclass, other, vars(subclass)[given])
+
+    if in_class:
+        owner.__init_subclass__ = classmethod(on_subclass)

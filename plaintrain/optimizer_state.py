@@ -43,7 +43,7 @@ def visiting(states: list[list[Tensor]], device: torch.device) -> Iterator[list[
 
 def stored_names(optimizer: Optimizer) -> dict[str, ParamState]:
     """Such as wte.weight.exp_avg, for the state of all ranks together."""
-    params = optimizer.params.items()
+    params = optimizer.param_states.items()
     return {f"{name}.{key}": param for name, param in params for key in optimizer._state_names(param)}
 
 
@@ -83,7 +83,7 @@ def load(optimizer: Optimizer, path: Path) -> None:
     was_fp16 = stored_flags(path.parent).get("dtype", "fp16") == "fp16"
     if not (optimizer.adaptive and was_fp16):
         optimizer.loss_scale.copy_(first_scale)
-    for name, param in optimizer.params.items():
+    for name, param in optimizer.param_states.items():
         for key, state in param.state.items():
             value = stored[f"{name}.{key}"]()
             local(state).copy_(my_rows(value, param.parameter))

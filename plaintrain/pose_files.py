@@ -16,7 +16,7 @@ from plaintrain.reading import media_path, read_lines
 
 def numbers(value: Any, name: str) -> Tensor:
     try:
-        found = torch.from_numpy(np.array(value, dtype=np.float64))
+        found = torch.from_numpy(np.asarray(value, dtype=np.float64).copy())
     except (ValueError, TypeError, OverflowError) as error:
         raise UserError(f"{name} should be a regular array of numbers ({error})") from error
     if value is None or not found.isfinite().all():

@@ -38,27 +38,14 @@ class RunFolder:
     shared_files: Sequence[Path]
     last_lr_share: Callable[..., float]
 
-    def __init__(
-        self,
-        args: Args,
-        mesh: Mesh,
-        samples: int,
-        identity: dict,
-        script: str,
-        uses: Sequence[str] | None = None,
-        save_in_background: bool = False,
-    ) -> None:
-        """`identity` holds what must not change before a resume. Nothing is written yet.
-
-        `uses` names the kernels that the model calls for. With `save_in_background`, a checkpoint
-        before the last appears some time after `save` has returned.
-        """
+    def __init__(self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str) -> None:
+        """`identity` holds what must not change before a resume. Nothing is written yet."""
         self.args = args
         self.mesh = mesh
         self.samples = samples
         self.script = Path(script)
-        self.uses = uses
-        self.save_in_background = save_in_background
+        self.kernels: Sequence[str] | None = None  # those that the model calls for, for `start` to say
+        self.save_in_background = False  # if so, a mid-run checkpoint appears after `save` returns
         self.writer = background.Writer(mesh.device)
         self.identity = resuming.as_stored(identity | {"--seed": args.seed, "--optimizer": args.optimizer})
         new_name = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
@@ -143,12 +130,12 @@ class RunFolder:
         mesh = self.mesh
         name = torch.cuda.get_device_name() if mesh.device.type == "cuda" else mesh.device.type.upper()
         say(f"device: {mesh.size} x {name}, {str(mesh.dtype).removeprefix('torch.')}")
-        if self.uses is None:
+        if self.kernels is None:
             return
-        wanted = set(self.uses)
+        wanted = set(self.kernels)
         if mesh.ring.size > 1:
             wanted.add("attention")
-        if optimizer and any(param.method == "muon" for param in optimizer.params.values()):
+        if any(param.method == "muon" for param in getattr(optimizer, "param_states", {}).values()):
             wanted.add("gram")
         names = backends.in_use(sorted(wanted), torch.empty(0, dtype=mesh.dtype, device=mesh.device))
         where = "Triton's interpreter" if backends.interpreted else "Triton"

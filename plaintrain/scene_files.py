@@ -39,10 +39,8 @@ def validation_prompts(args: Args) -> list[tuple[str, Path | None]]:
     return list(zip(prompts, pictures, strict=True))
 
 
-def unused_names(out_dir: Path | None, count: int) -> list[Path]:
+def unused_names(folder: Path, count: int) -> list[Path]:
     """Without their endings. Earlier videos are never overwritten."""
-    folder = (out_dir or Path("out")) / "samples"
-    folder.mkdir(parents=True, exist_ok=True)
     free = (n for n in itertools.count() if not any(folder.glob(f"video-{n}.*")))
     return [folder / f"video-{n}" for n in itertools.islice(free, count)]
 

@@ -48,7 +48,12 @@ def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
          help="micro-steps per optimizer step")  # fmt: skip
     flag("--optimizer", "--optim", type=optimizer_name, choices=list(optimizers), default="adamw",
          metavar="adamw|muon|sgd|lamb", help="muon needs the fewest steps")  # fmt: skip
-    flag("--lr", "--learning-rate", type=amount, help="peak learning rate; the default suits the model and optimizer")
+    flag(
+        "--lr",
+        "--learning-rate",
+        type=amount,
+        help="peak learning rate; the default suits the model with adamw or muon",
+    )
     flag("--resume", type=boolean, help="go on from --out-dir's newest checkpoint")
     flag("--eval-only", type=boolean, help="write one val_loss row for --model on --val-data, and stop")
     flag("--prompt", help="generate from --model, and stop")

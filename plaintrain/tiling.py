@@ -22,9 +22,10 @@ from torch import Tensor
 from plaintrain import pictures
 from plaintrain.cli import Args
 from plaintrain.conversations import Placeholder, find_file
-from plaintrain.decoding import kind_of, picture_size, read_frames, read_picture, video_length
+from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
 
+FRAME_NAME = re.compile(r"[^.].*\.(jpe?g|png|webp|bmp)", re.IGNORECASE)  # in a folder of frames
 Loaded = Tensor | list[Tensor]  # features, tiles in 8 bits, or whole pictures for the device to cut
 
 
@@ -58,10 +59,10 @@ class FrameChoice(NamedTuple):
 
 def plan_media(placeholder: Placeholder, folder: Path, folder_rate: float, side: int, args: Args) -> Media:
     path = find_file(placeholder.name, folder, args.cache_dir, from_data=args.prompt is None)
-    if placeholder.kind == "image":
-        return picture_media(path, side, args.image_target_size)
-    choice = FrameChoice(args.fps, args.max_frames, args.frames_per_clip)
-    return video_media(path, side, args.video_target_size, folder_rate, choice)
+    if placeholder.kind == "video":
+        choice = FrameChoice(args.fps, args.max_frames, args.frames_per_clip)
+        return video_media(path, side, args.video_target_size, folder_rate, choice)
+    return picture_media(path, side, args.image_target_size)
 
 
 def fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
@@ -102,7 +103,7 @@ def video_media(path: Path, side: int, edge: int, folder_rate: float, choice: Fr
 
 def frames_in(folder: Path) -> list[Path]:
     """In order, so that frame_2 comes before frame_10."""
-    files = [x for x in folder.iterdir() if re.fullmatch(r"[^.].*\.(jpe?g|png|webp|bmp)", x.name.lower())]
+    files = [x for x in folder.iterdir() if FRAME_NAME.fullmatch(x.name)]
     if not files:
         raise UserError(f"{folder} holds no .jpg or .png frames")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
@@ -128,10 +129,14 @@ def pick_frames(length: int, rate: float, choice: FrameChoice) -> list[int]:
 
 
 def decode(media: Media) -> Iterator[Image.Image]:
-    is_a_file_each = len(media.files) == len(media.frames) and kind_of(media.files[0]) == "image"
-    if media.frames and not is_a_file_each:
+    if media.frames and not is_from_folder(media):
         return read_frames(media.files[0], media.frames)
     return map(read_picture, media.files)
+
+
+def is_from_folder(media: Media) -> bool:
+    """Whether a video's frames are a file each."""
+    return len(media.files) == len(media.frames) and bool(FRAME_NAME.fullmatch(media.files[0].name))
 
 
 def cut_tiles(media: Media, images: Iterable[pictures.Picture]) -> Tensor:

@@ -38,11 +38,14 @@ def is_tuned(part: str, args: Args) -> bool:
 
 def freeze(model: nn.Module, args: Args, adapted: bool) -> None:
     """Whatever is not to train. An adapter trains wherever it is, unless its part's rate is 0."""
+    if not args.training:
+        model.requires_grad_(False)
+        return
     for name, parameter in model.named_parameters():
         trains = rate_of(name, args) > 0 if adapted else is_tuned(part_of(name), args)
-        if not (args.training and trains):
+        if not trains:
             parameter.requires_grad_(False)
-    if args.training and not trained(model):
+    if not trained(model):
         raise UserError("every part is frozen; give --connector-lr or --language-model-lr a rate above 0")
 
 

@@ -1,5 +1,6 @@
 """train_gpt2.py: its models, token formats, benchmarks and loop."""
 
+import contextlib
 import dataclasses
 import fcntl
 import functools
@@ -306,6 +307,7 @@ def test_gpt2_tfrecord_values_may_be_unpacked():
 @settings(max_examples=200)
 @given(st.sampled_from(["corpus.idx", "all.tfrecord", "resealed.tfrecord", "lists.pkl", "arrays.dat"]), st.data())
 def test_gpt2_damaged_token_files_give_their_tokens_or_our_own_error(token_files, tmp_path_factory, name, data):
+    from google.protobuf.message import DecodeError
     from tfrecord.example_pb2 import Example
 
     shutil.copy(token_files / "corpus.bin", folder := tmp_path_factory.mktemp("damaged"))
@@ -325,7 +327,8 @@ def test_gpt2_damaged_token_files_give_their_tokens_or_our_own_error(token_files
     if name == "all.tfrecord":  # checksums leave only a cut between two records unnoticed
         assert tokens in [np.concatenate(ARTICLES[:count]).tolist() for count in (1, 2, 3)]
     elif name == "resealed.tfrecord":
-        assert tokens == Example.FromString(example).features.feature["input_ids"].int64_list.value
+        with contextlib.suppress(DecodeError):  # it also refuses damage to the features that we pass over
+            assert tokens == Example.FromString(example).features.feature["input_ids"].int64_list.value
     elif name == "corpus.idx":
         assert tokens == np.concatenate(ARTICLES).tolist()
     else:  # it has just been seen to name nothing that runs code

@@ -1,11 +1,14 @@
 """kernels.py against float64 and the libraries."""
 
 import ast
+import importlib
 import math
 import re
 import subprocess
+import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -320,3 +323,21 @@ def test_kernels_head_loss_equals_the_plain_form():
 def test_kernels_orthogonalize_equals_the_plain_form(shape, steps):
     G = torch.randn(2, *shape, dtype=torch.float64)
     assert_close(kernels.orthogonalize(G, steps), kernels.plain_orthogonalize(G, steps))
+
+
+def test_kernels_a_mask_of_ones_own_is_honoured():
+    q, k, v = torch.randn(3, 1, 12, 2, 8, dtype=torch.float64)
+    stop = torch.arange(1, 13, dtype=torch.int32)
+    window = kernels.make_mask((stop - 4).clamp(min=0), stop, 12)
+    visible = torch.ones(12, 12).tril().triu(-3).bool()
+    assert_close(kernels.attention(q, k, v, mask=window), kernels.plain_attention(q, k, v, visible))
+
+
+def test_kernels_keep_their_plumbing_when_pypis_package_has_a_module_of_that_name(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").write_text("from .backends import theirs")
+    (tmp_path / "kernels/backends.py").write_text("theirs = 7")
+    with mock.patch.object(kernels, "__path__", [str(tmp_path / "kernels")], create=True), mock.patch.dict(sys.modules):
+        sys.modules.pop("kernels.backends", None)
+        assert importlib.import_module("kernels.backends").theirs == 7
+    assert kernels.backends is backends

@@ -1,5 +1,6 @@
 """The two promises: programs written against a release keep working, and what it stored still opens."""
 
+import functools
 import json
 import re
 import shutil
@@ -8,12 +9,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import dist
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
-from plaintrain import legacy
+from plaintrain import cli, legacy
 from plaintrain.checkpoints import checkpoints
 from plaintrain.decoding import read_picture
 from plaintrain.messages import UserError
@@ -22,9 +24,12 @@ import interface
 from helpers import (
     ROOT,
     assert_same_run,
+    exit_codes,
+    metric,
     photo,
     python,
     slow,
+    start_ranks,
     words,
 )
 
@@ -98,6 +103,54 @@ def test_release_replacing_a_moved_name_reaches_its_callers_until_it_is_undone(t
         read_picture(photo("chelsea.png"))
     with pytest.warns(UserWarning, match="no longer calls hold_out"), mock.patch.object(dist, "hold_out"):
         pass
+
+
+def test_release_replacing_a_name_that_a_file_imports_reaches_the_plumbing_too():
+    with mock.patch.object(dist, "warn") as warn:
+        train_gpt2.parse_args(["--ns-steps", "3"])
+    assert warn.call_args.args[0].startswith("--ns-steps: no effect") and cli.warn is dist.warn is not warn
+
+
+def replace_as_the_release_allowed(calls):
+    """A sabotage: subclasses and functions with the release's own arguments."""
+
+    class Gradients(dist.Gradients):
+        def __init__(self, model, mesh):
+            super().__init__(model, mesh)
+
+        def backward(self, loss, last):
+            super().backward(loss, last)
+            if last:  # by now they are complete
+                torch._foreach_mul_([x.grad for x in self.parameters], 0.5)
+
+        def finish(self):
+            if self.mesh.rank == 0:
+                calls.write_text(calls.read_text() + "x")
+            super().finish()
+
+    class Run(dist.Run):
+        def __init__(self, args, mesh, samples, identity, script):
+            super().__init__(args, mesh, samples, identity, script)
+
+        def log_step(self, *values):
+            super().log_step(*values, earlier=self.recent_tokens + self.mesh.teams)
+
+    dist.Gradients, dist.Run, train_gpt2.default_lr = Gradients, Run, lambda args, config: 0.003
+
+
+@slow
+def test_release_subclasses_still_take_part_in_a_step(gpt2, tmp_path):
+    train_gpt2.main(gpt2(tmp_path / "stock", "--steps 2"))
+    (calls := tmp_path / "calls").touch()
+    argv = gpt2(tmp_path / "replaced", "--steps 2 --batch-size 3")
+    del argv[argv.index("--lr") : argv.index("--lr") + 2]
+    assert exit_codes(start_ranks(2, train_gpt2, argv, functools.partial(replace_as_the_release_allowed, calls))) == [
+        0,
+        0,
+    ]
+    halves = [norm / 2 for norm in metric(tmp_path / "stock", "grad_norm")]
+    assert metric(tmp_path / "replaced", "grad_norm") == pytest.approx(halves, rel=1e-3) and calls.read_text() == "xx"
+    assert metric(tmp_path / "replaced", "earlier") == [4, 4]
 
 
 def test_release_todays_code_and_docs_use_only_todays_names():

@@ -146,12 +146,14 @@ def test_runs_tokenise_conversations_again_after_an_edit_to_a_reader(tiny_vlm, c
 @pytest.mark.parametrize("name", ["a.MKV", "a.m4v", "a.mpg", "a.ts", "a.flv"])
 def test_runs_tell_a_video_from_a_picture_in_one_way(tmp_path, name):
     path = save_video(tmp_path / "a.mp4", moving_frames(3)).rename(tmp_path / name)
-    assert media_of({"image": name})[0].kind == media_of({"file_name": name})[0].kind == "video"
+    assert media_of({"image": name})[0].kind == "video"
+    assert [x.kind for x in media_of({"file_path": name})] == ["video"] * (name != "a.ts")  # or TypeScript
     assert decoding.first_frame(path).size == (48, 32)
 
 
-def test_runs_a_moving_picture_given_as_a_video_yields_its_frames(tmp_path):
+@pytest.mark.parametrize(("name", "frames"), [("a.png", (0, 3)), ("a.gif", (3,))])
+def test_runs_a_moving_picture_given_as_a_video_yields_its_frames(tmp_path, name, frames):
     first, *rest = (Image.fromarray(frame) for frame in moving_frames(4))
-    first.save(tmp_path / "a.png", save_all=True, append_images=rest, duration=1000)
-    media = tiling.Media((tmp_path / "a.png",), side=32, edge=48, frames=(0, 3))
-    assert [frame.getpixel((20, 20)) for frame in tiling.decode(media)] == [(0, 0, 0), (15, 15, 15)]
+    first.save(tmp_path / name, save_all=True, append_images=rest, duration=1000)
+    media = tiling.Media((tmp_path / name,), side=32, edge=48, frames=frames)
+    assert [frame.getpixel((20, 20)) for frame in tiling.decode(media)] == [(5 * n,) * 3 for n in frames]
