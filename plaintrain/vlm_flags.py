@@ -93,7 +93,7 @@ def check_batches(args: Args, ranks: int) -> None:
     if args.dynamic_batching and not args.packed:
         raise UserError("--dynamic-batching fills packed sequences; leave out --packed false")
     if sequence_size(args) > 1 and not args.packed:
-        raise UserError("--seq-parallel-size shares out one packed sequence; leave out --packed false")
+        raise UserError("--seq-parallel-size shares out one packed row; leave out --packed false")
     if args.padding_side == "left":
         raise UserError("--padding_side left is refused: training samples are packed or right-padded")
     if args.apply_diagonal_block_attention is False and args.packed:

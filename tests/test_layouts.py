@@ -66,7 +66,7 @@ def test_layouts_give_one_ranks_losses_and_gradient_norms(request, tmp_path, kin
     ("gpt2", 1, "--layers-per-ipu 3", "adds up to 3 blocks"),
     ("gpt2", 2, "--seq-parallel-size 2", "short enough for one rank"),
     ("vlm", 2, "--pipeline-stages 2", "long rows, not depth"),
-    ("vlm", 2, "--seq-parallel-size 2 --packed false", "one packed sequence"),
+    ("vlm", 2, "--seq-parallel-size 2 --packed false", "one packed row"),
     ("vlm", 2, "--seq-parallel-size 2 --stage grpo", "a token at a time"),
     ("video", 4, f"--seq-parallel-size 4 {RING} 3", "must divide --seq-parallel-size"),
     ("video", 2, "--pipeline-stages 2", "long rows, not depth"),
