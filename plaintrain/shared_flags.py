@@ -52,7 +52,7 @@ def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
         "--lr",
         "--learning-rate",
         type=amount,
-        help="peak learning rate; the default suits the model with adamw or muon",
+        help="peak rate; the default suits adamw and muon",
     )
     flag("--resume", type=boolean, help="go on from --out-dir's newest checkpoint")
     flag("--eval-only", type=boolean, help="write one val_loss row for --model on --val-data, and stop")

@@ -15,7 +15,7 @@ import dist
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
-from plaintrain import cli, legacy
+from plaintrain import cli, legacy, renaming
 from plaintrain.checkpoints import checkpoints
 from plaintrain.decoding import read_picture
 from plaintrain.messages import UserError
@@ -87,7 +87,7 @@ def test_release_a_star_import_brings_every_old_name(module):
     exec(f"from {module} import *", names)
     recorded = {re.split(r"[.(]", line)[1] for line in RECORDED if line.startswith(f"{module}.")}
     assert recorded and all(names[name] is interface.find(f"{module}.{name}") for name in recorded)
-    assert not [name for name, value in names.items() if legacy.is_plumbing(value)]
+    assert not [name for name, value in names.items() if renaming.is_plumbing(value)]
 
 
 def test_release_replacing_a_moved_name_reaches_its_callers_until_it_is_undone(tmp_path):
