@@ -41,6 +41,10 @@ class Args(argparse.Namespace):
         "save_per_epochs": None,
         "resume_training_from_checkpoint": None,
         "model_is_adapter": False,
+        "data_version": 2,  # see `shared_flags.data_version`
+        "encoding": None,
+        "columns": (),
+        "token_dtype": None,
         "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from plaintrain.checkpoints import resumed_flags
 from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, number, positive, warn_unused
 from plaintrain.layers import DTYPES
 from plaintrain.messages import UserError
@@ -197,7 +198,14 @@ def check_shared_flags(args: Args) -> None:
     if not args.cache_dir:
         caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         args.cache_dir = Path(caches, "plaintrain")
+    args.data_version = data_version(args)
     name_unused_flags(args)
+
+
+def data_version(args: Args) -> int:
+    """Which rules choose, read and split the data. A run keeps those that it began with, so that it can resume."""
+    earlier = resumed_flags(args)
+    return earlier.get("data_version", 1) if earlier else 2
 
 
 def refuse_conflicts(args: Args) -> None:
