@@ -42,13 +42,13 @@ from plaintrain import (
     clip_lists,
     cogvideox_files,
     cogvideox_flags,
+    data_files,
     frozen,
     legacy,
     lora,
     order,
     parameters,
     pose_files,
-    reading,
     scene_files,
     shared_flags,
 )
@@ -715,7 +715,7 @@ def count_tokens(pipe: Pipeline, args: Args) -> tuple[int, float]:
 def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Clip:
     """One row of the list. Its first F frames are the ones that train."""
     frames = args.train_resolution[0]
-    video = reading.media_path(root, row.get("video_path", row.get("video")))
+    video = clip_lists.video_of(row, root)
     caption = clip_lists.caption_of(row)
     poses = torch.eye(4).repeat(frames, 1, 1)
     lens = torch.ones(4)  # fx, fy, cx, cy, as shares of the video's width and height
@@ -776,8 +776,9 @@ def load_data(cache: Cache, args: Args, mesh: dist.Mesh) -> tuple[list[Clip], li
     """Training clips, held-out clips, and the scenes to make when validating, all of them cached."""
     scenes = listed_scenes(cache.pipe, args)
     train = clip_lists.read_list(args.data, "--data", read_clip, cache, args, mesh)
-    val = clip_lists.read_list(args.val_data, "--val-data", read_clip, cache, args, mesh)
-    if not args.val_data:
+    val_data = data_files.val_data_of(args)
+    val = clip_lists.read_list(val_data, "--val-data", read_clip, cache, args, mesh)
+    if not val_data:
         train, val = order.split_off(train, args.val_fraction, 32, args.training)
     texts = [clip.caption for clip in train + val]
     if args.do_validation:

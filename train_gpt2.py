@@ -7,8 +7,8 @@
     torchrun --nproc-per-node 8 train_gpt2.py --data "web/*train*.bin" --val-data "web/*val*.bin"
     torchrun --nproc-per-node 8 train_gpt2.py --data corpus.idx --pipeline-stages 4 --grad-accum 16
 
-Data is text files, folders of them, JSONL with a "text" field, or tokens: .bin files (raw uint16,
-llm.c shards, nanoGPT folders, Megatron's with their .idx), TFRecords and pickles.
+Data is text files, rows with a "text" field (JSON lines, parquet, CSV...), or tokens (.bin, .npy,
+Megatron's, TFRecords, pickles); or folders, globs and YAML mixtures of these. See docs/data.md.
 
 On a first reading, take "Model", then `main`. To change it: a new block goes in `Block`, a new loss
 in `LanguageModel.loss`, new text in `documents`, and new token files in `read_tokens`.
@@ -51,9 +51,11 @@ from plaintrain import (
     parameters,
     pipelines,
     reading,
+    rows,
     shared_flags,
     sources,
     token_formats,
+    token_streams,
 )
 from plaintrain.cli import Args
 from plaintrain.layers import LayerNorm, TransposedLinear, group, widen
@@ -80,17 +82,18 @@ PRESETS = {  # layers, heads, width, context
 def parse_args(argv: list[str] | None = None) -> Args:
     parser = cli.Parser(__doc__)
     flag = parser.section("everyday")
-    flag("--data", "--input-files", nargs="+", help="files, folders or globs (default: a demo)")
-    flag("--val-data", nargs="+", help="held-out data (default: the end of --data)")
+    flag("--data", "--input-files", nargs="+", help="files, folders, globs or a mixture (default: a demo)")
+    flag("--val-data", nargs="+", help="held-out data (default: the end of each source of --data)")
     flag("--model", help=f"a folder or hub id to load, or from scratch: {' '.join(PRESETS)}")
     flag("--arch", choices=["gpt2", "modern"], default="gpt2", help="modern learns faster")
     flag("--tokenizer", help="gpt2, byte, char, a tokenizer.json or a hub id (default: the model's own, else gpt2)")
     flag("--seq-len", "--max-len", type=cli.positive, help="tokens a sequence (default: the model's context)")
 
     flag = parser.section("data")
-    formats = ["generated", "text", "bin", "mmap", "tfrecord", "pickle"]
-    advice = "text, bin, mmap, tfrecord or pickle (default: detected); generated is random tokens"
+    formats = ["generated", "text", "bin", "npy", "mmap", "tfrecord", "pickle"]
+    advice = "text, bin, npy, mmap, tfrecord or pickle (default: detected); generated is random tokens"
     flag("--dataset", choices=formats, metavar="FORMAT", help=advice)
+    flag("--token-dtype", choices=token_formats.TOKEN_DTYPES, help="of a bare .bin (default: uint16)")
     flag("--stride", type=cli.positive, help="tokens between windows' starts (default: --seq-len)")
     flag("--val-num", type=cli.count, help="hold out this many windows")
     flag("--eval-task", choices=list(EVAL_TASKS), help="score --val-data as that benchmark does")
@@ -455,7 +458,7 @@ def flops_per_token(config: Config, seq_len: int) -> int:
 
 
 def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, Iterator[str]]]:
-    """Yield (where, pieces of its text) for each row of a JSON file, and each other file whole."""
+    """Yield (where, pieces of its text) for each row of a table, and each other file whole."""
     skips = reading.Skips(skip_limit)
     good = 0
     for path in files:
@@ -463,12 +466,12 @@ def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, I
             good += 1
             yield str(path), reading.read_text(path)
             continue
-        for where, row in reading.read_rows(path, skips):
+        for where, row in rows.read_rows(path, skips):
             if reading.is_text(row.get("text")):
                 good += 1
                 yield where, iter([row["text"]])
             else:
-                need = 'needs a "text" field that holds valid text'
+                need = 'needs a "text" field that holds valid text, or --columns text=FIELD'
                 skips.reasons[where] = f"{need}; its fields are {list(row)[:9]}"
     skips.report(good)
 
@@ -490,7 +493,9 @@ def read_tokens(path: Path, args: Args) -> np.ndarray:
     """A token file's records end to end. Formats that cannot be mapped are converted first."""
     kind = corpus.format_of(path, args.dataset)
     if kind == "bin":
-        return token_formats.map_tokens(path)
+        return token_formats.map_tokens(path, args.token_dtype)
+    if kind == "npy":
+        return token_formats.map_npy(path)
     if kind == "mmap":
         return token_formats.map_megatron(path)
     read = token_formats.read_tfrecord if kind == "tfrecord" else token_formats.read_pickle
@@ -541,7 +546,7 @@ class Windows:
         return separate_documents(batch, self.separator)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        parts = self.cut(start, stop)
+        parts = [(where, np.asarray(tokens)) for where, tokens in self.cut(start, stop)]
         for where, tokens in parts:
             token_formats.check_range(tokens, self.vocab_size, where)
         return np.concatenate([tokens for _, tokens in parts])
@@ -572,6 +577,17 @@ def separate_documents(batch: Batch, separator: int) -> Batch:
     return batch._replace(positions=batch.positions - opened_at, cu_seqlens=cu_seqlens)
 
 
+def read_source(files: Sequence[Path], flag: str, is_first: bool, vocabulary: Vocabulary, args: Args) -> list:
+    """The `parts` of one source. Their tokens stay on disk."""
+    if corpus.is_tokens(files[0], args.dataset):
+        return [(str(path), token_streams.unmapped(read_tokens(path, args))) for path in files]
+    where = f"{flag} {files[0]}"
+    tokens = token_streams.unmapped(tokenize(files, vocabulary, args))
+    if is_first:
+        return [(where, tokens)]
+    return [(where, np.array(vocabulary.separator, np.int64)), (where, tokens)]
+
+
 def load_data(
     files: Sequence[Path],
     val_files: Sequence[Path],
@@ -579,34 +595,35 @@ def load_data(
     config: Config,
     args: Args,
 ) -> tuple[Windows, Windows]:
-    """Training and held-out windows. Without `val_files`, the end of the stream is held out."""
+    """Training and held-out windows. Without `val_files`, the end of each source is held out."""
     separator = vocabulary.end_of_text if args.doc_attention else None
 
     def as_windows(parts: list[tuple[str, np.ndarray]]) -> Windows:
         return Windows(parts, args.seq_len, config.vocab_size, separator)
 
-    def read(files: Sequence[Path], flag: str) -> Windows:
-        if not files:
-            return as_windows([])
-        if corpus.is_tokens(files[0], args.dataset):
-            data = as_windows([(str(path), read_tokens(path, args)) for path in files])
-        else:
-            data = as_windows([(f"{flag} {files[0]}", tokenize(files, vocabulary, args))])
-        if not len(data):
-            raise UserError(f"{flag} {files[0]} gives {data.size} tokens; there must be at least 2")
-        data.fingerprint()  # for its check of the ids
-        return data
+    def read(files: Sequence[Path], flag: str) -> tuple[Windows, list[Windows]]:
+        """All of them as one stream, and each source alone."""
+        sources = enumerate(corpus.sources_of(files))
+        each = [as_windows(read_source(source, flag, n == 0, vocabulary, args)) for n, source in sources]
+        whole = as_windows([part for source in each for part in source.parts])
+        if files and not len(whole):
+            raise UserError(f"{flag} {files[0]} gives {whole.size} tokens; there must be at least 2")
+        if files:
+            whole.fingerprint()  # for its check of the ids
+        return whole, each
 
-    train = read(files, "--data")
-    val = read(val_files, "--val-data")
+    whole, each = read(files, "--data")
+    val, _ = read(val_files, "--val-data")
     if args.dataset == "generated":
         tokens = torch.randint(1, config.vocab_size, [2**20], generator=order.generator(args.seed))
-        train = as_windows([("--data", tokens.numpy())])
+        whole = as_windows([("--data", tokens.numpy())])
+        each = [whole]
+    weights = corpus.weights_of(files)
+    held_out = [0] * len(each) if val_files else gpt2_flags.held_out_parts(each, whole, weights, args)
+    train_parts, val_parts = token_streams.split(each, held_out, weights)
+    train = as_windows(train_parts)
     if not val_files:
-        split = max(0, train.size - gpt2_flags.held_out_size(train, args))
-        if split < train.size:
-            val = as_windows(train.cut(split, train.size))
-            train = as_windows(train.cut(0, split))
+        val = as_windows(val_parts)
     train.stride = args.stride
     if args.eval_only:  # during training, validation keeps to consecutive windows, which cost least
         val.stride = args.stride
@@ -673,7 +690,8 @@ def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Ar
         logits = logits_after(model, context, caches, args, mesh)
         (drawn,) = generation.draw(logits, advance, [generator], sampling, mesh)
     tokens = [token for token in drawn if token != end]
-    return vocabulary.decode(opening + tokens if prompt else tokens)
+    shown = opening[len(vocabulary.prefix) :] if prompt else []
+    return vocabulary.decode(shown + tokens)
 
 
 def validate(

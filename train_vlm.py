@@ -422,11 +422,10 @@ def parse_turns(row: dict) -> list[Turn]:
     turns = []
     for message in conversations.messages_of(row):
         turn = conversations.parse_message(message)
-        if conversations.media_of(message) and not conversations.media_of(row):
+        if not conversations.media_of(row) and conversations.media_of(message):
             conversations.fill_placeholders([turn], message)  # Ollama lists files turn by turn
         turns.append(turn)
-    system = conversations.system_prompt(row)
-    if system and turns[0][0] != "system":
+    if turns[0][0] != "system" and (system := conversations.system_prompt(row)):
         turns.insert(0, ("system", conversations.parse_part(system, "system")))
     return conversations.fill_placeholders(turns, row)
 
@@ -445,6 +444,7 @@ class Chat:
     def __init__(self, source: Source, args: Args) -> None:
         self.args = args
         self.vision = vlm_files.tower_config(source.config)
+        self.vocab_size = vlm_files.decoder_config(source.config).vocab_size
         self.file = source.file("tokenizer.json")
         self.tokenizer = vlm_files.open_tokenizer(self.file, args.model)
         self.image = self.special("<image>")
@@ -464,20 +464,21 @@ class Chat:
             "user": not self.args.mask_user_tokens,
             "system": not self.args.mask_system_tokens,
         }
-        pieces = [(self.special("<|im_start|>"), False)]  # each with whether it is trained
+        pieces = [(self.special("<|im_start|>"), False)]  # each with whether it is trained, or its weight
         media = []
         for role, parts in turns:
             first = parts[0] if parts else ""
+            weight = is_taught[role] and getattr(parts, "weight", True)
             pieces.append((f"{role.capitalize()}:", False))
             if not isinstance(first, Media) or first.frames:  # a picture follows the colon directly
-                pieces.append((" ", is_taught[role] and isinstance(first, str)))
+                pieces.append((" ", isinstance(first, str) and weight))
             for part in parts:
                 if isinstance(part, Media):  # nobody is taught to predict pictures or their markers
                     pieces += [(piece, False) for piece in self.spell(part)]
                     media.append(part)
                 else:
-                    pieces.append((part, is_taught[role]))
-            pieces += [(self.end, is_taught[role]), ("\n", False)]
+                    pieces.append((part, weight))
+            pieces += [(self.end, weight), ("\n", False)]
         if ask:
             pieces.append(("Assistant:", False))
         tokens, trained = zip(*self.encode(pieces), strict=True)
@@ -551,18 +552,20 @@ class Chat:
 
     def read(self, where: str, row: dict, folder: Path, folder_rate: float = 1, ask: bool = False) -> Sample:
         """A row of the data. Its media are planned from their sizes, and no pixel is loaded."""
-        turns = [(role, list(parts)) for role, parts in parse_turns(row)]
+        turns = [(role, conversations.copy_of(parts)) for role, parts in parse_turns(row)]
+        sample_cache.check_length(turns, self.args.seq_len)
         side = self.vision.image_size
         for parts, index in conversations.places_of(Placeholder, turns):
             parts[index] = tiling.plan_media(parts[index], folder, folder_rate, side, self.args)
         sample = self.sample(where, turns, ask)
+        vlm_files.check_tokens(sample.tokens, self.tokenizer, self.vocab_size)
         if len(sample.tokens) > self.args.seq_len:  # a cut would teach half answers or pictures
             raise sample_cache.TooLong(
                 f"its {len(sample.tokens)} tokens are more than --seq-len {self.args.seq_len}; "
                 "raise it, or lower --image-target-size or --max-frames"
             )
         if not ask and not sample.trained.any():
-            raise UserError("it has no assistant turn, so nothing in it would be trained")
+            raise UserError("it has no assistant turn, or none of any weight, so nothing in it would be trained")
         return sample
 
     def read_for_stage(self, where: str, row: dict, folder: Path, folder_rate: float) -> Sample:
@@ -600,13 +603,15 @@ class Chat:
         cuts = np.flatnonzero(np.diff(sample.trained)) + 1
         for places in np.split(np.arange(len(sample.tokens)), cuts):
             piece = self.tokenizer.decode(np.take(sample.tokens, places).tolist(), skip_special_tokens=False)
-            text += f"[[{piece}]]" if sample.trained[places[0]] else piece
+            weight = sample.trained[places[0]]
+            text += f"[[{piece}]]" if weight else piece
+            text += f"(x{weight:g})" if weight not in (0, 1) else ""
         text = re.sub("(<image>){2,}", lambda run: f"<image x{run[0].count('<')}>", text)
         if sample.rejected:
             text += f"\nRejected, {self.show(sample.rejected)}"
         if sample.row:
             text += f"\nThe right answer: {sample.row['answer']}"
-        sizes = f"{sample.tiles} tiles, {len(sample.tokens)} tokens, {sample.trained.sum()} trained"
+        sizes = f"{sample.tiles} tiles, {len(sample.tokens)} tokens, {np.count_nonzero(sample.trained)} trained"
         return f"{sample.where}: {sizes}\n{text}"
 
 
@@ -668,7 +673,7 @@ def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, po
         place = slice(start, start + size)
         tokens[place] = sample.tokens
         positions[place] = np.arange(size)
-        weights[place] = sample.trained * max(1, sample.trained.sum()) ** -power
+        weights[place] = sample.trained * max(1, np.count_nonzero(sample.trained)) ** -power
         for media in sample.media:
             clips += [media.per_clip] * (media.tiles // media.per_clip)
     targets = weights.nonzero()[0]  # never a sample's first, so no prediction crosses a boundary

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from plaintrain.corpus import holds_rows
 from plaintrain.messages import UserError, progress
-from plaintrain.reading import read_text
+from plaintrain.reading import Skips, read_text
+from plaintrain.rows import read_rows
 from plaintrain.vocabularies import Vocabulary
 
 # WikiText has spaces around punctuation, which a model of ordinary text does not expect.
@@ -36,13 +37,27 @@ def perplexity(loss: float) -> float:
     return torch.tensor(loss).double().exp().item()  # infinite, where math.exp would raise
 
 
+def whole_text(path: Path) -> Iterator[str]:
+    """The hub has WikiText as a row a line, with its blank lines made empty."""
+    if not holds_rows(path):
+        yield from read_text(path)
+        return
+    skips = Skips(limit=0)
+    for where, row in read_rows(path, skips):
+        if not isinstance(row.get("text"), str):
+            raise UserError(f'{where} needs a "text" field')
+        yield row["text"] or " \n"
+    skips.report(good=0)  # with a row missing, the score would not be the published one
+
+
 class WikiText:
     def __init__(self, files: Sequence[Path], vocabulary: Vocabulary) -> None:
-        text = "".join(piece for file in files for piece in read_text(file))
+        text = "".join(piece for file in files for piece in whole_text(file))
         self.words = len(text.strip().split(" "))
         for pattern, replacement in WIKITEXT_SPACING:
             text = re.sub(pattern, replacement, text)
-        (tokens,) = vocabulary.encode([(str(files[0]), text)])
+        (tokens,) = vocabulary.encode_parts([(str(files[0]), text)])
+        tokens = vocabulary.prefix + tokens
         if min(self.words, len(tokens)) < 2:
             raise UserError(f"--val-data {files[0]} must hold at least two words")
         self.size = len(tokens)
@@ -68,11 +83,11 @@ class Lambada:
         self.passages = []
         for where, text in read_passages(files, documents):
             start, _, word = text.strip().rpartition(" ")
-            context, answer = vocabulary.encode([(where, start), (where, " " + word)])
+            context, answer = vocabulary.encode_parts([(where, start), (where, " " + word)])
             if not context or len(answer) > seq_len or max(context + answer) >= vocab_size:
                 raise UserError(f"{where}: a passage needs two words or more, in tokens that --model can read")
             room = seq_len + 1 - len(answer)
-            self.passages.append((context[-room:], answer))
+            self.passages.append(((vocabulary.prefix + context)[-room:], answer))
         if not self.passages:
             raise UserError(f"--val-data {files[0]} holds no passages")
 
@@ -97,7 +112,7 @@ class Lambada:
 
 
 def read_passages(files: Sequence[Path], documents: Iterable) -> Iterator[tuple[str, str]]:
-    """A passage is a row of a JSON file, or a line of any other."""
+    """A passage is a row of a table, or a line of plain text."""
     plain_files = {str(file) for file in files if not holds_rows(file)}
     for where, pieces in documents:
         text = "".join(pieces).strip()

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from plaintrain.messages import noting_warnings, warn
+
 FORMAT_VERSION = 1  # of checkpoints and caches
 
 
@@ -79,7 +81,7 @@ def cached(
     """Yield the notes that `build(file)` returned when it made `path`. A new `key` builds again.
 
     Ranks and runs that share the folder take turns, so one builds and the rest reuse.
-    Open the file within the block.
+    What `build` warned of is repeated to them. Open the file within the block.
     """
 
     def label() -> dict:
@@ -96,8 +98,11 @@ def cached(
         is_there = path.exists() and label().items() <= notes.items()
         if not is_there or is_stale(notes):
             file.truncate(0)
-            with atomic(path) as partial:
+            with atomic(path) as partial, noting_warnings() as warnings:
                 notes = build(partial)
-            notes |= label()
+            notes |= label() | {"warnings": warnings}
             json.dump(notes, file)
+        else:
+            for message in notes.get("warnings", []):
+                warn(message)
         yield notes

@@ -41,7 +41,9 @@ def stored_flags(folder: Path) -> dict:
 
 def resumed_flags(args: Args) -> dict:
     """Those of the run that --resume goes on with; none for a new run."""
-    return stored_flags(newest_or_itself(args.out_dir)) if args.resume else {}
+    if not args.resume:
+        return {}
+    return next(filter(None, map(stored_flags, [*checkpoints(args.out_dir), args.out_dir])), {})
 
 
 def remember_flags(args: Args, folder: Path, *names: str) -> None:

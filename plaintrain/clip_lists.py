@@ -1,4 +1,4 @@
-"""Lists of video clips, as RealCam-Vid's .npz or as JSON, and how a clip is cropped to size."""
+"""Lists of video clips, as RealCam-Vid's .npz or as any rows, and how a clip is cropped to size."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from plaintrain import data_files
 from plaintrain.cli import Args
+from plaintrain.containers import with_files
 from plaintrain.decoding import read_frames, video_length
 from plaintrain.messages import UserError
 from plaintrain.order import my_share
 from plaintrain.pickles import unpickle
-from plaintrain.reading import Skips, is_text, read_rows
+from plaintrain.reading import Skips, is_missing, is_text, media_path, settings
+from plaintrain.rows import kind_by_name, read_rows, rename_columns, unquoted
 
 if TYPE_CHECKING:
     from dist import Mesh
     from train_cogvideox import Cache
 
+CAPTION_KEYS = ["long_caption", "caption", "prompt", "short_caption"]
 LARGEST_LIST = 1 << 32  # bytes once unzipped: 100,000 clips of 300 poses take under half of this
 
 
@@ -79,11 +83,17 @@ class Clip(NamedTuple):
 
 
 def caption_of(row: dict) -> str:
-    keys = ["long_caption", "caption", "prompt", "short_caption"]
-    caption = next((row[key] for key in keys if key in row), None)
+    caption = next((row[key] for key in CAPTION_KEYS if key in row), None)
     if not is_text(caption):
-        raise UserError('it needs a "long_caption" that holds text')
+        raise UserError('it needs a "long_caption" that holds text, or --columns caption=FIELD')
     return str(caption)
+
+
+def video_of(row: dict, root: Path) -> Path:
+    name = row.get("video_path", row.get("video"))
+    if name is None:
+        raise UserError(f'it needs a "video_path", or --columns video=FIELD; its fields are {list(row)[:9]}')
+    return media_path(root, name)
 
 
 def probe_video(path: Path) -> dict:
@@ -110,6 +120,40 @@ def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def list_files(path: Path, flag: str, args: Args) -> list[Path]:
+    if args.data_root and (args.data_root / path).exists():
+        path = Path(args.data_root, path)
+    files = data_files.row_files(path, flag)
+    if not files and path.is_dir():
+        wanted = "a metadata.csv with the columns file_name and caption"
+        raise UserError(f"{flag} {path} is a folder with no list of clips in it; give the list, or add {wanted}")
+    if not files:
+        raise UserError(f"{flag} {path}: there is no such file")
+    return files
+
+
+def rows_of(file: Path, faults: Skips) -> Iterator[tuple[str, dict]]:
+    is_npz = file.suffix.lower() == ".npz" or (not kind_by_name(file) and zipfile.is_zipfile(file))
+    for where, row in read_npz(file) if is_npz else read_rows(file, faults):
+        if is_npz:
+            row = rename_columns(row, set())
+        yield where, in_our_words(row) if settings.data_version > 1 else row
+
+
+def in_our_words(row: dict) -> dict:
+    """Without gaps, with a cell's lists as lists, and with the names that other tools give a clip and its text."""
+    row = {key: with_files(value) for key, value in row.items() if not is_missing(value)}
+    lists = {key: unquoted(row[key]) for key in ("camera_intrinsics", "camera_extrinsics", "videos") if key in row}
+    row |= lists
+    files = [row[key] for key in ("file_name", "videos") if key in row]
+    if files and not {"video_path", "video"} & row.keys():
+        is_one = isinstance(files[0], list) and len(files[0]) == 1
+        row["video_path"] = files[0][0] if is_one else files[0]
+    if "text" in row and not row.keys() & set(CAPTION_KEYS):
+        row["caption"] = row["text"]
+    return row
+
+
 def read_list(
     path: Path | None,
     flag: str,
@@ -121,23 +165,18 @@ def read_list(
     """A list's usable clips, with their latents in the cache. The ranks share the work."""
     if path is None:
         return []
-    if args.data_root and (args.data_root / path).exists():
-        path = Path(args.data_root, path)
-    if not path.is_file():
-        raise UserError(f"{flag} {path}: there is no such file")
     faults = Skips(args.skip_limit)
     short = Skips(limit=1)
-    is_npz = zipfile.is_zipfile(path) or path.suffix.lower() == ".npz"
-    rows = list(read_npz(path) if is_npz else read_rows(path, faults))
+    rows = [(where, row, file.parent) for file in list_files(path, flag, args) for where, row in rows_of(file, faults)]
     mine = {}
-    for where, row in my_share(rows, f"reading {path.name}", mesh):
+    for where, row, folder in my_share(rows, f"reading {path.name}", mesh):
         with faults.sample(where):
             try:
-                mine[where] = read_clip(where, row, args.data_root or path.parent, cache, args)
+                mine[where] = read_clip(where, row, args.data_root or folder, cache, args)
             except TooShort as reason:
                 short.reasons[where] = str(reason)
     found = {where: clip for part in mesh.gather(mine) for where, clip in part.items()}
-    clips = [found[where] for where, _ in rows if where in found]
+    clips = [found[where] for where, *_ in rows if where in found]
     faults.share(mesh).report(len(rows) - len(faults.reasons))
     short.share(mesh).report(len(clips))
     clips = cache.fill_clips(clips)

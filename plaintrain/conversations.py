@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +12,13 @@ from urllib.parse import unquote
 
 from plaintrain.caching import atomic, digest
 from plaintrain.decoding import kind_of
+from plaintrain.fields import check_no_other_text, peek
 from plaintrain.messages import UserError
-from plaintrain.reading import is_text, media_path
+from plaintrain.reading import is_text, media_path, settings
 
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
+PROMPT_KEYS = ["conversations", "messages", "prompt", "question"]
+ANSWER_KEYS = ["answer", "response", "output", "caption", "text"]
 Turn = tuple[str, list]  # a role, and its parts: text, and Placeholders that later become Media
 
 
@@ -23,6 +27,18 @@ class Placeholder(NamedTuple):
 
     kind: str  # image or video
     name: Any = None  # None until it is matched with an entry of the row's lists
+
+
+class Parts(list):
+    """Those of one turn."""
+
+    weight: float = True  # of its tokens in the loss, if they are trained. A number only where it must be.
+
+
+def copy_of(parts: Sequence) -> Parts:
+    copy = Parts(parts)
+    copy.weight = getattr(parts, "weight", True)
+    return copy
 
 
 def first_given(row: dict, keys: Sequence[str]) -> Any:
@@ -39,21 +55,23 @@ def places_of(kind: type, turns: list[Turn]) -> list[tuple[list, int]]:
 
 def messages_of(row: dict) -> list[dict]:
     """The row's list of turns. A question with its answer, or a caption, stands for a list of two."""
-    messages = row.get("conversations", row.get("messages"))
-    answer = first_given(row, ["answer", "response", "output", "caption", "text"])
-    if messages is None and answer is not None and (prompt_turns(row) or media_of(row)):
-        prompt = prompt_turns(row) or [{"role": "user", "content": "What is this?"}]
+    messages = row.get("conversations" if "conversations" in row else "messages")
+    answer = first_given(row, ANSWER_KEYS) if messages is None else None
+    if answer is not None and (prompt_turns(row) or media_of(row)):
+        prompt = prompt_turns(row)
+        if not prompt:
+            check_no_other_text(row, answer)
+            prompt = [{"role": "user", "content": "What is this?"}]
         messages = [*prompt, {"role": "assistant", "content": answer}]
     if not isinstance(messages, list) or not messages or not all(isinstance(x, dict) for x in messages):
         forms = 'a list of turns as "conversations" or "messages", or an "image" with a "caption"'
-        raise UserError(f"it needs {forms}, as docs/data.md shows; its fields are {list(row)[:9]}")
+        raise UserError(f"it needs {forms}, as docs/data.md shows; its fields are {list(row)[:9]}, see --columns")
     return messages
 
 
 def prompt_turns(row: dict) -> list:
     """The turns before the answer. A row may also give a "prompt", or Alpaca's "instruction"."""
-    keys = ["conversations", "messages", "prompt", "question"]
-    prompt = next((row[key] for key in keys if row.get(key)), None)
+    prompt = next((row[key] for key in PROMPT_KEYS if row.get(key)), None)
     if prompt is None:
         prompt = "\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key))
     if isinstance(prompt, list):
@@ -62,7 +80,7 @@ def prompt_turns(row: dict) -> list:
 
 
 def speaker_of(message: dict) -> Any:
-    return message.get("from", message.get("role"))
+    return message.get("from" if "from" in message else "role")
 
 
 def role_of(message: dict) -> str | None:
@@ -70,7 +88,17 @@ def role_of(message: dict) -> str | None:
 
 
 def content_of(message: dict) -> Any:
-    return message.get("value", message.get("content"))
+    return message.get("value" if "value" in message else "content")
+
+
+def weight_of(message: dict) -> float:
+    """OpenAI calls it "weight", ms-swift "loss" or "loss_scale", and others "loss_weight" or "train"."""
+    weight = first_given(message, ["weight", "loss_weight", "loss_scale", "loss", "train"])
+    if weight is None or settings.data_version < 2:
+        return True
+    if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+        raise UserError(f"a turn's weight should be true, false or a number from 0 up; got {weight!r:.80}")
+    return bool(weight) if weight in (0, 1) else weight
 
 
 def is_answer(turn: Any) -> bool:
@@ -83,14 +111,16 @@ def parse_message(message: dict) -> Turn:
         raise UserError(f"unknown role {speaker_of(message)!r}; use one of {', '.join(ROLES)}")
     content = content_of(message)
     parts = content if isinstance(content, list) else [content]
-    return role, [piece for part in parts for piece in parse_part(part, role)]
+    parsed = Parts(piece for part in parts for piece in parse_part(part, role))
+    parsed.weight = weight_of(message)
+    return role, parsed
 
 
 def system_prompt(row: dict) -> Any:
     """From a field such as "system" or "system_prompt"."""
-    for key, text in row.items():
-        if text and re.fullmatch("system(.?(message|prompt))?", key.lower()):
-            return text
+    for key in row:
+        if re.fullmatch("system(.?(message|prompt))?", key.lower()) and row[key]:
+            return row[key]
     return None
 
 
@@ -99,18 +129,26 @@ def parse_part(part: Any, role: str) -> list:
     if kind in ("image", "image_url", "video", "video_url"):
         if role != "user":
             raise UserError(f"the {role} turn holds a picture or video; only the user's turns can")
-        name = part.get(kind) or part.get("path") or part.get("url")
+        name = part.get(kind) or part.get("path") or part.get("url") or value_of(part)
         if isinstance(name, dict):
             name = name.get("url")
         return [Placeholder(str(kind).removesuffix("_url"), name)]
     if kind == "text":
-        part = part.get("text")
+        part = part["text"] if "text" in part else value_of(part) or part
     if isinstance(part, int | float):  # an answer typed without its quotes
         part = str(part)
     if not is_text(part):
         raise UserError(f"a turn should hold text, or parts of type text, image or video; got {part!r:.80}")
-    pieces = re.split(r"\s*<(image|video)>\s*", part) if role == "user" else [part]
+    pieces = re.split("<(image|video)>", part) if role == "user" else [part]
+    for index in range(1, len(pieces), 2):  # a placeholder swallows the white space around it
+        pieces[index - 1] = pieces[index - 1].rstrip()
+        pieces[index + 1] = pieces[index + 1].lstrip()
     return [Placeholder(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
+
+
+def value_of(part: dict) -> Any:
+    """LLaMA-Factory keeps a typed part's text, or its file, under "value"."""
+    return part.get("value") if settings.data_version > 1 else None
 
 
 # ---- Their files ---------------------------------------------------------------------------------
@@ -132,9 +170,10 @@ def media_of(row: dict) -> list[Placeholder]:
     pictures = as_list(row.get("image") or row.get("images"))
     videos = as_list(row.get("video") or row.get("videos"))
     if not pictures and not videos:
-        others = [as_list(row[key]) for key in row if re.search("(?i)im(age|g)|photo|pic|video|file|path", key)]
-        pictures = next((names for names in others if names and is_surely_media(names[0])), [])
-    all_are_videos = str(row.get("type")).lower() == "video"  # LLaVA may file one under "image"
+        others = [key for key in row if re.search("(?i)im(age|g)|photo|pic|video|file|path", key)]
+        usable = (key for key in others if any(map(is_surely_media, as_list(peek(row, key))[:1])))
+        pictures = as_list(row.get(next(usable, "image")))
+    all_are_videos = str(peek(row, "type")).lower() == "video" and row["type"]  # LLaVA may file one under "image"
     files = []
     for name in pictures:
         is_video = all_are_videos or kind_of(name) == "video"
@@ -192,6 +231,8 @@ def with_answer(row: dict, key: str) -> dict:
     turns = answer if isinstance(answer, list) else [answer]
     if not turns or not is_answer(turns[-1]):
         raise UserError(f'its "{key}" should end in a turn of the assistant')
+    if key != "completion" and weight_of(turns[-1]) != 1:
+        raise UserError(f'its "{key}" answer has a weight, but DPO compares whole answers')
     if is_answer(turns[0]):
         if not prompt_turns(row):
             raise UserError('it needs a prompt: "messages", "conversations", "prompt", "question" or "instruction"')

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import codecs
-import glob
+import functools
 import re
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from plaintrain import data_files, mixtures, reading, rows, spreadsheets
 from plaintrain.checkpoints import resumed_flags
 from plaintrain.cli import Args, unused
 from plaintrain.messages import UserError, say, warn
+from plaintrain.reading import settings
 from plaintrain.token_formats import masked_crc, sibling
 
 TOKEN_FORMATS = {  # by a file's ending
     ".bin": "bin",
+    ".npy": "npy",
     ".tfrecord": "tfrecord",
     ".tfrecords": "tfrecord",
     ".tfrec": "tfrecord",
@@ -23,28 +27,61 @@ TOKEN_FORMATS = {  # by a file's ending
     ".pickle": "pickle",
 }
 MARKUP = (".csv", ".tsv", ".html", ".htm", ".xml", ".rtf", ".pdf")  # seldom the text that was meant
+JSON_ENDINGS = (".jsonl", ".ndjson", ".json")  # the only files of rows under data version 1
+MOST_SOURCES = 64  # more names than this are a glob that the shell has expanded
+
+
+class Files(list):
+    """Paths, with what a plain list cannot say: the sources that they make up, or one source's settings."""
+
+    sources: Sequence[Files] = ()
+    weight: float | None = None  # its share of the tokens
+    strategy = "all"  # which of its documents are kept
+
+
+def sources_of(files: Sequence[Path]) -> Sequence[Sequence[Path]]:
+    return getattr(files, "sources", None) or ([files] if files else [])
+
+
+def weights_of(files: Sequence[Path]) -> list[float] | None:
+    return [source.weight for source in getattr(files, "sources", []) if source.weight] or None
+
+
+# ---- From flags to files -------------------------------------------------------------------------
 
 
 def choose_files(args: Args) -> tuple[list[Path], list[Path], Path | None]:
     """The training files, the held-out files, and nanoGPT's meta.pkl if they have one."""
     if args.dataset == "generated":
-        return [], find_files(args.val_data, "--val-data"), None
+        return [], find_sources(args.val_data, "--val-data", None), None
     args.nanogpt = knows_nanogpt(args)
-    data = args.data
-    val_data = args.val_data
-    if args.nanogpt and len(data or []) == 1:
-        train_bin = Path(data[0], "train.bin")
-        val_bin = Path(data[0], "val.bin")
-        if train_bin.is_file() and val_bin.is_file():
-            unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
-            data = [str(train_bin)]
-            val_data = val_data or [str(val_bin)]
-    files = demo_files() if args.demo else find_files(data, "--data", args.dataset)
-    val_files = find_files(val_data, "--val-data", args.dataset)
+    data, own_val_data = own_split(args)
+    files = demo_files() if args.demo else find_sources(data, "--data", args.dataset)
+    val_files = find_sources(args.val_data or own_val_data, "--val-data", args.dataset)
+    if weights_of(val_files):
+        warn("a mixture's weight has no effect in --val-data, where every token counts once")
+    if "token_dtype" in args.given and all(format_of(file, args.dataset) != "bin" for file in files + val_files):
+        unused(args, "without a bare .bin file", "token_dtype")
     for file in files + val_files:
         if args.nanogpt and file.suffix == ".bin" and file.with_name("meta.pkl").exists():
             return files, val_files, file.with_name("meta.pkl")
     return files, val_files, None
+
+
+def own_split(args: Args) -> tuple[list[str] | None, list[str] | None]:
+    """--data, and what stands for --val-data if it is one folder that has held-out files of its own."""
+    if len(args.data or []) != 1:
+        return args.data, None
+    train_bin = Path(args.data[0], "train.bin")
+    val_bin = Path(args.data[0], "val.bin")
+    if args.nanogpt and train_bin.is_file() and val_bin.is_file():
+        unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
+        return [str(train_bin)], [str(val_bin)]
+    is_chosen = args.val_data or args.val_num is not None or args.val_fraction is not None
+    splits = functools.partial(splits_in, dataset=args.dataset)
+    if not is_chosen and data_files.has_validation(args.data[0], splits):
+        return args.data, args.data
+    return args.data, None
 
 
 def knows_nanogpt(args: Args) -> bool:
@@ -71,52 +108,149 @@ def demo_files() -> list[Path]:
     return files
 
 
+def find_sources(patterns: Sequence[str] | None, flag: str, dataset: str | None) -> list[Path]:
+    """Each name is a source, and so is each entry of a mixture."""
+    patterns = patterns or []
+    if settings.data_version < 2 or len(patterns) > MOST_SOURCES:
+        return find_files(patterns, flag, dataset)
+    sources: list[Files] = []
+    named: list[Path] = []
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        if mixtures.is_mixture(path) and "json_path" in reading.read_settings(path):
+            parse = functools.partial(parse_entry, beside=path.parent, flag=flag, dataset=dataset)
+            sources += mixtures.read_entries(path, parse)
+        else:
+            sources.append(Files(find_files([pattern], flag, dataset)))
+            named += sources[-1]
+    check_one_kind(named, flag, dataset)
+    data_files.warn_of_held_out_files([file for file in named if str(file) in patterns], flag)
+    if len({source.weight is None for source in sources}) > 1:
+        raise UserError(f"{flag}: some sources have a weight and some have none; give each its share of the tokens")
+    indexes = indexes_of(named)
+    kept = [source for source in sources if source.weight != 0 and not indexes.issuperset(source)]
+    if sources and not kept:
+        raise UserError(f"{flag}: every source has a weight of 0")
+    files = Files(file for source in kept for file in source)
+    files.sources = kept
+    return files
+
+
+def parse_entry(entry: Any, beside: Path, flag: str, dataset: str | None) -> Files:
+    mixtures.check_entry(entry, ["json_path", "weight", "sampling_strategy"])
+    source = Files(find_files([str(mixtures.pattern_of(entry, beside))], flag, dataset))
+    source.weight = mixtures.weight_of(entry)
+    source.strategy = mixtures.strategy_of(entry)
+    has_documents = not is_tokens(source[0], dataset) and (len(source) > 1 or holds_rows(source[0]))
+    if source.strategy != "all" and not has_documents:
+        raise UserError(f"sampling_strategy picks among rows or text files, and {source[0]} is one stream; use weight")
+    return source
+
+
 def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = None) -> list[Path]:
     files = []
     for pattern in patterns or []:
-        found = []
-        for match in matches_of(pattern):
-            found += files_in(match, dataset) if match.is_dir() else [match]
+        found = data_files.expand(pattern, flag, functools.partial(splits_in, dataset=dataset))
         if not found:
             raise UserError(f"{flag} {pattern}: no such file, or a folder with nothing to read")
+        if not dataset:
+            warn_of_markup(found, pattern)
         files += found
+    check_one_kind(files, flag, dataset)
+    indexes = indexes_of(files)
+    return [file for file in files if file not in indexes]
+
+
+def indexes_of(files: Sequence[Path]) -> set[Path]:
+    """A Megatron pair counts once."""
+    return {sibling(file, ".idx") for file in files if file.suffix.lower() == ".bin"}
+
+
+def check_one_kind(files: Sequence[Path], flag: str, dataset: str | None) -> None:
     if len({is_tokens(file, dataset) for file in files}) > 1:
         raise UserError(f"{flag} mixes text with token files; name one kind, as in 'folder/*.bin'")
-    marked_up = [file for file in files if file.suffix.lower() in MARKUP]
-    if marked_up and not dataset:
-        advice = "Export it as .txt to learn only its words; --dataset text says that you mean it"
-        warn(f"{marked_up[0]} is read as it stands, with its markup or columns. {advice}")
-    indexes = {sibling(file, ".idx") for file in files if file.suffix.lower() == ".bin"}
-    return [file for file in files if file not in indexes]  # a Megatron pair counts once
 
 
-def matches_of(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
-    # Megatron's users name just a prefix, and Windows' use backslashes.
-    for named in path, Path(f"{path}.idx"), Path(str(path).replace("\\", "/")):
-        if named.exists():
-            return [named]
-    return [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+def warn_of_markup(files: Sequence[Path], pattern: str) -> None:
+    for file in files:
+        if is_tokens(file) or holds_rows(file):
+            continue
+        if rows.kind_by_name(file) == "csv":
+            advice = "Name its column of text, as in --columns text=body"
+        elif file.suffix.lower() in MARKUP:
+            advice = "Export it as .txt to learn only its words"
+        elif re.match(rb'[\s\xef\xbb\xbf]*\{ ?"[^"\n]*" ?:', start_of(file)):
+            advice = "It looks like JSON lines: end its name in .jsonl to learn only each row's text"
+        elif mixtures.is_mixture(Path(pattern)):
+            advice = "In a mixture, each source needs a json_path"
+        else:
+            continue
+        problem = f"{file} is read as it stands, with its markup or columns"
+        return reading.warn_of("markup", f"{problem}. {advice}; --dataset text says that you mean it")
+
+
+# ---- A folder ------------------------------------------------------------------------------------
+
+
+def splits_in(folder: Path, dataset: str | None = None) -> data_files.Splits:
+    """Only a data set has splits and paperwork. In a plain folder, README.md and test_io.py are data."""
+    kinds = kinds_in(folder)
+    if settings.data_version < 2 or not is_data_set(folder, kinds):
+        return {"train": of_one_kind(folder, kinds, dataset)}
+    kinds = {path: kind for path, kind in kinds.items() if not data_files.is_paperwork(path)}
+    tables = {file for files in data_files.row_splits(folder).values() for file in files}
+    for path, kind in kinds.items():
+        if tables and kind in ("text", "other"):
+            kinds[path] = "text" if path in tables else "other"
+        elif path.suffix == ".py" and path.parent == folder:  # the script that loads it
+            kinds[path] = "other"
+    return data_files.by_split(folder, of_one_kind(folder, kinds, dataset))
+
+
+def is_data_set(folder: Path, kinds: dict[Path, str]) -> bool:
+    """It has the hub's card, or a table to train on, or nothing but tables, tokens and splits of plain text."""
+    found = []
+    for path, kind in kinds.items():
+        is_table = bool(rows.kind_by_name(path))
+        split = data_files.split_named(path.relative_to(folder))
+        if is_table and split == "train":
+            return True
+        if not data_files.is_paperwork(path) and (is_table or kind != "other"):
+            is_text_split = split and re.search(r"\.(txt|raw|tokens)(\.\w+)?$", path.name.lower())
+            found.append(is_table or is_text_split or kind != "text")
+    return data_files.has_card(folder) or (bool(found) and all(found))
 
 
 def files_in(folder: Path, dataset: str | None = None) -> list[Path]:
     """What is not hidden, less the pictures, indexes and other strays that folders collect."""
+    return of_one_kind(folder, kinds_in(folder), dataset)
+
+
+def kinds_in(folder: Path) -> dict[Path, str]:
     kinds = {}
-    for path in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.is_file() and not is_hidden and path.name != "meta.pkl":
+    for path in data_files.files_below(folder):
+        if path.name != "meta.pkl":
             kind = format_of(path)
             kinds[path] = "other" if kind == "text" and is_binary(path) else kind
     if "tfrecord" in kinds.values():  # Graphcore's writer leaves an index beside each
         kinds = {path: kind for path, kind in kinds.items() if path.suffix != ".index"}
-    # Text and .bin files come first: beside them, a pickle or a log in TFRecord's framing is a stray.
-    wanted = {"text", "bin", "mmap"} & set(kinds.values()) or {"tfrecord", "pickle"}
-    if dataset in kinds.values():
+    return kinds
+
+
+def of_one_kind(folder: Path, kinds: dict[Path, str], dataset: str | None) -> list[Path]:
+    # Text and .bin files come first: beside them, an array, a pickle or a log in TFRecord's framing is a stray.
+    present = set(kinds.values())
+    wanted = {"text", "bin", "mmap"} & present or {"tfrecord", "pickle"} & present or {"npy"}
+    if dataset in present:
         wanted = {str(dataset)}
     strays = [path.name for path, kind in kinds.items() if kind not in wanted]
     if strays:
-        warn(f"skipping {len(strays)} files in {folder} that are not data of this kind, such as {strays[0]}")
+        problem = f"skipping {len(strays)} files in {folder} that are not data of this kind"
+        reading.warn_of("strays", f"{problem}, such as {strays[0]}")
     return [path for path, kind in kinds.items() if kind in wanted]
+
+
+# ---- A file --------------------------------------------------------------------------------------
 
 
 def format_of(path: Path, dataset: str | None = None) -> str:
@@ -132,6 +266,8 @@ def format_of(path: Path, dataset: str | None = None) -> str:
         start = file.read(12)
     if start.startswith(b"MMIDIDX"):
         return "mmap"
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
     if start[6:8] == b"\0\0" and start[8:] == masked_crc(start[:8]):  # a length, and its checksum
         return "tfrecord"
     if re.match(rb"\x80[\x02-\x05]", start):
@@ -144,11 +280,28 @@ def is_tokens(path: Path, dataset: str | None = None) -> bool:
 
 
 def holds_rows(path: Path) -> bool:
-    """Whether a text file is many documents, and not one."""
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    """Whether a file is many documents, and not one. A CSV is if it has a column of text."""
+    if settings.data_version < 2:
+        return path.suffix.lower() in JSON_ENDINGS
+    kind = rows.kind_of(path)
+    if kind != "csv":
+        return kind is not None
+    if settings.csv_as_text:
+        return False
+    header = spreadsheets.find_header(path)
+    is_named = any(ours == "text" for ours, _ in settings.columns)
+    return is_named or bool(header and "text" in header.names)
+
+
+def start_of(path: Path) -> bytes:
+    with reading.opened(path) if settings.data_version > 1 else open(path, "rb") as file:
+        return file.read(4096)
 
 
 def is_binary(path: Path) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    return b"\0" in start and not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """A tar counts as binary, since in a plain folder it is some backup."""
+    if settings.data_version > 1 and rows.kind_by_name(path) in ("parquet", "arrow"):
+        return False
+    start = start_of(path)
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or "-16" in str(settings.encoding)
+    return b"\0" in start and not is_wide

@@ -114,7 +114,10 @@ def export(
     mesh: Mesh | None = None,
 ) -> None:
     end = vocabulary.end_of_text if vocabulary.end_of_text < model.config.vocab_size else None
-    save_model(folder, model, config_to_hf(model.config, end), adapter, frozen={}, mesh=mesh)
+    config = config_to_hf(model.config, end)
+    if vocabulary.prefix:
+        config["bos_token_id"] = vocabulary.prefix[0]
+    save_model(folder, model, config, adapter, frozen={}, mesh=mesh)
     if is_first_rank():
         vocabulary.save(folder)
 

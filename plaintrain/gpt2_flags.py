@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +10,14 @@ from plaintrain.checkpoints import remember_flags, resumed_flags
 from plaintrain.cli import Args, Parser, boolean, fill_defaults, positive, warn_unused
 from plaintrain.messages import UserError, say
 from plaintrain.pipelines import check_pipeline_flags
+from plaintrain.reading import settings
 from plaintrain.sources import find_folder
+from plaintrain.token_streams import held_out_sizes
 
 if TYPE_CHECKING:
     from train_gpt2 import Config, Windows
 
-DATA_FLAGS = "dataset stride val_num"
+DATA_FLAGS = "dataset token_dtype stride val_num"
 LOSS_FLAGS = """
     doc_attention loss_chunk padded_vocab_size dropout
     embedding_serialization_factor enable_sequence_serialized
@@ -34,6 +36,7 @@ def add_graphcore_flags(parser: Parser) -> None:
 def settle(args: Args, presets: Container[str]) -> None:
     """Check the flags against each other, and fill in the defaults that need no model."""
     check_pipeline_flags(args)
+    settings.csv_as_text = args.dataset == "text"
     if args.compile_only and not args.data:
         args.dataset = "generated"
     args.demo = args.training and not (args.data or args.plan or args.dataset == "generated")
@@ -110,6 +113,13 @@ def held_out_size(data: Windows, args: Args) -> int:
     if len(data) < 20:
         return 0
     return min(data.size // 20, 2**20)
+
+
+def held_out_parts(sources: Sequence[Windows], whole: Windows, weights: list[float] | None, args: Args) -> list[int]:
+    """How many tokens each source gives to be held out."""
+    is_default = args.val_num is None and args.val_fraction is None
+    window = args.seq_len + 1 if is_default else None
+    return held_out_sizes([source.size for source in sources], weights, held_out_size(whole, args), window)
 
 
 def report_sizes(train: Windows, val: Windows, training: bool) -> None:

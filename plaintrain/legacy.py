@@ -18,7 +18,7 @@ import torch
 from plaintrain.renaming import Namespace, OldNames, add_old_members, new
 
 # A token cache notes the digest of the `documents` that read it. Today's reads as the release's did.
-SAME_READERS = {"4567e5a4d3f771f38dc91681594a4090": "1e191f2d609268b2ddbd67e969c8501e"}
+SAME_READERS = {"6e905dd8da172e6f2f577a58e34c596c": "1e191f2d609268b2ddbd67e969c8501e"}
 
 
 # For each top-level file: its old names by their new module, where `.` is the file itself.
@@ -68,9 +68,10 @@ OLD_NAMES: dict[str, dict[str, str]] = {
             name_this_attempt keep_freed_memory
         """,
         "reading": """
-            LONGEST_LINE DEEPEST_NESTING read_text text_encoding read_lines parse_json nesting
-            read_json write_json read_rows Skips media_path
+            LONGEST_LINE DEEPEST_NESTING read_text read_lines parse_json nesting read_json write_json Skips
+            media_path
         """,
+        "rows": "read_rows",
         "shared_flags": "add_team_flags optimizer_name dtype_name check_shared_flags",
         "sources": "MODEL_FILES find_folder Source open_model lasting_name stored_adapter read_weights",
         "tensor_files": "Weights read_tensors write_cached write_tensors my_rows",
@@ -197,8 +198,14 @@ def dist_wrappers(dist: Any) -> dict[str, Any]:
             super().__init__(build, step, layout, args, mesh, prepare=dist.prepare, optimizer=dist.Optimizer)
             self.tally = self.tracker
 
+    def text_encoding(path: Any) -> str:
+        telling = (piece for piece in new.reading.pieces_of(path) if not piece.isascii())
+        encoding = new.reading.detect_encoding(next(telling, b"") + next(telling, b""), path)
+        return "utf-8-sig" if encoding == "utf-8" else encoding
+
     return {
         "Rehearsal": Rehearsal,
+        "text_encoding": text_encoding,
         "Gradients.auto_reduce": auto_reduce_unless_ours(dist.Gradients.backward),
         "add_shared_flags": lambda parser, team=None: new.shared_flags.declare(parser, dist.OPTIMIZERS, team),
         "hold_out": lambda samples, args, cap: new.order.split_off(samples, args.val_fraction, cap, args.training),

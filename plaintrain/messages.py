@@ -7,8 +7,8 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
 import torch
@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 # What must be undone when `main` ends, so that it can be called again in the same process.
 cleanup = ExitStack()
+listeners: list[list[str]] = []  # see `noting_warnings`
 
 OUT_OF_MEMORY = (
     "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, "
@@ -79,7 +80,19 @@ def say(message: str, file: TextIO | None = None) -> None:
 
 
 def warn(message: str) -> None:
+    for heard in listeners:
+        heard.append(message)
     say(f"warning: {message}", sys.stderr)
+
+
+@contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Yield a list that collects the warnings of this block, on any rank."""
+    listeners.append([])
+    try:
+        yield listeners[-1]
+    finally:
+        listeners.pop()
 
 
 def is_watched() -> bool:

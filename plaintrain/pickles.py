@@ -27,6 +27,11 @@ class ArraysOnly(pickle.Unpickler):
     def array_from_bytes(data: bytes, dtype: np.dtype, shape: tuple, order: Any) -> np.ndarray:
         return np.frombuffer(data, dtype).reshape(shape, order=order)
 
+    @staticmethod
+    def bytes_from_text(text: str = "", _encoding: str = "latin1") -> bytes:
+        """Protocols below 3 have no bytes, and spell each as a character."""
+        return text.encode("latin1")
+
     def find_class(self, module: str, name: str) -> Any:
         allowed = {
             "numpy.ndarray": "ndarray",  # only passed along; the real class can read any address
@@ -34,6 +39,8 @@ class ArraysOnly(pickle.Unpickler):
             "numpy.core.multiarray._reconstruct": lambda *_: self.Array(0),
             "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
             "numpy.core.numeric._frombuffer": self.array_from_bytes,
+            "_codecs.encode": self.bytes_from_text,
+            "__builtin__.bytes": self.bytes_from_text,
         }
         key = f"{module.replace('._core', '.core')}.{name}"
         if key not in allowed:
@@ -50,6 +57,6 @@ def unpickle(data: bytes, where: object) -> Any:
             if operation.name.endswith(("PUT", "FRAME")) and isinstance(size, int) and size > len(data):
                 raise ValueError(f"it claims a size of {size}")
         stream.seek(0)
-        return ArraysOnly(stream).load()
+        return ArraysOnly(stream, encoding="latin1").load()  # as Python 2 wrote arrays
     except Exception as error:  # a damaged pickle can raise almost anything
         raise UserError(f"{where}, byte {stream.tell()}: cannot be read as a pickle ({error})") from error

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import dataclasses
 import inspect
+import io
 import itertools
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,35 +27,127 @@ T = TypeVar("T")
 LONGEST_LINE = 1 << 28
 DEEPEST_NESTING = 100
 
-PIECE = 1 << 16  # characters read at once
+PIECE = 1 << 16  # bytes, and then characters, read at once
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # given more to choose from, a detector misguesses short files
+
+
+@dataclasses.dataclass
+class Settings:
+    """How this run's flags say that data is to be read. Parsing sets them, so a fork's readers follow them too."""
+
+    encoding: str | None = None
+    columns: Sequence[tuple[str, str]] = ()  # (our name for a field, the data's)
+    csv_as_text: bool = False
+    data_version: int = 2
+    media_dir: Path | None = None  # where pictures that lie inside rows are unpacked
+    warned: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+
+    def reset(self, **values: Any) -> None:
+        vars(self).update(vars(Settings(**values)))
+
+
+settings = Settings()
+
+
+def warn_of(topic: str, message: str) -> None:
+    """Each message once, and five on a topic, since a folder may hold thousands of such files."""
+    earlier = settings.warned.setdefault(topic, set())
+    if message not in earlier and len(earlier) < 5:
+        earlier.add(message)
+        warn(message)
+
+
+# ---- Text ----------------------------------------------------------------------------------------
+
+
+@contextmanager
+def naming_faults(path: Path) -> Iterator[None]:
+    """Each format's library has errors of its own, and few of them name the file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except MemoryError as error:
+        raise UserError(f"{path} unpacks to more than memory holds; a row may have {LONGEST_LINE:,} bytes") from error
+    except Exception as error:
+        raise UserError(f"{path} is damaged, cut short or of another format ({error})") from error
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """The file's bytes, whether it is plain, gz, zst, xz or bz2."""
+    from xopen import xopen
+
+    with (
+        open(path, "rb") as file,
+        open(file.fileno(), "rb", closefd=False) as nameless,  # so it goes by content: a browser may unpack a .gz
+        naming_faults(path),
+        xopen(nameless, "rb", threads=0) as unpacked,
+    ):
+        yield unpacked
+
+
+def pieces_of(path: Path) -> Iterator[bytes]:
+    with opened(path) as file:
+        while piece := file.read(PIECE):
+            yield piece
 
 
 def read_text(path: Path) -> Iterator[str]:
-    """Stream a text file in pieces: UTF-8, UTF-16 or Windows-1252, with any line ending."""
-    advice = "export it as plain text, in UTF-8"
+    """Stream a text file in pieces. It may be compressed, and have any line ending."""
+    rest = ""
+    for text in decode(pieces_of(path), path, settings.encoding):
+        rest += text
+        while len(rest) >= PIECE:  # of one length, so that a text is cut alike in every encoding
+            yield rest[:PIECE]
+            rest = rest[PIECE:]
+    if rest:
+        yield rest
+
+
+def decode(pieces: Iterable[bytes], where: object, encoding: str | None = None) -> Iterator[str]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    texts = decode_as(encoding, pieces) if encoding else decode_as_detected(iter(pieces), where)
     try:
-        with open(path, encoding=text_encoding(path)) as file:
-            while piece := file.read(PIECE):
-                if "\0" in piece:
-                    raise UserError(f"{path} holds zero bytes, so it is not text; {advice}")
-                yield piece
+        for text in texts:
+            if "\0" in text:
+                advice = "export it as plain text or CSV, in UTF-8"
+                raise UserError(f"{where} holds zero bytes, so it is not text; {advice}")
+            yield newlines.decode(text)
     except UnicodeError as error:
-        raise UserError(f"{path} is not text, or mixes encodings; {advice}") from error
+        problem = f"{where} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}, or mixes encodings"
+        raise UserError(f"{problem}; name its own with --encoding, or export it as plain text, in UTF-8") from error
+    if last := newlines.decode("", final=True):
+        yield last
 
 
-def text_encoding(path: Path) -> str:
-    with open(path, "rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-    has_utf8 = has_other = False
-    with open(path, encoding="utf-8", errors="surrogateescape") as file:  # other bytes become U+DCxx
-        while piece := file.read(1 << 20):
-            if not piece.isascii():
-                has_other |= bool(re.search("[\udc80-\udcff]", piece))
-                has_utf8 |= bool(re.search("[^\0-\x7f\udc80-\udcff]", piece))
-    if has_other and not has_utf8:
-        return "cp1252"
-    return "utf-8-sig"  # a mix is damaged UTF-8, and fails as such
+def decode_as(encoding: str, pieces: Iterable[bytes]) -> Iterator[str]:
+    is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    return codecs.iterdecode(pieces, "utf-8-sig" if is_utf8 else encoding)  # a byte-order mark is not text
+
+
+def decode_as_detected(pieces: Iterator[bytes], where: object) -> Iterator[str]:
+    """ASCII tells a detector nothing, so it is asked at the first piece that is anything else."""
+    for piece in pieces:
+        if piece.isascii():
+            yield piece.decode()
+        else:
+            sample = piece + next(pieces, b"")
+            yield from decode_as(detect_encoding(sample, where), itertools.chain([sample], pieces))
+
+
+def detect_encoding(sample: bytes, where: object) -> str:
+    import chardet
+
+    guess = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False, max_bytes=len(sample))
+    encoding = guess["encoding"] or "cp1252"
+    if encoding == "cp1252" and b"\0" not in sample:
+        line = next((line for line in sample.splitlines() if not line.isascii()), b"")
+        telling = next((at for at, byte in enumerate(line) if byte > 127), 0)
+        shown = line[max(0, telling - 30) :][:80].decode(encoding, "replace")
+        advice = "If that looks wrong, give its --encoding, such as cp1251, cp1253 or shift_jis"
+        warn_of("encoding", f"{where} is not Unicode, so it is read as Windows-1252: {shown!r}. {advice}")
+    return encoding
 
 
 def is_text(value: Any) -> bool:
@@ -60,21 +155,39 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
-def read_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-    """Yield (number, line) for the lines that are not blank."""
+def is_missing(value: Any) -> bool:
+    """A gap in a table is null or, from pandas, NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def all_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[str]:
+    """Without their line breaks."""
     number = 1
     pending: list[str] = []  # the pieces of a line that has not ended yet
+    size = 0
     for piece in itertools.chain(read_text(path), ["\n"]):
         *ends, rest = piece.split("\n")
         for end in ends:
-            line = "".join([*pending, end]).strip()
+            yield "".join([*pending, end])
             pending = []
-            if line:
-                yield number, line
+            size = 0
             number += 1
         pending.append(rest)
-        if len(pending) * PIECE > longest:
+        size += len(rest)
+        if size > longest:
             raise UserError(f"{path}, row {number}: a line may hold {longest:,} characters at most")
+
+
+def read_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
+    """Yield (number, line) for the lines that are not blank."""
+    for number, line in enumerate(all_lines(path, longest), 1):
+        if stripped := line.strip():
+            yield number, stripped
+
+
+def read_settings(path: Path) -> str:
+    """A config or a mixture, whole. --encoding is for the data, and not for these."""
+    return "".join(decode([path.read_bytes()], path))
 
 
 # ---- JSON ----------------------------------------------------------------------------------------
@@ -89,15 +202,19 @@ def parse_json(text: str, where: object) -> Any:
         raise UserError(f"{where}: {describe_json_error(text, error)}") from error
     except RecursionError:
         pass
-    raise UserError(f"{where}: lists and objects may lie {DEEPEST_NESTING} deep at most")
+    raise too_deep(where)
 
 
-def describe_json_error(text: str, error: ValueError) -> str:
+def too_deep(where: object) -> UserError:
+    return UserError(f"{where}: lists and objects may lie {DEEPEST_NESTING} deep at most")
+
+
+def describe_json_error(text: str, error: ValueError, is_whole_file: bool = True) -> str:
     at = getattr(error, "pos", 0)
     start = max(0, at - 30)
     near = " ".join(text[start : at + 30].split())
-    # For one line of a file, the library's "line 1" would mislead.
-    reason = str(error) if "\n" in text else getattr(error, "msg", error)
+    # For a part of a file, the library's line number would mislead.
+    reason = str(error) if is_whole_file and "\n" in text else getattr(error, "msg", error)
     message = f"not valid JSON near {near!r} ({reason})"
     if re.search(r",\s*([]}]|$)", text[start : at + 1]):
         message += "; is there a comma too many?"
@@ -116,7 +233,7 @@ def nesting(value: Any) -> int:
 
 
 def read_json(path: Path) -> dict:
-    value = parse_json("".join(read_text(path)), path)
+    value = parse_json(read_settings(path), path)
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object")
     return value
@@ -132,27 +249,6 @@ def as_config(kind: type[T], stored: dict) -> T:
     config = kind(**{name: value for name, value in stored.items() if name in fields})
     config.__dict__ = stored | vars(config)
     return config
-
-
-def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
-    """Yield ("file, row n", object) from JSON lines or one JSON document, whatever its name says."""
-    opening = next(read_text(path), "").lstrip()
-    if opening and not re.search(r"[\[{]", opening):
-        problem = f"{path} is not JSON: it starts with {opening[:40]!r}"
-        raise UserError(f"{problem}. docs/data.md shows the formats")
-    is_document = bool(re.match(r"\[|\{\s*\n", opening))
-    rows: Iterable[tuple[int, Any]] = read_lines(path)
-    if is_document:
-        document = parse_json("".join(read_text(path)), path)
-        rows = enumerate(document if isinstance(document, list) else [document], 1)
-    for number, row in rows:
-        where = f"{path}, row {number}"
-        with skips.sample(where):
-            if not is_document:
-                row = parse_json(row, "the line")
-            if not isinstance(row, dict):
-                raise UserError("a row should be a JSON object")
-            yield where, row
 
 
 # ---- Samples -------------------------------------------------------------------------------------
@@ -214,3 +310,8 @@ def media_path(folder: Path, name: Any) -> Path:
         if (folder / spelling).exists():
             return folder / spelling
     return folder / tidy
+
+
+def natural_order(name: str) -> str:
+    """A key by which frame_2 comes before frame_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

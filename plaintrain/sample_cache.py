@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from plaintrain import data_files, dialects, fields
 from plaintrain.caching import cached, content_hash, digest, stamp
 from plaintrain.cli import Args
 from plaintrain.forks import plumbing_files
 from plaintrain.messages import UserError, say
 from plaintrain.mixtures import Subset, chosen_rows, subsets_of
 from plaintrain.order import split_off
-from plaintrain.reading import Skips
+from plaintrain.reading import Skips, settings
 from plaintrain.tiling import Media
 
 if TYPE_CHECKING:
@@ -31,26 +32,34 @@ if TYPE_CHECKING:
 FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
 SHAPING = (  # the flags that a sample's tokens depend on
     "stage image_target_size video_target_size fps max_frames frames_per_clip "
-    "add_media_intro_outro seq_len mask_user_tokens mask_system_tokens data_folder"
+    "add_media_intro_outro seq_len mask_user_tokens mask_system_tokens data_folder encoding columns data_version"
 )
 
 
-class TooLong(UserError):
+class TooLong(fields.Unfit):
     """A sample past --seq-len."""
+
+
+def check_length(turns: list, seq_len: int) -> None:
+    """Before tokenising, which takes some 100 bytes a character. No token is as long as 256 of them."""
+    size = sum(len(part) for _, parts in turns for part in parts if isinstance(part, str))
+    if size > 256 * seq_len:
+        raise TooLong(f"its {size:,} characters are far more than --seq-len {seq_len} holds")
 
 
 class Sample(NamedTuple):
     where: str  # such as "chats.json, row 7"
     tokens: np.ndarray
-    trained: np.ndarray  # for each token, whether the model is taught to predict it
+    trained: np.ndarray  # for each token, whether the model is taught to predict it; or its turn's weight
     media: list[Media]
     rejected: Sample | None = None  # for DPO: the same prompt with the worse answer
     row: dict | None = None  # for GRPO: what rewards are given; the tokens are then only a prompt
+    number: int | None = None  # its place among the data's rows, from 1
 
     @property
     def last_answer(self) -> int:
         """Where the last run of trained tokens starts."""
-        rises = np.flatnonzero(np.diff(self.trained.astype(int)) > 0)
+        rises = np.flatnonzero(np.diff(self.trained.astype(bool).astype(int)) > 0)
         return int(rises[-1]) + 1
 
     @property
@@ -59,7 +68,8 @@ class Sample(NamedTuple):
 
     @property
     def row_number(self) -> str:
-        return self.where.rpartition(" ")[2]
+        """What seeds its random draws: the same in every container, and another in each shard."""
+        return str(self.number or self.where.rpartition(" ")[2])
 
 
 def facts_of(place: int, sample: Sample) -> tuple:
@@ -162,25 +172,27 @@ class SampleFile:
     @staticmethod
     def write(path: Path, subsets: list[Subset], chat: Chat) -> dict:
         skips = Skips()
+        unused: set[str] = set()
         failed = []  # the rows that a mended file could bring back
         facts = bytearray()
         with open(path, "wb") as file:
             file.write(b"plaintrain samples\n")
-            for where, row, folder, folder_rate in chosen_rows(subsets, skips):
+            for number, (where, row, folder, folder_rate) in enumerate(chosen_rows(subsets, skips), 1):
                 origin = [where, row, str(folder), folder_rate]
                 try:
-                    sample = chat.read_for_stage(where, row, folder, folder_rate)
+                    sample = read_row(origin, chat, unused)
                 except (UserError, OSError) as error:
                     skips.reasons[where] = str(error)
-                    if not isinstance(error, TooLong):  # of those there may be very many
-                        failed.append(origin)
+                    if not isinstance(error, fields.Unfit):  # of those there may be very many
+                        failed.append(json.loads(json.dumps(origin, default=str)))
                     continue
-                text = json.dumps([origin, media_stamp(sample), to_json(sample)], default=str)
+                text = json.dumps([origin, media_stamp(sample), to_json(sample), number], default=str)
                 record = zlib.compress(text.encode(), level=1)
                 facts += np.array(facts_of(file.tell(), sample), FACTS).tobytes()
                 file.write(len(record).to_bytes(8, "little") + record)
             file.write(facts)
-        return {"count": len(facts) // FACTS.itemsize, "skipped": skips.reasons, "failed": failed}
+        count = len(facts) // FACTS.itemsize
+        return {"count": count, "skipped": skips.reasons, "failed": failed, "unused": sorted(unused)}
 
     def record(self, place: int) -> tuple[list, Sample, bool]:
         """The row that it came from, the sample, and whether its media are still as they were."""
@@ -190,15 +202,16 @@ class SampleFile:
             text = zlib.decompress(self.data[start : start + size].tobytes())
         except zlib.error as error:
             raise OSError(f"{self.data.filename} is damaged; delete it, and it will be made again") from error
-        origin, old_stamp, stored = json.loads(text)
-        sample = from_json(*stored)
+        origin, old_stamp, stored, number = json.loads(text)
+        sample = from_json(*stored)._replace(number=number if settings.data_version > 1 else None)
         return origin, sample, old_stamp == media_stamp(sample)
 
     def read(self, place: int) -> Sample:
         origin, sample, is_fresh = self.record(place)
         if is_fresh:
             return sample
-        return try_reading(origin, self.chat, Skips()) or sample  # the loader will name a bad one
+        fresh = try_reading(origin, self.chat, Skips()) or sample  # the loader will name a bad one
+        return fresh._replace(number=sample.number)
 
     def is_stale(self, failed: list) -> bool:
         """Whether a spot check finds changed media, or a bad row has been mended."""
@@ -208,10 +221,28 @@ class SampleFile:
         return any(try_reading(origin, self.chat, Skips()) for origin in failed)
 
 
-def try_reading(origin: Sequence, chat: Chat, skips: Skips) -> Sample | None:
-    where, row, folder, folder_rate = origin
-    with skips.sample(where):
-        return chat.read_for_stage(where, row, Path(folder), folder_rate)
+def read_row(origin: Sequence, chat: Chat, unused: set[str]) -> Sample:
+    """`unused` gains the names of the fields that the sample does without."""
+    where, given, folder, folder_rate = origin
+    if settings.data_version < 2:
+        return chat.read_for_stage(where, given, Path(folder), folder_rate)
+    stage = chat.args.stage
+    row = dialects.prepare(given)
+    try:
+        sample = chat.read_for_stage(where, dialects.translate(row, stage), Path(folder), folder_rate)
+    except UserError:
+        fields.check_unread(row, stage)  # which may well be the cause
+        raise
+    fields.check_unread(row, stage)
+    has_own_reward = stage == "grpo" and any(":" in name for name in chat.args.reward)  # it may read any field
+    if not has_own_reward and len(unused) < 1000:
+        unused.update(name for name, _ in fields.unread(row))
+    return sample._replace(row=sample.row and given | sample.row)  # a reward sees the null fields too
+
+
+def try_reading(origin: Sequence, chat: Chat, skips: Skips, unused: set[str] | None = None) -> Sample | None:
+    with skips.sample(origin[0]):
+        return read_row(origin, chat, set() if unused is None else unused)
     return None
 
 
@@ -221,13 +252,14 @@ def try_reading(origin: Sequence, chat: Chat, skips: Skips) -> Sample | None:
 def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     """Every usable conversation. Editing the data, the trainer or plaintrain/ makes them afresh."""
     subsets = subsets_of(path, flag, args.data_folder)
-    settings: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision)]
+    shaping: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision), chat.vocab_size]
     if args.stage == "grpo":
-        settings += ["exact" in args.reward, args.max_new_tokens]
-    name = digest(path, Path.cwd(), settings, content_hash(Path(str(chat.file))))
+        shaping += [args.reward, args.max_new_tokens]
+    shards = [shard for subset in subsets for shard in subset.shards]
+    name = digest(path, shards, Path.cwd(), shaping, content_hash(Path(str(chat.file))))
     file = args.cache_dir / "samples" / f"{name}.bin"
     code = [content_hash(source) for source in (chat.source_file, *plumbing_files())]
-    key = digest(subsets, [stamp(subset.path) for subset in subsets], code)
+    key = digest(subsets, [stamp(file) for file, _ in shards], code)
 
     def is_stale(notes: dict) -> bool:
         return SampleFile(file, notes["count"], chat).is_stale(notes["failed"])
@@ -237,6 +269,7 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     skips = Skips(args.skip_limit)
     skips.reasons = notes["skipped"]
     skips.report(len(stored.facts))
+    fields.name_unused(notes["unused"])
     if not len(stored.facts):
         raise UserError(f"{flag} {path} holds no conversations")
     return Samples(stored.facts, stored.read)
@@ -246,13 +279,15 @@ def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | Non
     """Every usable conversation, or the `first` few. Nothing is cached."""
     skips = Skips(1 if first else args.skip_limit)  # a few rows say little of the share
     found: list[Sample] = []
+    unused: set[str] = set()
     for origin in chosen_rows(subsets_of(path, flag, args.data_folder), skips):
-        sample = try_reading(origin, chat, skips)
+        sample = try_reading(origin, chat, skips, unused)
         if sample:
             found.append(sample)
         if len(found) == first:
             break
     skips.report(len(found))
+    fields.name_unused(unused)
     if not found:
         raise UserError(f"{flag} {path} holds no conversations")
     return found
@@ -261,8 +296,8 @@ def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | Non
 def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     """The training samples and the held-out ones."""
     train = cached_samples(args.data, "--data", chat, args) if args.data else Samples.of([])
-    if args.val_data:
-        val = cached_samples(args.val_data, "--val-data", chat, args)
+    if val_data := data_files.val_data_of(args):
+        val = cached_samples(val_data, "--val-data", chat, args)
     else:
         kept, held_out = split_off(range(len(train)), args.val_fraction, 256, args.training)
         val = train[held_out]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
+import codecs
 import importlib.util
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from plaintrain.checkpoints import resumed_flags
+from plaintrain import reading
+from plaintrain.checkpoints import newest_or_itself, resumed_flags, stored_flags
 from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, number, positive, warn_unused
 from plaintrain.layers import DTYPES
-from plaintrain.messages import UserError
+from plaintrain.messages import UserError, cleanup
 
 REPORT_PACKAGES = {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}
 TRAINING_ONLY = """
@@ -63,6 +66,9 @@ def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
     flag = parser.section("data")
     flag("--val-fraction", type=fraction, help="the share of --data to hold out (default: 5%%, up to a cap)")
     flag("--skip-limit", type=amount, default=0.1, help="stop if over one sample, and over this share, is unusable")
+    advice = "which field is the text, question, answer, image, video, caption...; ignore=FIELD drops one"
+    flag("--columns", type=column_pair, nargs="+", action="extend", default=[], metavar="OURS=THEIRS", help=advice)
+    flag("--encoding", type=encoding_name, help="of text files, as cp1251 (default: UTF-8, UTF-16 or Windows-1252)")
 
 
 def add_optimizer_flags(parser: Parser) -> None:
@@ -182,6 +188,21 @@ def dtype_name(text: str) -> str:
     return spellings.get(name, name)
 
 
+def column_pair(text: str) -> tuple[str, str]:
+    ours, _, theirs = text.partition("=")
+    if not (ours.strip() and theirs.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} should be our name for a field, = and the data's, as text=body")
+    return ours.strip().lower(), theirs.strip()
+
+
+def encoding_name(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no encoding that Python knows, such as cp1251") from None
+    return codecs.lookup(text).name
+
+
 # ---- Checks --------------------------------------------------------------------------------------
 
 
@@ -198,13 +219,28 @@ def check_shared_flags(args: Args) -> None:
     if not args.cache_dir:
         caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         args.cache_dir = Path(caches, "plaintrain")
-    args.data_version = data_version(args)
+    settle_reading(args)
     name_unused_flags(args)
+
+
+def settle_reading(args: Args) -> None:
+    args.data_version = data_version(args)
+    reading.settings.reset(
+        encoding=args.encoding,
+        columns=args.columns,
+        data_version=args.data_version,
+        media_dir=args.cache_dir / "inline",
+    )
+    cleanup.callback(reading.settings.reset)
 
 
 def data_version(args: Args) -> int:
     """Which rules choose, read and split the data. A run keeps those that it began with, so that it can resume."""
     earlier = resumed_flags(args)
+    elsewhere = getattr(args, "checkpoint_input_dir", None) or getattr(args, "model", None)
+    if not earlier and args.resume_training_from_checkpoint and elsewhere:  # Graphcore's way to resume
+        stored = stored_flags(newest_or_itself(Path(elsewhere)))
+        earlier = stored if stored.get("data") == args.data else {}
     return earlier.get("data_version", 1) if earlier else 2
 
 
@@ -232,6 +268,7 @@ def name_unused_flags(args: Args) -> None:
         args,
         (args.training, "when nothing is trained", TRAINING_ONLY),
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
+        (args.prompt is None, "with --prompt", "columns encoding"),
         (not args.val_data, "with --val-data", "val_fraction"),
         (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
         (args.optimizer != "sgd", "with --optimizer sgd", "beta2 eps"),

@@ -6,6 +6,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from plaintrain.checkpoints import newest_or_itself
 from plaintrain.messages import UserError, is_watched
@@ -40,15 +41,21 @@ def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> 
     could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     if not could_be_hub_id or ("/" in name and path.parent.is_dir()):
         raise UserError(f"{flag} {name}: there is no such folder")
+    excuse = f"{flag} {name}: no such folder, and"
+    return hub_snapshot(name, excuse, allow_patterns=list(patterns), ignore_patterns=["onnx/*"])
+
+
+def hub_snapshot(name: str, excuse: str, **options: Any) -> Path:
+    """The folder in huggingface_hub's cache. `excuse` opens the message if the hub says no."""
     from huggingface_hub import snapshot_download, utils
 
     if not is_watched():
         utils.disable_progress_bars()
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*"]))
+        return Path(snapshot_download(name, **options))
     except Exception as error:  # the hub has many ways to say no
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{flag} {name}: no such folder, and the Hugging Face hub says: {reason}") from error
+        raise UserError(f"{excuse} the Hugging Face hub says: {reason}") from error
 
 
 def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from plaintrain.caching import cached, digest, stamp
-from plaintrain.corpus import is_tokens
+from plaintrain.corpus import JSON_ENDINGS, holds_rows, is_tokens
 from plaintrain.legacy import SAME_READERS
 from plaintrain.messages import UserError, progress
+from plaintrain.mixtures import take
+from plaintrain.reading import read_text, settings
 from plaintrain.vocabularies import Vocabulary, char_tokenizer
+
+LONGEST_PIECE = 1 << 20  # characters; while it works, the library holds some 100 bytes for each
+
+
+class Text(NamedTuple):
+    where: str
+    text: str
+    before: list[int]  # the tokens that lead up to it, if it opens a document
 
 
 @dataclasses.dataclass
@@ -28,23 +38,29 @@ class TokenCache:
 
     def tokenize(self, files: Sequence[Path], vocabulary: Vocabulary) -> np.ndarray:
         """The documents' tokens, with an end-of-text between each two."""
+        strategy = getattr(files, "strategy", "all")
+        between = vocabulary.suffix + vocabulary.separator + vocabulary.prefix
 
-        def texts() -> Iterator[tuple[str, str]]:
-            for number, (where, pieces) in enumerate(self.documents(files, self.skip_limit)):
-                if number:
-                    yield where, vocabulary.end
-                for text in whole_words(pieces):
-                    yield where, text
+        def texts() -> Iterator[Text]:
+            before = vocabulary.prefix
+            for _, (where, pieces) in take(lambda: self.documents(files, self.skip_limit), strategy):
+                for text in whole_words(short_pieces(pieces)):
+                    yield Text(where, text, before)
+                    before = []
+                before = between
 
         def encoded() -> Iterator[list[int]]:
-            stream = texts()
-            size = sum(file.stat().st_size for file in files)
-            with progress(None, "tokenizing", total=size, unit="B", unit_scale=True) as bar:
-                while some := list(itertools.islice(stream, 64)):  # enough for the library's threads
-                    yield from vocabulary.encode(some)
-                    bar.update(sum(len(text) for _, text in some))
+            with progress(None, "tokenizing", total=size_of(files), unit="B", unit_scale=True) as bar:
+                for some in batches_of(texts()):
+                    parts = vocabulary.encode_parts([(text.where, text.text) for text in some])
+                    for text, tokens in zip(some, parts, strict=True):
+                        yield text.before + tokens
+                    bar.update(sum(len(text.text) for text in some))
+            yield vocabulary.suffix
 
-        name = digest([file.resolve() for file in files], vocabulary.tokenizer.to_str(), vocabulary.end)
+        frame = vocabulary.prefix + vocabulary.suffix
+        part = None if strategy == "all" else strategy
+        name = name_for(files, vocabulary.tokenizer.to_str(), vocabulary.end, frame=frame, part=part)
         dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
         return self.tokens(name, files, dtype, encoded())
 
@@ -65,7 +81,7 @@ class TokenCache:
             path.write_text(char_tokenizer(sorted(seen)).to_str(), encoding="utf-8")
             return {}
 
-        path = self.folder / "tokens" / f"{digest([file.resolve() for file in files])}.chars"
+        path = self.folder / "tokens" / f"{name_for(files)}.chars"
         with self.entry(path, files, build):
             return Vocabulary(Tokenizer.from_file(str(path)))
 
@@ -79,6 +95,8 @@ class TokenCache:
 
         path = self.folder / "tokens" / f"{name}.bin"
         with self.entry(path, files, build) as notes:
+            if "warnings" not in notes:
+                warn_of_encodings(files)
             if not notes["bytes"]:  # an empty file cannot be mapped
                 return np.empty(0, dtype)
             return np.memmap(path, notes["dtype"], "r")
@@ -96,6 +114,47 @@ class TokenCache:
             build=lambda partial: build(partial) | {"reader": reader},
             is_stale=lambda notes: notes.get("reader", reader) != reader,
         )
+
+
+def name_for(files: Sequence[Path], *parts: str, **ways: object) -> str:
+    """A way of reading that the first release lacked is named only where it is used, so that its entries still serve."""
+    tables = [file.name for file in files if file.suffix.lower() not in JSON_ENDINGS and holds_rows(file)]
+    ways |= {"encoding": settings.encoding, "columns": settings.columns, "tables": tables}
+    used = {name: way for name, way in ways.items() if way}
+    return digest([file.resolve() for file in files], *parts, *([used] if used else []))
+
+
+def warn_of_encodings(files: Sequence[Path]) -> None:
+    """For an entry that has kept no warnings. Reading a file's start is enough to draw that one."""
+    for file in files[:100]:
+        if not is_tokens(file):
+            next(read_text(file), None)
+
+
+def size_of(files: Sequence[Path]) -> int | None:
+    """About how many characters they hold. A compressed file does not tell."""
+    is_packed = any(re.search(r"\.(gz|zst|xz|bz2|parquet|tar)$", file.name.lower()) for file in files)
+    return None if is_packed else sum(file.stat().st_size for file in files)
+
+
+def batches_of(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    """Enough for the library's threads, and few enough for memory."""
+    batch: list[Text] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text.text) + 1000
+        if size >= LONGEST_PIECE:
+            yield batch
+            batch = []
+            size = 0
+    yield batch
+
+
+def short_pieces(pieces: Iterable[str]) -> Iterator[str]:
+    for piece in pieces:
+        for start in range(0, len(piece), LONGEST_PIECE):
+            yield piece[start : start + LONGEST_PIECE]
 
 
 def whole_words(pieces: Iterator[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Files of tokens as other trainers write them: bare .bin, llm.c, Megatron, pickles and TFRecords."""
+"""Files of tokens as other trainers write them: bare .bin, .npy, llm.c, Megatron, pickles and TFRecords."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ import numpy as np
 
 from plaintrain.messages import UserError, progress
 from plaintrain.pickles import unpickle
+from plaintrain.reading import naming_faults, settings, warn_of
 
+TOKEN_DTYPES = ["uint8", "uint16", "int16", "uint32", "int32", "int64"]
 LLMC_WIDTHS = {(20240520, 1): 2, (20240801, 7): 4}  # bytes a token, by magic number and version
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 MEGATRON_HEADER = 34  # bytes
@@ -39,8 +41,8 @@ def checked_ids(ids: Any, where: str) -> np.ndarray:
 # ---- Mapped as they are --------------------------------------------------------------------------
 
 
-def map_tokens(path: Path) -> np.ndarray:
-    """An llm.c shard if it opens with that magic number; else bare uint16, as nanoGPT writes them."""
+def map_tokens(path: Path, dtype: str | None = None) -> np.ndarray:
+    """An llm.c shard if it opens with that magic number; else bare tokens, as nanoGPT writes them."""
     size = path.stat().st_size
     header = np.fromfile(path, "<i4", count=3).tolist()
     if len(header) == 3 and header[0] in (magic for magic, _ in LLMC_WIDTHS):
@@ -51,9 +53,39 @@ def map_tokens(path: Path) -> np.ndarray:
         if count <= 0 or size != 1024 + width * count:
             raise UserError(f"{path}: its header promises {count} tokens, but it ends at byte {size}")
         return np.memmap(path, f"<u{width}", "r", offset=1024)
-    if size == 0 or size % 2:
-        raise UserError(f"{path} ends at byte {size}, so it is not a file of uint16 tokens, or it was cut short")
-    return np.memmap(path, "<u2", "r")
+    stored = np.dtype(dtype or bare_dtype(path)).newbyteorder("<")
+    if size == 0 or size % stored.itemsize:
+        problem = f"{path} ends at byte {size}, so it is not a file of {stored.name} tokens"
+        raise UserError(f"{problem}, or it was cut short; see --token-dtype")
+    return np.memmap(path, stored, "r")
+
+
+def bare_dtype(path: Path) -> str:
+    """uint16, unless its start shows wider tokens. Read as uint16, their upper parts are 0, or nearly."""
+    words = np.fromfile(path, "<u2", count=1 << 15)
+    if settings.data_version < 2 or len(words) < 16:
+        return "uint16"
+    lower = words[0::2]
+    upper = words[1::2]
+    is_large_vocabulary = upper.max() < 16 and lower.max() >= 1 << 12  # of up to a million
+    if not lower.any() or (upper.any() and not is_large_vocabulary):
+        return "uint16"
+    dtype = "uint32" if lower[1::2].any() else "int64"
+    advice = f"Give --token-dtype {dtype} if that is right, or else its own type"
+    warn_of("dtype", f"{path} looks like {dtype} tokens and not the usual uint16, and is read as such. {advice}")
+    return dtype
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """A table's rows are read end to end."""
+    with naming_faults(path):
+        array = np.lib.format.open_memmap(path, "r")
+    if array.dtype.kind not in "iu" or not array.size:
+        raise UserError(f"{path} holds {array.size} values of {array.dtype}, and not token ids")
+    if not array.flags.c_contiguous:
+        raise UserError(f"{path} is stored by columns; save np.ascontiguousarray(tokens)")
+    dtype = array.dtype.str.replace("u8", "i8")  # beside signed tokens, numpy would make uint64 into floats
+    return np.memmap(path, dtype, "r", array.offset, (array.size,))
 
 
 def sibling(path: Path, ending: str) -> Path:

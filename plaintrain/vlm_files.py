@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import json
 import math
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -19,7 +22,7 @@ from plaintrain.cli import Args
 from plaintrain.forks import say_done
 from plaintrain.messages import UserError, is_first_rank
 from plaintrain.parameters import save_merged, save_model
-from plaintrain.reading import as_config, read_json, write_json
+from plaintrain.reading import as_config, read_json, settings, write_json
 from plaintrain.sample_cache import Packs
 from plaintrain.sources import Source, open_model
 
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
     from train_vlm import SmolVLM
 
 FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
+EMBEDDING = "model.text_model.embed_tokens.weight"
+LAYOUT_TOKEN = re.compile(r"<(image|end_of_utterance|fake_token_around_image|global-img|row_\d+_col_\d+)>")
 PROCESSOR_FILES = [
     "tokenizer*.json",
     "*token*_map.json",
@@ -120,9 +125,18 @@ def stretch_context(config: dict, seq_len: int) -> dict:
 def open_source(args: Args) -> Source:
     needs_weights = not (args.preview or args.plan)
     source = open_model(args.model, base=args.load_base_model, weights=needs_weights)
+    if source.adapter and EMBEDDING in source.weights:
+        source.config = with_vocab_size(source.config, len(source.weights[EMBEDDING]()))
     if args.downcast_to_bf16:
         source.weights = {name: functools.partial(via_bf16, read) for name, read in source.weights.items()}
     return source
+
+
+def with_vocab_size(config: dict, size: int) -> dict:
+    """An adapter that was trained with added tokens holds larger tables than its base's config says."""
+    if size == decoder_config(config).vocab_size:
+        return config
+    return config | {"vocab_size": size, "text_config": config["text_config"] | {"vocab_size": size}}
 
 
 def via_bf16(read: Callable[[], Tensor]) -> Tensor:
@@ -131,11 +145,11 @@ def via_bf16(read: Callable[[], Tensor]) -> Tensor:
 
 def processor_settings(source: Source) -> dict:
     own_file = source.file("preprocessor_config.json")
-    settings = read_json(own_file) if own_file else {}
+    stored = read_json(own_file) if own_file else {}
     newer_file = source.file("processor_config.json")
-    if newer_file and not settings:
+    if newer_file and not stored:
         return read_json(newer_file).get("image_processor", {})
-    return settings
+    return stored
 
 
 def open_tokenizer(file: Path | None, model: str) -> Tokenizer:
@@ -143,11 +157,32 @@ def open_tokenizer(file: Path | None, model: str) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # the library has no narrower class
         raise UserError(f"--model {model} has no readable tokenizer.json ({error})") from error
+    if settings.data_version > 1:
+        tokenizer = with_own_tokens_plain(tokenizer)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # so that a user's text stays text
     tokenizer.post_processor = None  # it would trim spaces from the tokens' offsets
     return tokenizer
+
+
+def with_own_tokens_plain(tokenizer: Tokenizer) -> Tokenizer:
+    """Special tokens that came after the chat layout's were added by a person, to be written in the data."""
+    added = tokenizer.get_added_tokens_decoder()
+    last = max((number for number, token in added.items() if LAYOUT_TOKEN.fullmatch(token.content)), default=math.inf)
+    if not any(token.special and number > last for number, token in added.items()):
+        return tokenizer
+    stored = json.loads(tokenizer.to_str())
+    for token in stored["added_tokens"]:
+        token["special"] = token["special"] and token["id"] <= last
+    return Tokenizer.from_str(json.dumps(stored))
+
+
+def check_tokens(tokens: np.ndarray, tokenizer: Tokenizer, vocab_size: int) -> None:
+    highest = int(tokens.max())
+    if highest >= vocab_size:
+        problem = f"it has the token {tokenizer.id_to_token(highest)}, number {highest}, but the model has {vocab_size}"
+        raise UserError(f"{problem}; after adding tokens, call resize_token_embeddings and save the model again")
 
 
 def needs_reference(args: Args) -> bool:
@@ -202,11 +237,11 @@ def save_processor(folder: Path, source: Source, image_size: int) -> None:
         for file in origin.glob(pattern):
             shutil.copyfile(file, folder / file.name)
     for file in folder.glob("*processor_config.json"):
-        settings = read_json(file)
-        processor = settings.get("image_processor", settings)
+        stored = read_json(file)
+        processor = stored.get("image_processor", stored)
         if "size" in processor and "video" not in file.name:
             processor["size"] = {"longest_edge": image_size}
-            write_json(file, settings)
+            write_json(file, stored)
 
 
 def identity(

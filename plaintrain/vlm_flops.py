@@ -71,7 +71,7 @@ def largest_batch(packs: Packs | None, tile_tokens: int, args: Args) -> tuple[in
         facts = Samples.of(samples).facts
         T = math.ceil(facts["tokens"].sum() / B)
         tiles = int(facts["tiles"].sum())
-        trained = sum(int(sample.trained.sum()) for sample in samples)
+        trained = sum(int((sample.trained > 0).sum()) for sample in samples)
     if args.stage == "grpo":
         B *= args.group_size
         T += args.max_new_tokens

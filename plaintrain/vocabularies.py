@@ -9,6 +9,8 @@ from typing import Protocol
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from plaintrain import reading
+from plaintrain.checkpoints import stored_flags
 from plaintrain.cli import Args
 from plaintrain.messages import UserError, warn
 from plaintrain.pickles import unpickle
@@ -19,7 +21,7 @@ END_OF_TEXT = "<|endoftext|>"
 
 
 class Vocabulary:
-    """A tokenizer, and the token that separates documents."""
+    """A tokenizer, the tokens that it puts around a document, and the one that separates two."""
 
     def __init__(self, tokenizer: Tokenizer, end: str | None = None) -> None:
         tokenizer.no_truncation()
@@ -31,9 +33,11 @@ class Vocabulary:
         tokenizer.add_special_tokens([self.end])
         self.end_of_text: int = tokenizer.token_to_id(self.end) or 0
         self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.prefix, self.suffix = frame_of(tokenizer, self.end)
+        self.separator = [] if self.end_of_text in self.prefix + self.suffix else [self.end_of_text]
 
     def encode(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """The tokens of each (where, text)."""
+        """The tokens of each (where, text), as transformers gives them."""
         try:
             encoded = self.tokenizer.encode_batch_fast([text for _, text in texts], False, False)
         except Exception as error:  # the library has no narrower class
@@ -44,14 +48,19 @@ class Vocabulary:
                     advice = "take that out, or train a new model with --tokenizer byte"
                     raise UserError(f"{where}: {problem}; {advice}") from error
             raise
-        return [found.ids for found in encoded]
+        return [self.prefix + found.ids + self.suffix for found in encoded]
+
+    def encode_parts(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
+        """The same for parts of a document, which have nothing around them."""
+        return [tokens[len(self.prefix) : len(tokens) - len(self.suffix)] for tokens in self.encode(texts)]
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
     def opening(self, prompt: str, vocab_size: int) -> list[int]:
         """The tokens that a model of this size starts sampling from."""
-        (tokens,) = self.encode([("--prompt", prompt)])
+        (tokens,) = self.encode_parts([("--prompt", prompt)])
+        tokens = self.prefix + tokens
         if not tokens:
             return [min(self.end_of_text, vocab_size - 1)]
         if max(tokens) >= vocab_size:
@@ -62,11 +71,18 @@ class Vocabulary:
         (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), encoding="utf-8")
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self.end,
+            "bos_token": self.tokenizer.id_to_token(self.prefix[0]) if self.prefix else self.end,
             "eos_token": self.end,
             "clean_up_tokenization_spaces": False,
         }
         write_json(folder / "tokenizer_config.json", settings)
+
+
+def frame_of(tokenizer: Tokenizer, known: str) -> tuple[list[int], list[int]]:
+    """What the tokenizer adds before a text and after it, such as a BOS. `known` is one token's text."""
+    framed = tokenizer.encode(known)
+    at = framed.sequence_ids.index(0)
+    return framed.ids[:at], framed.ids[at + 1 :]
 
 
 class CountsCharacters(Protocol):
@@ -126,7 +142,17 @@ def stored_vocabulary(name: str) -> Vocabulary:
     end = read_json(settings).get("eos_token") if settings.exists() else None
     if isinstance(end, dict):
         end = end.get("content")
-    return Vocabulary(tokenizer, end)
+    vocabulary = Vocabulary(tokenizer, end)
+    if (vocabulary.prefix or vocabulary.suffix) and was_trained_unframed(path.parent):
+        tokenizer.post_processor = None
+        return Vocabulary(tokenizer, end)
+    return vocabulary
+
+
+def was_trained_unframed(folder: Path) -> bool:
+    """Under data version 1 no BOS was added, so such a run, and a model from it, goes on without one."""
+    flags = stored_flags(folder)
+    return reading.settings.data_version < 2 or (bool(flags) and flags.get("data_version", 1) < 2)
 
 
 def byte_vocabulary() -> Vocabulary:

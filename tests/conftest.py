@@ -24,7 +24,7 @@ pytest.register_assert_rewrite("helpers")
 import train_gpt2
 import train_vlm
 from plaintrain import backends
-from plaintrain.reading import write_json
+from plaintrain.reading import settings, write_json
 from plaintrain.vocabularies import Vocabulary, byte_vocabulary
 
 from helpers import (
@@ -62,6 +62,7 @@ def on_the_cpu_unless_marked_gpu(request, monkeypatch):
     elif DEVICE != "cuda":
         pytest.skip("needs a CUDA card")
     torch.manual_seed(0)
+    settings.reset()  # a test that only parses flags leaves them set
 
 
 # ---- GPT-2 -----------------------------------------------------------------------------------------------------------

@@ -20,7 +20,8 @@ from plaintrain import shared_flags
 from plaintrain.cli import Parser
 from plaintrain.messages import UserError
 from plaintrain.order import shuffled
-from plaintrain.reading import Skips, read_lines, read_rows, read_text
+from plaintrain.reading import Skips, read_lines, read_text
+from plaintrain.rows import read_rows
 from plaintrain.tensor_files import write_tensors
 
 from helpers import (

@@ -521,7 +521,7 @@ def test_gpt2_bad_input_gets_one_message_and_leaves_no_folder(gpt2, tmp_path, mo
     Path("cut.bin").write_bytes(shard_bytes([1, 2, 3])[:-2])
     Path("empty.txt").touch()
     Path("bad.jsonl").write_text('{"text": "fine"}\n{"body": "x"}\n{"text": \n')
-    Path("mixed.txt").write_bytes("é".encode() + b"\xe9 ")
+    Path("mixed.txt").write_bytes("é ".encode() * 50_000 + b"\xe9 ")
     assert named in refusal(capsys, train_gpt2, gpt2(tmp_path / "out", flags)) and not (tmp_path / "out").exists()
 
 
