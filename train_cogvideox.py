@@ -480,6 +480,7 @@ def poses_along(camera: str, frames: int, scale: float) -> Tensor:
     if not Path(camera).is_file():
         raise UserError(f"--camera {camera} is neither a pose file nor one of: {' '.join(MOVES)}")
     _, matrices = pose_files.read_pose_file(Path(camera))
+    pose_files.check_rigid(matrices, camera)
     return interpolate_path(relative_poses(matrices, scale, camera), frames)
 
 
@@ -720,12 +721,12 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Cl
     poses = torch.eye(4).repeat(frames, 1, 1)
     lens = torch.ones(4)  # fx, fy, cx, cy, as shares of the video's width and height
     if args.control:
-        lens, extrinsics = pose_files.camera_of(row, root)
+        lens, extrinsics = pose_files.camera_of(row, root, lenient=cache.is_old_run)
         scale = pose_files.align_factor_of(row) if args.enable_align_factor else 1
         poses = relative_poses(extrinsics, scale)
     if len(poses) < frames:
         raise TooShort(f"{video.name} has {len(poses)} poses, fewer than the {frames} frames of --train-resolution")
-    facts = cache.facts(video, lambda: clip_lists.probe_video(video))
+    facts = cache.video_facts(video)
     if facts["frames"] < frames:
         raise TooShort(f"{video.name} has {facts['frames']} frames, fewer than the {frames} of --train-resolution")
     crop = Crop.plan(facts["size"], args)
@@ -737,6 +738,7 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Cl
         content=facts["content"],
         poses=poses[:frames].float().numpy(),
         intrinsics=crop.intrinsics(lens).float().numpy(),
+        was_misread=cache.was_misread(video, facts["content"]),
     )
 
 

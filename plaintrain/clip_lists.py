@@ -80,6 +80,7 @@ class Clip(NamedTuple):
     content: str  # a hash of the video's bytes
     poses: np.ndarray  # (F, 4, 4)
     intrinsics: np.ndarray  # (4,), in pixels of the crop
+    was_misread: bool | None = None  # by the first release, whose latent is then no use. If None, the cache finds out.
 
 
 def caption_of(row: dict) -> str:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from plaintrain import backends, background
+from plaintrain import backends, background, misreads
 from plaintrain.caching import FORMAT_VERSION, content_hash, digest
 from plaintrain.cli import Args, unused
 from plaintrain.lora import LoRA
 from plaintrain.messages import UserError, warn
 from plaintrain.tensor_files import read_tensors, write_cached
-from plaintrain.tiling import Loaded, Media, cut_tiles, load_for_device, load_tiles
+from plaintrain.tiling import Loaded, Media, cut_tiles, decode, load_for_device, load_tiles
 
 if TYPE_CHECKING:
     from dist import Mesh, RankGroup
@@ -30,9 +30,10 @@ if TYPE_CHECKING:
 class FeatureCache:
     """An entry is named by the file's bytes, the stages' weights, and each setting that shapes it."""
 
-    def __init__(self, folder: Path, mesh: Mesh) -> None:
+    def __init__(self, folder: Path, mesh: Mesh, is_old_run: bool = False) -> None:
         self.folder = folder
         self.mesh = mesh
+        self.is_old_run = is_old_run  # begun by the first release, whose reading of files it keeps
         self.enabled = False
         self.started = time.time()
 
@@ -53,8 +54,13 @@ class FeatureCache:
         statuses = {file: file.stat() for file in self.folder.glob("*.safetensors")}
         return sorted(((x.st_mtime, x.st_size, file) for file, x in statuses.items()), reverse=True)
 
+    def was_misread(self, media: Media) -> bool:
+        return misreads.media_differs(media, decode, self.folder.parent)
+
     def path(self, media: Media) -> Path:
         contents = [content_hash(file) for file in media.files]
+        if not self.is_old_run and self.was_misread(media):
+            contents.append(misreads.REREAD)
         return self.folder / f"{digest(self.key, contents, media._replace(files=()))}.safetensors"
 
     def stored(self, media: Media) -> Tensor | None:
@@ -79,7 +85,7 @@ class FeatureCache:
             if self.room >= needed:
                 write_cached(self.path(media), features=features)
                 self.room -= needed
-        except OSError as error:
+        except (OSError, UserError) as error:
             warn(f"no more features will be cached in {self.folder} ({error})")
             self.room = 0
             self.older = []
@@ -89,7 +95,7 @@ class ImageFeatures(FeatureCache):
     """Turns media into the input of the model's first trained stage: `load`, and then `look`."""
 
     def __init__(self, model: SmolVLM, args: Args, mesh: Mesh) -> None:
-        super().__init__(args.cache_dir / "features", mesh)
+        super().__init__(args.cache_dir / "features", mesh, misreads.is_old_run(args))
         self.model = model
         self.stages = model.stages[: model.frozen_stages]
         self.helpers = mesh.everyone if args.balance_tiles else mesh.team  # they share the work
@@ -128,9 +134,14 @@ class ImageFeatures(FeatureCache):
 
     def load(self, media: Media) -> Loaded:
         """Stored features or, failing that, pixels."""
+        keeps_old_fault = self.is_old_run and self.was_misread(media)
+        if keeps_old_fault:
+            misreads.warn_of(media.files[0])
         features = self.stored(media)
         if features is not None:
             return features
+        if keeps_old_fault:
+            return cut_tiles(media, misreads.decode(media))
         return load_for_device(media) if self.resizes_on_device else load_tiles(media)
 
     def load_all(self, samples: Sequence[Sample]) -> list[tuple[Media, Loaded]]:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from plaintrain import misreads
 from plaintrain.caching import FORMAT_VERSION, atomic, content_hash, digest, stamp
 from plaintrain.cli import Args
-from plaintrain.clip_lists import Clip
+from plaintrain.clip_lists import Clip, probe_video
 from plaintrain.cogvideox_files import Pipeline
 from plaintrain.decoding import read_frames
 from plaintrain.frozen import load_t5, load_vae
@@ -34,6 +35,8 @@ class LatentCache:
         self.pipe = pipe
         self.args = args
         self.mesh = mesh
+        # Which clips a run holds depends on which could be read, so the first release's runs keep its reader.
+        self.is_old_run = misreads.is_old_run(args)
         self.vae_key = mesh.first(lambda: self._key("vae"))
         self.t5_key = mesh.first(lambda: self._key("text_encoder", "tokenizer"))
 
@@ -46,17 +49,35 @@ class LatentCache:
         """A file's hash and what `probe` finds, kept until it changes: hashing a data set is slow."""
         if not file.is_file():
             raise UserError(f"{file}: there is no such file")
-        path = self.args.cache_dir / "files" / f"{digest(stamp(file))}.json"
+        folder = self.args.cache_dir / "files"
+        old_path = folder / f"{digest(stamp(file))}.json"  # the first release's: its hash is still good
+        path = old_path if self.is_old_run else folder / f"{digest(stamp(file), misreads.REREAD)}.json"
         if not path.exists():
-            facts = probe() | {"content": content_hash(file), "format_version": FORMAT_VERSION}
+            facts = probe()
+            facts["content"] = read_json(old_path)["content"] if old_path.exists() else content_hash(file)
+            facts["format_version"] = FORMAT_VERSION
             with atomic(path) as partial:
                 write_json(partial, facts)
         return read_json(path)
 
+    def video_facts(self, video: Path) -> dict:
+        """Its `frames`, `size` and `content`."""
+        probe = misreads.probe_video if self.is_old_run else probe_video
+        return self.facts(video, lambda: probe(video))
+
+    def was_misread(self, video: Path, content: str) -> bool:
+        """Whether the first release made other pixels of the frames that train."""
+        return misreads.clip_differs(video, content, self.args.train_resolution[0], self.args.cache_dir)
+
     def clip_path(self, clip: Clip) -> Path:
         frames = self.args.train_resolution[0]
-        key = digest(self.vae_key, clip.content, clip.crop, frames, self.args.enable_tiling)
-        return self.args.cache_dir / "latents" / f"{key}.safetensors"
+        parts = [self.vae_key, clip.content, clip.crop, frames, self.args.enable_tiling]
+        was_misread = clip.was_misread
+        if was_misread is None:
+            was_misread = self.was_misread(clip.video, clip.content)
+        if was_misread and not self.is_old_run:
+            parts.append(misreads.REREAD)
+        return self.args.cache_dir / "latents" / f"{digest(*parts)}.safetensors"
 
     def text_path(self, text: str) -> Path:
         key = digest(self.t5_key, text, self.pipe.config.max_text_seq_length)
@@ -80,15 +101,19 @@ class LatentCache:
 
     def fill_clips(self, clips: list[Clip]) -> list[Clip]:
         """Encode the clips that the cache lacks. Returns those that could be decoded."""
+        for clip in clips:
+            if self.is_old_run and clip.was_misread:
+                misreads.warn_of(clip.video)
         todo = self.missing(clips, self.clip_path)
         if not todo:
             return clips
         vae = load_vae("encoder", self.pipe, self.args, self.mesh)
         faults = Skips(self.args.skip_limit)
+        read = misreads.read_frames if self.is_old_run else read_frames
 
         def decode(clip: Clip) -> tuple[Clip, Tensor | None]:
             with faults.sample(clip.where):
-                frames = read_frames(clip.video, range(self.args.train_resolution[0]))
+                frames = read(clip.video, range(self.args.train_resolution[0]))
                 return clip, torch.stack([clip.crop.pixels(frame) for frame in frames], dim=1)
             return clip, None
 

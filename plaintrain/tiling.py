@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +19,10 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from plaintrain import pictures
+from plaintrain import misreads, pictures
 from plaintrain.cli import Args
 from plaintrain.conversations import Placeholder, find_file
-from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
+from plaintrain.decoding import is_still, kind_of, picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
 
 FRAME_NAME = re.compile(r"[^.].*\.(jpe?g|png|webp|bmp)", re.IGNORECASE)  # in a folder of frames
@@ -30,12 +30,12 @@ Loaded = Tensor | list[Tensor]  # features, tiles in 8 bits, or whole pictures f
 
 
 class Media(NamedTuple):
-    files: tuple[Path, ...]  # one picture, one video, or the chosen frames of a folder
+    files: tuple[Path, ...]  # one picture, one video, or the chosen frames of a folder or a list
     side: int  # of a tile
     edge: int  # the longest side is first brought to this
     grid: tuple[int, int] = (1, 1)  # a picture's tiles, down and across
-    frames: tuple[int, ...] = ()  # a video's chosen frames
-    rate: float = 0  # its frames a second
+    frames: tuple[int, ...] = ()  # a video's chosen frames: n is the one on screen at n / rate seconds
+    rate: float = 0  # its frames a second, on average
     length: int = 0  # and all its frames
     per_clip: int = 1
 
@@ -58,11 +58,32 @@ class FrameChoice(NamedTuple):
 
 
 def plan_media(placeholder: Placeholder, folder: Path, folder_rate: float, side: int, args: Args) -> Media:
-    path = find_file(placeholder.name, folder, args.cache_dir, from_data=args.prompt is None)
-    if placeholder.kind == "video":
-        choice = FrameChoice(args.fps, args.max_frames, args.frames_per_clip)
-        return video_media(path, side, args.video_target_size, folder_rate, choice)
-    return picture_media(path, side, args.image_target_size)
+    """A video is named by its file, by a folder of its frames, or by a list of them."""
+
+    def find(name: object) -> Path:
+        return find_file(name, folder, args.cache_dir, from_data=args.prompt is None)
+
+    is_old_run = misreads.is_old_run(args)  # whose samples must keep their tokens
+    if placeholder.kind != "video":
+        measure = misreads.picture_size if is_old_run else picture_size
+        return picture_media(find(placeholder.name), side, args.image_target_size, measure)
+    choice = FrameChoice(args.fps, args.max_frames, args.frames_per_clip)
+    if not isinstance(placeholder.name, list):
+        count = misreads.video_length if is_old_run else video_length
+        return video_media(find(placeholder.name), side, args.video_target_size, folder_rate, choice, count)
+    if is_old_run:
+        raise UserError(f"its video is a list of frames; {misreads.NOT_IN_THIS_RUN}")
+    stills = [find(name) for name in placeholder.name]
+    check_stills(stills)
+    return stills_media(stills, side, args.video_target_size, folder_rate, choice)
+
+
+def check_stills(stills: list[Path]) -> None:
+    if not stills:
+        raise UserError("its video is an empty list of frames")
+    for path in stills:
+        if kind_of(path) == "video":
+            raise UserError(f"{path} is a video, but a list within a list of videos holds the frames of one")
 
 
 def fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
@@ -77,9 +98,10 @@ def even(length: int) -> int:
     return max(1, length + length % 2)
 
 
-def picture_media(path: Path, side: int, edge: int) -> Media:
+def picture_media(path: Path, side: int, edge: int, measure: Callable | None = None) -> Media:
     """It will be stretched to whole tiles: first along its longer side, then along the other."""
-    width, height = fit(picture_size(path), edge)
+    measure = measure or picture_size
+    width, height = fit(measure(path), edge)
     ratio = width / height
     long = math.ceil(max(width, height) / side)
     if ratio >= 1:
@@ -89,16 +111,27 @@ def picture_media(path: Path, side: int, edge: int) -> Media:
     return Media((path,), side, edge, grid)
 
 
-def video_media(path: Path, side: int, edge: int, folder_rate: float, choice: FrameChoice) -> Media:
+def video_media(
+    path: Path,
+    side: int,
+    edge: int,
+    folder_rate: float,
+    choice: FrameChoice,
+    count: Callable | None = None,
+) -> Media:
     if path.is_dir():
-        stills = frames_in(path)
-        length = len(stills)
-        rate = folder_rate
-    else:
-        length, rate = video_length(path)
+        return stills_media(frames_in(path), side, edge, folder_rate, choice)
+    count = count or video_length
+    length, rate = count(path)
     frames = pick_frames(length, rate, choice)
-    files = [stills[index] for index in frames] if path.is_dir() else [path]
-    return Media(tuple(files), side, edge, (1, 1), tuple(frames), rate, length, choice.per_clip)
+    return Media((path,), side, edge, (1, 1), tuple(frames), rate, length, choice.per_clip)
+
+
+def stills_media(stills: list[Path], side: int, edge: int, rate: float, choice: FrameChoice) -> Media:
+    """A video whose frames are a file each."""
+    frames = pick_frames(len(stills), rate, choice)
+    files = tuple(stills[index] for index in frames)
+    return Media(files, side, edge, (1, 1), tuple(frames), rate, len(stills), choice.per_clip)
 
 
 def frames_in(folder: Path) -> list[Path]:
@@ -129,14 +162,16 @@ def pick_frames(length: int, rate: float, choice: FrameChoice) -> list[int]:
 
 
 def decode(media: Media) -> Iterator[Image.Image]:
-    if media.frames and not is_from_folder(media):
-        return read_frames(media.files[0], media.frames)
+    if media.frames and not is_from_stills(media):
+        return read_frames(media.files[0], media.frames, media.rate)
     return map(read_picture, media.files)
 
 
-def is_from_folder(media: Media) -> bool:
-    """Whether a video's frames are a file each."""
-    return len(media.files) == len(media.frames) and bool(FRAME_NAME.fullmatch(media.files[0].name))
+def is_from_stills(media: Media) -> bool:
+    """Whether a video's frames are a file each. With just one frame, only the file can tell."""
+    if len(media.frames) == 1:
+        return is_still(media.files[0])
+    return len(media.files) > 1
 
 
 def cut_tiles(media: Media, images: Iterable[pictures.Picture]) -> Tensor:
