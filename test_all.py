@@ -7,6 +7,7 @@ They lie in tests/, a file a subject:
     dist, layouts, plan          order and optimizers; every layout against one rank; --plan
     gpt2, vlm, cogvideox         each trainer against its library
     generation, pictures         batched sampling; resizing on a device
+    rows, corpus, dialects       containers against the plain file; GPT-2's data; other trainers' conversations
     media                        videos, pictures and cameras, against a plain decode and what was stored
     runs, background             what any run relies on; writing in a thread
     strangers, upstream          messy files, limits and faults; the upstream trainers' flags

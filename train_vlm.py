@@ -552,7 +552,7 @@ class Chat:
 
     def read(self, where: str, row: dict, folder: Path, folder_rate: float = 1, ask: bool = False) -> Sample:
         """A row of the data. Its media are planned from their sizes, and no pixel is loaded."""
-        turns = [(role, conversations.copy_of(parts)) for role, parts in parse_turns(row)]
+        turns: list[Turn] = [(role, conversations.copy_of(parts)) for role, parts in parse_turns(row)]
         sample_cache.check_length(turns, self.args.seq_len)
         side = self.vision.image_size
         for parts, index in conversations.places_of(Placeholder, turns):
@@ -673,7 +673,7 @@ def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, po
         place = slice(start, start + size)
         tokens[place] = sample.tokens
         positions[place] = np.arange(size)
-        weights[place] = sample.trained * max(1, np.count_nonzero(sample.trained)) ** -power
+        weights[place] = sample.trained * max(1, (sample.trained > 0).sum()) ** -power
         for media in sample.media:
             clips += [media.per_clip] * (media.tiles // media.per_clip)
     targets = weights.nonzero()[0]  # never a sample's first, so no prediction crosses a boundary

@@ -12,23 +12,13 @@ from plaintrain.decoding import kind_of
 from plaintrain.fields import Row, Unfit, peek, tracked
 from plaintrain.rows import unquoted
 
-LIST_FIELDS = [
-    "conversations",
-    "messages",
-    "texts",
-    "history",
-    "rejected_messages",
-    "image",
-    "images",
-    "video",
-    "videos",
-]
+LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos"
 TURN_FIELDS = ["prompt", "completion", "chosen", "rejected"]  # these may also be plain text that looks like JSON
 
 
 def prepare(row: dict) -> Row:
     """The row as it would be in JSON, ready to note which fields are read."""
-    lists = {key: unquoted(row[key]) for key in LIST_FIELDS if key in row}
+    lists = {key: unquoted(row[key]) for key in LIST_FIELDS.split() if key in row}
     turns = {key: parsed for key in TURN_FIELDS if is_turns(parsed := unquoted(row.get(key)))}
     return tracked(row | lists | turns)
 

@@ -117,7 +117,7 @@ class TokenCache:
 
 
 def name_for(files: Sequence[Path], *parts: str, **ways: object) -> str:
-    """A way of reading that the first release lacked is named only where it is used, so that its entries still serve."""
+    """A way of reading is named only where it is used, so that the first release's entries still serve."""
     tables = [file.name for file in files if file.suffix.lower() not in JSON_ENDINGS and holds_rows(file)]
     ways |= {"encoding": settings.encoding, "columns": settings.columns, "tables": tables}
     used = {name: way for name, way in ways.items() if way}

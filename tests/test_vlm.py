@@ -471,7 +471,7 @@ def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capa
 @pytest.mark.parametrize(("row", "flags", "named"), [
     (llava("<image>", "a", image="gone.png"), "", "row 1: .*gone.png: there is no such file; --data-folder"),
     ({"image": "wide.png", "label": "noise"}, "", r'row 1: it needs .*"caption".*its fields are .*label'),
-    (llava("q", "a"), "--data .", "is a folder; .*--data-folder"),
+    (llava("q", "a"), "--data empty", "is a folder with no file of rows"),
     (llava("<image>", "a", image="chats.jsonl"), "", "row 1: cannot read .*chats.jsonl"),
     (llava("<video>", "a", video="chats.jsonl"), "", "row 1: cannot read .*chats.jsonl"),
     (llava("<image><image>", "a", image="wide.png"), "", "row 1: it has 2 .* placeholders, but 1"),
@@ -482,7 +482,7 @@ def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capa
     (llava("q", "a"), "--lora-rank 2 --target-modules qproj", "--lora-target-modules qproj matches no layer"),
     (llava("q", "a"), "--bits 4", "--lora-rank"),
     (llava("q", chosen="a"), "--stage dpo", 'row 1: .*"rejected"'),
-    ({"query": "q", "chosen": "a", "rejected": "b"}, "--stage dpo", "row 1: it needs a prompt"),
+    ({"ask": "q", "chosen": "a", "rejected": "b"}, "--stage dpo", "row 1: it needs a prompt"),
     (llava("q", chosen="a", rejected="b"), "--stage dpo --eval-only", "needs a --ref-model"),
     (llava("q"), "--stage grpo", 'row 1: --reward exact needs an "answer"'),
     (llava("q", "a"), "--stage grpo --reward gone.py:score", "--reward gone.py:score"),
@@ -492,6 +492,7 @@ def test_vlm_the_packer_places_each_sample_once_and_within_the_row(lengths, capa
 def test_vlm_bad_input_names_the_row_or_flag(vlm, chats, tmp_path, monkeypatch, capsys, row, flags, named):
     monkeypatch.chdir(tmp_path)
     Path("m.yaml").write_text("datasets:\n- json_path: a.json\n  sampling_strategy: frist:3\n")
+    Path("empty").mkdir()
     argv = vlm(tmp_path / "out", "--data", write_rows(Path("a.json"), [row]), "--data-folder", chats.parent, flags)
     assert re.search(named, refusal(capsys, train_vlm, argv)) and not (tmp_path / "out").exists()
 
