@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import re
 import resource
 import shutil
+import sys
 from collections import Counter
 from types import SimpleNamespace
 
@@ -84,13 +86,15 @@ def test_corpus_a_spreadsheet_gives_its_column_of_text(tmp_path, capsys):
 
 
 @slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its peak from /proc")
 def test_corpus_one_row_of_40_mb_is_tokenised_in_little_memory(small_bpe, tmp_path):
     small_bpe.save(tmp_path)
     write_rows(tmp_path / "a.jsonl", [{"text": "the cat sees rain.\n" * 2_100_000}])
-    script = "import resource, sys, train_gpt2; train_gpt2.main(sys.argv[1:]); print(resource.getrusage(0).ru_maxrss)"
+    script = "import sys, train_gpt2; train_gpt2.main(sys.argv[1:]); print(open('/proc/self/status').read())"
     flags = "--model tiny --seq-len 8 --steps 1 --val-num 1 --max-new-tokens 0 --tokenizer"
     places = "--data", tmp_path / "a.jsonl", "--cache-dir", tmp_path, "--out-dir", tmp_path / "out"
-    assert int(python(["-c", script], flags, tmp_path / "tokenizer.json", *places).split()[-1]) < 2_000_000  # kB
+    status = python(["-c", script], flags, tmp_path / "tokenizer.json", *places)
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 1_500_000
     (cached,) = (tmp_path / "tokens").glob("*.bin")
     (line,) = small_bpe.encode([("", "the cat sees rain.\n")])
     assert np.array_equal(np.fromfile(cached, "<u2"), np.tile(line, 2_100_000))

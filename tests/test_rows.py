@@ -319,7 +319,7 @@ def test_rows_that_swell_past_the_limit_are_refused_under_a_memory_cap(tmp_path)
     table = pa.table({"text": pa.array(["a" * (reading.LONGEST_LINE + (1 << 23))])})
     parquet.write_table(table, tmp_path / "a.parquet", compression="zstd", write_statistics=False)
     feather.write_feather(table, str(tmp_path / "a.feather"), compression="zstd")
-    files = sorted(map(str, tmp_path.iterdir()))
+    files = sorted(map(str, tmp_path.iterdir()), key=lambda name: name[-3:] != ".gz")  # pyarrow keeps its memory
     done = subprocess.run([sys.executable, "-c", UNDER_A_CAP, *files], cwd=ROOT, capture_output=True, text=True)
     messages = done.stdout.splitlines()
     assert len(messages) == len(files), done.stderr
