@@ -63,6 +63,8 @@ def messages_of(row: dict) -> list[dict]:
             check_no_other_text(row, answer)
             prompt = [{"role": "user", "content": "What is this?"}]
         messages = [*prompt, {"role": "assistant", "content": answer}]
+    if messages is None and prompt_turns(row):
+        raise UserError(f'it has a question, but no "answer"; its filled fields are {list(row)[:9]}, see --columns')
     if not isinstance(messages, list) or not messages or not all(isinstance(x, dict) for x in messages):
         forms = 'a list of turns as "conversations" or "messages", or an "image" with a "caption"'
         raise UserError(f"it needs {forms}, as docs/data.md shows; its fields are {list(row)[:9]}, see --columns")

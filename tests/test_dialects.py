@@ -133,7 +133,7 @@ UNFIT = [
     (talk("2+2?", "4", rejected_response="5"), "", "use --stage dpo"),
     (talk("<audio>Which bird?", "A wren.", audios=["a.wav"]), "", "has audio"),
     (talk([{"type": "audio", "audio": "a.wav"}], "A wren."), "", "audio"),
-    ({"instruction": "Name a nut.", "output": math.nan}, "", "it needs a list of turns"),
+    ({"instruction": "Name a nut.", "output": math.nan}, "", 'has a question, but no "answer"'),
     ({"ask": "How many?", "answer": "4"} | WIDE, "", "--columns question=ask"),
     ({"caption": ["A cat.", "A pet."]} | WIDE, "", "a list of 2 texts"),
     ({"messages": [user_says("Q"), reply("A", weight="high")]}, "", "a turn's weight should be"),
