@@ -24,6 +24,9 @@ import vlm
 from PIL import Image
 from pyarrow import parquet
 
+from plaintrain.reading import Skips
+from plaintrain.rows import read_rows
+
 
 def some_text() -> str:
     """1 MB of the standard library."""
@@ -103,6 +106,10 @@ def cold_and_warm(trainer: str, model: Path, data: Path) -> list[tuple[float, in
         return [start(trainer, model, data, cache) for _ in range(2)]
 
 
+def count_rows(path: Path) -> int:
+    return sum(1 for _ in read_rows(path, Skips()))
+
+
 def measure(work: Work, amount: int, folder: Path, rounds: int) -> None:
     files = [folder / f"data.{ending}" for ending in work.endings.split()]
     for file in files:
@@ -113,7 +120,10 @@ def measure(work: Work, amount: int, folder: Path, rounds: int) -> None:
         cold, warm = (f"{seconds:.1f} s and {peak / 1e6:.0f} MB" for seconds, peak in starts)
         print(f"{amount:,} {work.what} as {file.suffix}: cold {cold}, warm {warm}", flush=True)
     if len(files) == 2:
-        print(f"  cold, parquet is {medians[0, 0, 0] / medians[1, 0, 0]:.2f}x as fast as JSON lines", flush=True)
+        cold_seconds = medians[:, 0, 0]
+        read_seconds = harness.in_turn([functools.partial(count_rows, file) for file in files], rounds=3)
+        ratios = f"{cold_seconds[0] / cold_seconds[1]:.2f}x as fast cold, {read_seconds[0] / read_seconds[1]:.1f}x"
+        print(f"  parquet beside JSON lines: {ratios} in reading alone", flush=True)
 
 
 def main() -> None:

@@ -325,3 +325,24 @@ def test_rows_that_swell_past_the_limit_are_refused_under_a_memory_cap(tmp_path)
     assert len(messages) == len(files), done.stderr
     for file, message in zip(files, messages, strict=True):
         assert message.startswith(file) and re.search("268,435,456|67,108,864", message) and "memory" not in message
+
+
+# ---- The docs --------------------------------------------------------------------------------------------------------
+
+
+def test_rows_the_docs_commands_train_on_small_files_in_those_layouts(gpt2, vlm, chats, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    picture = (chats.parent / "wide.png").read_bytes()
+    page = {"text": "Rain and tea. " * 5, "id": "<urn:uuid:1>", "dump": "CC-MAIN", "language_score": 0.9}
+    diagram = {"images": [{"bytes": picture, "path": None}], "texts": [{"user": "Q", "assistant": "A", "source": "x"}]}
+    for shard in range(2):
+        store(tmp_path / f"fineweb/sample/10BT/00{shard}_00000", [page] * 10, "parquet")
+    store(tmp_path / "the_cauldron/ai2d/train-00000-of-00001-2ce340398c113b79", [diagram] * 3, "parquet")
+    store(tmp_path / "photos/metadata", [{"file_name": "a.png", "question": "Q", "answer": "A"}] * 2, "csv")
+    (tmp_path / "photos/a.png").write_bytes(picture)
+    commands = re.findall(r"^python train_(\w+)\.py (.*?) +#", (ROOT / "docs/data.md").read_text(), re.M)
+    sizes = "1,349 tokens to train on", "3 conversations (3 with pictures", "2 conversations (2 with pictures"
+    for number, ((name, flags), size) in enumerate(zip(commands, sizes, strict=True)):
+        trainer, argv = {"gpt2": (train_gpt2, gpt2), "vlm": (train_vlm, vlm)}[name]
+        trainer.main(argv(tmp_path / str(number), "--steps 1", flags))
+        assert size in capsys.readouterr().out and metric(tmp_path / str(number))
