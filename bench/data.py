@@ -95,7 +95,7 @@ WORK = [
 
 def start(trainer: str, model: Path, data: Path, cache: str) -> tuple[float, int]:
     """One command's seconds and peak bytes."""
-    own = {"gpt2": ["--model", "tiny", "--tokenizer", "byte"], "vlm": ["--model", model, "--image-target-size", 64]}
+    own = {"gpt2": ["--model", "tiny", "--tokenizer", "byte"], "vlm": ["--model", str(model), "--image-target-size=64"]}
     flags = "--steps", 1, "--val-fraction", 0, "--max-new-tokens", 0, "--data", data, "--cache-dir", cache
     with tempfile.TemporaryDirectory() as out:
         return harness.run_command(f"train_{trainer}.py", *own[trainer], *flags, "--out-dir", out)
