@@ -47,7 +47,7 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import kernels
 
-from plaintrain import backends, compiling, legacy, optimizer_state, order, planner, ranks, runs
+from plaintrain import backends, compiling, legacy, optimizer_state, order, planner, ranks, runs, stopping
 from plaintrain.cli import Args
 from plaintrain.layers import DTYPES, compute_dtype
 from plaintrain.messages import UserError, progress, warn
@@ -167,6 +167,7 @@ class Mesh:
     ulysses: RankGroup = dataclasses.field(default_factory=RankGroup)  # likewise
     zigzag: bool = True
     homes: dict[str, RankGroup] = dataclasses.field(default_factory=dict)  # see `home`
+    overlap: bool = True  # see `Gradients`
 
     @property
     def dp_size(self) -> int:
@@ -289,8 +290,8 @@ def setup(args: Args) -> Mesh:
     timeout = timedelta(seconds=args.timeout)
     if not comm.is_initialized():
         ranks.join(mesh, timeout)
-    mesh.hosts = comm.new_group(backend="gloo", timeout=timeout)
-    # A group of its own, since its exchanges in backward would cross those of the gradients.
+    mesh.hosts = ranks.host_group(timeout)
+    mesh.overlap = not ranks.shares_the_wire(args)
     mesh.everyone = RankGroup(range(size), rank, comm.new_group(timeout=timeout), mesh.hosts)
     mesh.team = mesh.my_group(np.arange(size).reshape(-1, team_size), timeout)
     if ranks.sequence_size(args) > 1:  # Ulysses sends most, so its ranks are the closest neighbours
@@ -437,7 +438,7 @@ class Run(runs.RunFolder):
                         yield ahead.popleft()
 
     def last_lr_share(self) -> float:
-        return schedule(self.steps, self.steps, self.args)
+        return schedule(self.schedule_steps, self.schedule_steps, self.args)
 
 
 def shard_batch(
@@ -480,7 +481,7 @@ def held_out_batches(make: Callable[[list[int]], T], size: int, args: Args, mesh
     for start in range(0, size, at_once):
         shares += shard_batch(range(start, min(start + at_once, size)), 1, mesh)
     batches = order.prefetch(make, shares, args.num_workers)
-    return progress(batches, "validating", total=len(shares))
+    return progress(stopping.checking(batches), "validating", total=len(shares))
 
 
 # ---- Gradients -----------------------------------------------------------------------------------
@@ -494,6 +495,9 @@ def plain_all_reduce(model: nn.Module) -> None:
 
 class Gradients:
     """`plain_all_reduce`, in large buckets that set off while backward is still at work.
+
+    NCCL may deadlock if two groups' collectives are in flight at once. So where backward has its own,
+    `mesh.overlap` is off, and the buckets wait for its end.
 
     FSDP adds up the gradients of what it shards by itself. Hybrid sharding is FSDP within each of
     several copies of the model, and DDP between them: skip `hybrid` and `copies` on a first reading.
@@ -549,13 +553,16 @@ class Gradients:
     def _send_next_bucket(self) -> None:
         bucket = self.buckets[len(self.sent)]
         group = self.groups[len(self.sent)]
+        if self.sent and group is not self.groups[len(self.sent) - 1]:  # a pipeline has several
+            for transfer in self.sent:
+                transfer.wait()
         flat = flatten([grad(parameter) for parameter in bucket])
         for parameter, view in zip(bucket, unflatten(flat, bucket), strict=True):
             parameter.grad = view  # so the sum arrives where the optimizer looks
         self.sent.append(comm.all_reduce(flat, group=group, async_op=True))
 
     def _on_ready(self, parameter: Tensor) -> None:
-        if not self.last_micro_step:
+        if not (self.last_micro_step and self.mesh.overlap):
             return
         self.ready.add(parameter)
         # Strictly in order, so that collectives match even if ranks used different parameters.
@@ -641,8 +648,8 @@ OPTIMIZERS = {  # each --optimizer, and the method of `Optimizer` that does its 
 }
 
 
-def schedule(step: int, steps: int, args: Args) -> float:
-    """The share of the peak learning rate for update `step`, counted from 1."""
+def schedule(step: float, steps: int, args: Args) -> float:
+    """The share of the peak learning rate for update `step`, counted from 1. Runs give their `schedule_step`."""
     steps = args.lr_decay_steps or steps
     if args.warmup_steps is not None:
         warmup = args.warmup_steps
@@ -653,7 +660,7 @@ def schedule(step: int, steps: int, args: Args) -> float:
     if step <= warmup:
         return step / warmup
 
-    done = min(1, (step - 1 - warmup) / max(1, steps - warmup))
+    done = min(1, max(0, step - 1 - warmup) / max(1, steps - warmup))
     shapes = {
         "constant": 1.0,
         "linear": 1 - done,

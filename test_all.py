@@ -1,4 +1,4 @@
-"""Every test: `pytest`, or `pytest test_all.py`. `-m "not slow"` is the quick part, and `-m gpu` needs a card.
+"""Every test: `pytest -n 2`, or `pytest test_all.py`. `-m "not slow"` is the quick part, and `-m gpu` needs a card.
 
 Each test compares with something computed another way: a library, float64, one rank, or an unbroken run.
 They lie in tests/, a file a subject:
@@ -10,6 +10,7 @@ They lie in tests/, a file a subject:
     rows, corpus, dialects       containers against the plain file; GPT-2's data; other trainers' conversations
     media                        videos, pictures and cameras, against a plain decode and what was stored
     runs, background             what any run relies on; writing in a thread
+    stops, resuming, clusters    signals and the clock; changed inputs and damaged caches; launchers, locks, networks
     strangers, upstream          messy files, limits and faults; the upstream trainers' flags
     forks, installs, release     the docs' edits; wheels and imports; what a release promised
     bench                        the benchmarks still run

@@ -51,6 +51,7 @@ from plaintrain import (
     pose_files,
     scene_files,
     shared_flags,
+    stopping,
 )
 from plaintrain.cli import Args
 from plaintrain.clip_lists import Clip, Crop, TooShort
@@ -903,6 +904,7 @@ def dpm_solve(predict: Callable, draw_noise: Callable, shares: Tensor, steps: in
     stride = 1000 // steps
     last_clean = last_a = None
     for t in progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
+        stopping.poll()  # a run that is asked to stop does not wait for its sample
         a = shares[t]
         # As in diffusers, this is not quite the next t's if `steps` does not divide 1000.
         next_a = shares[t - stride] if t >= stride else shares.new_ones(())
@@ -1042,9 +1044,7 @@ def main(argv: list[str] | None = None) -> None:
     # Everything is checked before the transformer's weights load.
     args = parse_args(argv)
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
-    pipe = cogvideox_files.open_pipeline(args.model, weights=not args.plan)  # diffusers' word
-    if args.adapter:  # a file to lay over the base
-        pipe = cogvideox_files.add_checkpoint(pipe, args.adapter)
+    pipe = cogvideox_files.open_given_pipeline(args)  # diffusers' word; --adapter is laid over it
     cogvideox_flags.choose_defaults(args, pipe)
     adapter = cogvideox_files.plan_adapter(pipe, args)  # the LoRA's config, if there is one
 
@@ -1077,6 +1077,7 @@ def main(argv: list[str] | None = None) -> None:
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
     gradients = dist.Gradients(model, mesh)
     gradients.auto_reduce = False  # the loop calls all_reduce itself
+    run.export = lambda folder: cogvideox_files.export(folder, model, pipe, adapter, args)
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, diffusion, val, scenes, cache, run)
@@ -1097,14 +1098,14 @@ def main(argv: list[str] | None = None) -> None:
             step_loss += loss.detach()
         gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
-        lr_share = dist.schedule(run.step, run.steps, args)
+        lr_share = dist.schedule(run.schedule_step, run.schedule_steps, args)
         optimizer.step(lr_share, grad_norm)  # which also drops the gradients
 
         # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         lr = optimizer.lr * lr_share
         run.log_step(step_loss, grad_norm, lr, clip_tokens * my_clips, clip_flops * my_clips)
         if run.save_due:  # before validating, so that a fault there costs nothing
-            run.save(lambda folder: cogvideox_files.export(folder, model, pipe, adapter, args))
+            run.save(run.export)
         if run.eval_due:
             validate(model, diffusion, val, scenes, cache, run)
     example = cogvideox_flags.example_flags((val or train)[0], pipe, args)

@@ -710,7 +710,7 @@ def validate(
     opening = vocabulary.tokenizer.decode(val.read(0, 16).tolist()) if len(val) else ""
     text = generate(model, vocabulary, opening, args, mesh)
     if mesh.rank == 0:
-        run.sample_path(".txt").write_text(text, encoding="utf-8")
+        run.write_sample(text)
     if run.step == run.steps:
         say(f"sample:\n{text}\n")
 
@@ -770,7 +770,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
     files, val_files, nanogpt_meta = corpus.choose_files(args)
-    source = gpt2_files.open_unless_preset(args.model, PRESETS, weights=not args.plan)
+    source = gpt2_files.open_unless_preset(args, PRESETS)
     vocabulary = load_vocabulary(args, source, files + val_files, nanogpt_meta)
     if source:
         config = config_from_hf(source.config, args.model)
@@ -799,7 +799,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # The data, and the run over it. Under --resume, `run` finds the checkpoint.
     train, val = load_data(files, val_files, vocabulary, config, args)
-    identity = gpt2_files.identity(config, adapter, train, args)  # what a resume must match
+    identity = gpt2_files.identity(config, adapter, train, args, source, vocabulary)  # what a resume must match
     run = dist.Run(args, mesh, len(train), identity, __file__)  # it keeps a copy of this file
     run.kernels = gpt2_flags.kernels_used(args)
     run.save_in_background = True
@@ -822,6 +822,7 @@ def main(argv: list[str] | None = None) -> None:
         shape = (args.batch_size, args.seq_len, config.n_embd)
         pipeline = pipelines.Pipeline(model, shape, args, mesh)
         make_batch = functools.partial(train.batch, at_least=args.batch_size)
+    run.export = lambda folder: gpt2_files.export(folder, model, vocabulary, adapter, mesh)
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, val, vocabulary, run, args, mesh)
@@ -844,14 +845,14 @@ def main(argv: list[str] | None = None) -> None:
             step_loss += pipeline.run(batches, all_tokens, optimizer.loss_scale)
         gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
-        lr_share = dist.schedule(run.step, run.steps, args)
+        lr_share = dist.schedule(run.schedule_step, run.schedule_steps, args)
         optimizer.step(lr_share, grad_norm)  # which also drops the gradients
 
         # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         lr = optimizer.lr * lr_share
         run.log_step(step_loss, grad_norm, lr, my_tokens, token_flops * my_tokens)
         if run.save_due:  # before validating, so that a fault there costs nothing
-            run.save(lambda folder: gpt2_files.export(folder, model, vocabulary, adapter, mesh))
+            run.save(run.export)
         if run.eval_due:
             validate(model, val, vocabulary, run, args, mesh)
     run.finish("--model", str(run.checkpoint), "--prompt", example_prompt(train, vocabulary))

@@ -58,6 +58,7 @@ from plaintrain import (
     sample_cache,
     shared_flags,
     sources,
+    stopping,
     tiling,
     vlm_files,
     vlm_flags,
@@ -109,7 +110,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--bits", type=int, choices=[4, 8, 16], default=16, help="4 or 8 quantises the decoder")
     flag("--quant-type", choices=["nf4", "fp4"], default="nf4", help="the 4-bit code")
     flag("--double-quant", type=cli.boolean, default=True, help="quantise the 4-bit scales too")
-    flag("--load-base-model", help="the base of the adapter in --model, if it has moved")
     flag("--merge", type=cli.boolean, help="write --model with its adapter folded in to --out-dir")
 
     flag = parser.section("data")
@@ -922,7 +922,9 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
         questions = collate(prompts.samples, chat.image)._replace(loaded=prompts.loaded)
         questions = loader.images.look(questions, alone=True)
         sampling = sampling_for(chat, args, top_k=0)
-        return answer_all(model, questions, args.group_size, generators, sampling, mesh)
+        answers = answer_all(model, questions, args.group_size, generators, sampling, mesh)
+        stopping.check()  # a rank that was asked to stop in mid-answer waits for the others here
+        return answers
 
     def build(prompts: Batch) -> Batch:
         samples = []
@@ -1013,8 +1015,7 @@ def write_sample(model: SmolVLM, val: Loader, run: dist.Run, args: Args) -> None
     question = sample._replace(tokens=sample.tokens[:end], trained=np.zeros(end, bool))
     answer = answer_question(model, question, val.chat, val.images, args, run.mesh)
     if run.mesh.rank == 0:
-        text = f"{val.chat.show(sample)}\nThe model: {answer}\n"
-        run.sample_path(".txt").write_text(text, encoding="utf-8")
+        run.write_sample(f"{val.chat.show(sample)}\nThe model: {answer}\n")
 
 
 def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[str, float]:
@@ -1103,7 +1104,7 @@ def main(argv: list[str] | None = None) -> None:
     reference_source = vlm_files.open_reference(source, adapter, args)
     samples, val_samples = sample_cache.open_data(chat, args)
     packs = plan_packs(samples, args)  # what is shuffled: a sample each, or with --dynamic-batching more
-    identity = vlm_files.identity(config, adapter, packs, args, reference_source)
+    identity = vlm_files.identity(config, adapter, packs, args, reference_source, source)
     run = dist.Run(args, mesh, len(packs), identity, __file__)  # it keeps a copy of this file
     run.kernels = vlm_flags.kernels_used(args)
     run.save_in_background = True
@@ -1127,6 +1128,7 @@ def main(argv: list[str] | None = None) -> None:
     optimizer = dist.Optimizer(model, model.blocks, args, mesh, lr=peak_lr)
     gradients = dist.Gradients(model, mesh)
     gradients.auto_reduce = False  # the loop calls all_reduce itself
+    run.export = lambda folder: vlm_files.export(folder, model, config, adapter, source, args)
     run.start(model, optimizer)
     if run.eval_due:
         validate(model, val, run, args, mesh, reference, reward)
@@ -1152,7 +1154,7 @@ def main(argv: list[str] | None = None) -> None:
                 means[name] = means.get(name, 0) + x.detach() / all_weight
         gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
-        lr_share = dist.schedule(run.step, run.steps, args)
+        lr_share = dist.schedule(run.schedule_step, run.schedule_steps, args)
         optimizer.step(lr_share, grad_norm)  # which also drops the gradients
 
         # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
@@ -1161,7 +1163,7 @@ def main(argv: list[str] | None = None) -> None:
         lr = optimizer.lr * lr_share
         run.log_step(means.pop("loss"), grad_norm, lr, tokens, flops.of_samples(seen), **means)
         if run.save_due:  # before validating, so that a fault there costs nothing
-            run.save(lambda folder: vlm_files.export(folder, model, config, adapter, source, args))
+            run.save(run.export)
         if run.eval_due:
             validate(model, val, run, args, mesh, reference, reward)
     run.finish("--model", str(run.checkpoint), *vlm_flags.example_flags(val_samples or samples))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaintrain.messages import UserError, cleanup, warn
+from plaintrain.messages import UserError, cleanup, naming, warn
 
 MOST_UNWRITTEN = 2**29  # bytes. If the disk falls further behind than this, the loop does wait for it
 
@@ -128,7 +128,7 @@ def write_or_hold(path: Path, header: bytes, tensors: Iterable[Tensor], size: in
 def write_file(path: Path, header: bytes, tensors: Iterable[Tensor]) -> int:
     """The header, and then the tensors' bytes end to end. Returns the file's CRC-32."""
     checksum = zlib.crc32(header)
-    with open(path, "wb") as file:
+    with naming(path), open(path, "wb") as file:
         file.write(header)
         for x in tensors:
             data = x.cpu().flatten().view(torch.uint8).numpy().data

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from plaintrain.caching import FORMAT_VERSION, flush, read_bytes
+from plaintrain.caching import FORMAT_VERSION, checksum, flush
 from plaintrain.cli import Args
 from plaintrain.messages import UserError, warn
 from plaintrain.reading import read_json, write_json
@@ -31,19 +30,28 @@ def newest_or_itself(folder: Path) -> Path:
     return next(iter(checkpoints(folder)), folder)
 
 
+def stored_state(folder: Path) -> dict:
+    """Unchecked; empty if it is not a checkpoint of ours, or cannot be read."""
+    try:
+        return read_json(folder / "trainer_state.json")
+    except (UserError, OSError):
+        return {}
+
+
 def stored_flags(folder: Path) -> dict:
     """The flags that a checkpoint was made with; none if it is not one of ours, or is damaged."""
-    try:
-        return dict(read_json(folder / "trainer_state.json")["flags"])
-    except (UserError, OSError, LookupError, TypeError, ValueError):
-        return {}
+    flags = stored_state(folder).get("flags")
+    return flags if isinstance(flags, dict) else {}
+
+
+def resumed_state(args: Args) -> dict:
+    """That of the run that --resume goes on with; none for a new run."""
+    folders = [*checkpoints(args.out_dir), args.out_dir] if args.resume else []
+    return next((stored_state(folder) for folder in folders if stored_flags(folder)), {})
 
 
 def resumed_flags(args: Args) -> dict:
-    """Those of the run that --resume goes on with; none for a new run."""
-    if not args.resume:
-        return {}
-    return next(filter(None, map(stored_flags, [*checkpoints(args.out_dir), args.out_dir])), {})
+    return resumed_state(args).get("flags", {})
 
 
 def remember_flags(args: Args, folder: Path, *names: str) -> None:
@@ -54,13 +62,6 @@ def remember_flags(args: Args, folder: Path, *names: str) -> None:
             setattr(args, name, stored[name])
 
 
-def checksum(path: Path) -> int:
-    value = 0
-    for piece in read_bytes(path):
-        value = zlib.crc32(piece, value)
-    return value
-
-
 def checked_state(path: Path) -> dict:
     try:
         state = read_json(path / "trainer_state.json")
@@ -69,19 +70,28 @@ def checked_state(path: Path) -> dict:
                 if checksum(path / name) != value:
                     raise UserError(f"{name} has changed")
             return state
-    except (UserError, FileNotFoundError, KeyError, TypeError) as error:
+    except (UserError, FileNotFoundError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged ({error})") from error
     raise UserError(f"{path} was written by a newer plaintrain; upgrade to resume it")
 
 
 def newest_whole_checkpoint(folder: Path) -> tuple[Path | None, dict]:
-    """Its path and state. Damaged ones on the way are set aside, never deleted."""
+    """Its path and state. Damaged ones that are newer are set aside, never deleted."""
+    damaged: dict[Path, Damaged] = {}
     for path in checkpoints(folder):
         try:
-            return path, checked_state(path)
+            state = checked_state(path)
         except Damaged as damage:
-            aside = path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))
-            warn(f"{damage}. It is now {aside.name}; going on from before it")
+            damaged[path] = damage
+            continue
+        for newer, reason in damaged.items():
+            aside = newer.rename(newer.with_name(f"damaged-{newer.name}-{os.urandom(2).hex()}"))
+            warn(f"{reason}. It is now {aside.name}; going on from before it")
+        return path, state
+    if damaged:
+        listing = "".join(f"\n  {reason}" for reason in damaged.values())
+        advice = "Nothing was changed. Put a whole one back or, to start afresh, name another --out-dir"
+        raise UserError(f"--resume: every checkpoint is damaged. {advice}{listing}")
     return None, {}
 
 

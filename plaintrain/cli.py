@@ -45,6 +45,10 @@ class Args(argparse.Namespace):
         "encoding": None,
         "columns": (),
         "token_dtype": None,
+        "load_base_model": None,
+        "time_limit": None,
+        "deadline": None,  # when that limit is reached, by time.time()
+        "balance_tiles": False,
         "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }

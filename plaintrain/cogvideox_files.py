@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from safetensors import safe_open
 
+from plaintrain import fingerprints, hub
 from plaintrain.caching import FORMAT_VERSION, digest
 from plaintrain.checkpoints import newest_or_itself
 from plaintrain.cli import Args, unused
@@ -17,8 +21,8 @@ from plaintrain.lora import adapter_config
 from plaintrain.messages import UserError, is_first_rank, warn
 from plaintrain.parameters import parameters, trained
 from plaintrain.reading import as_config, parse_json, read_json, write_json
-from plaintrain.sources import Source, find_folder, lasting_name, read_weights, stored_adapter
-from plaintrain.tensor_files import Weights, read_tensors, write_tensors
+from plaintrain.sources import Source, find_folder, finding_the_base, lasting_name, read_weights, stored_adapter
+from plaintrain.tensor_files import Weights, read_tensors, weight_files, write_tensors
 from plaintrain.vae import vae_config
 
 if TYPE_CHECKING:
@@ -91,6 +95,8 @@ class Pipeline:
     addon: str | None = None  # lora or controlnetxs, if the weights hold one
     lora: dict | None = None
     settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
+    base_files: Sequence[Path] = ()  # of the transformer's weights
+    addon_files: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         self.config = transformer_config(self.stored)
@@ -101,8 +107,21 @@ def prefixed(prefix: str, weights: Weights) -> Weights:
     return {prefix + name: read for name, read in weights.items()}
 
 
-def open_pipeline(name: str, weights: bool = True) -> Pipeline:
-    """A diffusers pipeline, or one of our checkpoints on top of the model that it names."""
+def open_given_pipeline(args: Args) -> Pipeline:
+    """--model, with --adapter on top."""
+    pipe = open_pipeline(args.model, not args.plan, args.load_base_model)
+    if not pipe.settings:
+        unused(args, "as --model is not a checkpoint", "load_base_model")
+    if args.adapter:
+        pipe = add_checkpoint(pipe, args.adapter)
+    if pipe.addon and not args.plan:
+        is_named = bool(args.load_base_model or args.adapter)
+        fingerprints.check_base(pipe.addon_files[-1].parent, pipe.base_files, is_named, args.cache_dir)
+    return pipe
+
+
+def open_pipeline(name: str, weights: bool = True, base: str | None = None) -> Pipeline:
+    """A diffusers pipeline, or one of our checkpoints on top of the model that it names, or of `base`."""
     patterns = ["*.json"]
     parts = ["transformer", "vae"]
     if weights:
@@ -110,15 +129,18 @@ def open_pipeline(name: str, weights: bool = True) -> Pipeline:
         parts += ["text_encoder"]
     folder = find_folder(name, "--model", patterns)
     if (folder / "plaintrain.json").exists():
-        base = str(read_json(folder / "plaintrain.json").get("base"))
-        return add_checkpoint(open_pipeline(base, weights), folder)
+        notes = read_json(folder / "plaintrain.json")
+        with finding_the_base(folder):
+            under = open_pipeline(base or hub.at_revision(str(notes.get("base")), notes.get("revision")), weights)
+        return add_checkpoint(under, folder)
     for part in parts:
         lacks_weights = weights and not any((folder / part).glob("*.safetensors"))
         if lacks_weights or not (folder / part / "config.json").exists():
             raise UserError(f"--model {name} is not a diffusers pipeline: {part}/ lacks its config or weights")
     name = lasting_name(name, folder)
     found = prefixed("transformer.", read_weights(folder / "transformer"))
-    return Pipeline(name, name, folder, read_json(folder / "transformer/config.json"), found)
+    config = read_json(folder / "transformer/config.json")
+    return Pipeline(name, name, folder, config, found, base_files=weight_files(folder / "transformer"))
 
 
 def read_scheduler(pipe: Pipeline) -> tuple[float, float, float]:
@@ -150,9 +172,9 @@ def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
     weights = pipe.weights | prefixed(WEIGHT_FILES[kind][1], stored)
     pipe = dataclasses.replace(pipe, weights=weights, settings=settings)
     if kind == "sft":
-        return dataclasses.replace(pipe, name=str(file.parent.resolve()))
+        return dataclasses.replace(pipe, name=str(file.parent.resolve()), base_files=[file])
     lora = read_lora_config(file, weights) if kind == "lora" else None
-    return dataclasses.replace(pipe, addon=kind, lora=lora)
+    return dataclasses.replace(pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file])
 
 
 def weight_file(path: Path) -> Path:
@@ -215,6 +237,7 @@ def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, 
     if not is_first_rank():
         return
     notes = {"format_version": FORMAT_VERSION, "base": pipe.origin if is_whole else pipe.name}
+    notes["revision"] = hub.commit_of(str(notes["base"]))
     notes |= {name: getattr(args, name) for name in REMEMBERED if args.control or "sampling" not in name}
     write_json(folder / "plaintrain.json", notes)
     if is_whole:
@@ -224,11 +247,27 @@ def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, 
 def identity(pipe: Pipeline, adapter: dict | None, clips: list[Clip], args: Args) -> dict:
     """What must be the same when a run is resumed."""
     checksum = digest([(clip.content, clip.caption) for clip in clips])
-    return {
+    contents = fingerprints.of_layers(pipe.base_files, pipe.addon_files, args)
+    if args.training and is_first_rank():
+        for name, part in {"the VAE": "vae", "the text encoder": "text_encoder", "the tokenizer": "tokenizer"}.items():
+            contents[name] = fingerprints.short(fingerprints.of_folder(pipe.root / part, args.cache_dir))
+        contents["the clips' videos"] = fingerprints.short([clip.content for clip in clips])
+        contents["the clips' captions"] = fingerprints.short([clip.caption for clip in clips])
+        contents["the clips' poses and intrinsics"] = fingerprints.short(list(map(camera_checksum, clips)))
+    scheduler = read_json(pipe.root / "scheduler/scheduler_config.json")
+    return contents | {
         "the model": digest(pipe.stored),
+        "the scheduler": {key: value for key, value in scheduler.items() if not key.startswith("_")},
         "the adapter": digest(adapter),
+        "the adapter's settings": fingerprints.of_adapter(adapter),
         "--training-type": args.training_type,
         "--image-latent-scale": args.image_latent_scale,
         "--train-resolution": args.train_resolution,
         "--data": f"{len(clips)} clips (checksum {checksum[:8]})",
     }
+
+
+def camera_checksum(clip: Clip) -> int:
+    """Rounded, since another processor's last bits may differ."""
+    values = np.concatenate([clip.poses.ravel(), clip.intrinsics])
+    return zlib.crc32((values * 1e4).round().astype(np.int64).data)

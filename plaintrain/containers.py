@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import os
 import re
 import shutil
 import tarfile
@@ -16,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from plaintrain import reading
+from plaintrain.caching import keep_copy
 from plaintrain.decoding import kind_of
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips, settings
@@ -204,10 +204,5 @@ def unpack(content: bytes, old_name: str) -> str:
     name = hashlib.sha256(content).hexdigest()[:32]
     ending = Path(old_name).suffix.lower() if kind_of(old_name) else ""
     path = (settings.media_dir or Path(tempfile.gettempdir())).absolute() / name[:2] / f"{name}{ending}"
-    if not path.exists() or path.stat().st_size != len(content):
-        # Not `atomic`, whose wait for the disk would cost more than all else. The size shows what a crash has cut.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-        partial.write_bytes(content)
-        partial.replace(path)
+    keep_copy(path, content)
     return str(path)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from plaintrain.caching import atomic, digest
+from plaintrain.caching import digest, keep_copy
 from plaintrain.decoding import kind_of
 from plaintrain.fields import check_no_other_text, peek
 from plaintrain.messages import UserError
@@ -210,13 +210,10 @@ def find_file(name: Any, folder: Path, cache_dir: Path, from_data: bool) -> Path
 
 
 def unpack_inline(address: str, path: Path) -> Path:
-    if not path.exists():
-        try:
-            content = base64.b64decode(address.partition(",")[2])
-        except ValueError as error:
-            raise UserError(f"its data: address is not valid base64 ({error})") from error
-        with atomic(path) as partial:
-            partial.write_bytes(content)
+    try:
+        keep_copy(path, base64.b64decode(address.partition(",")[2]))
+    except ValueError as error:
+        raise UserError(f"its data: address is not valid base64 ({error})") from error
     return path
 
 

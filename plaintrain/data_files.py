@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from plaintrain import reading, rows
+from plaintrain import hub, reading, rows
 from plaintrain.cli import Args
 from plaintrain.messages import UserError, say
-from plaintrain.sources import hub_snapshot
 
 HUB_ADDRESS = re.compile(r"hf:/+datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/?(?P<inside>.*)")
 PAPERWORK = re.compile(
@@ -50,8 +49,8 @@ def download(address: str) -> str:
         raise UserError(f"{address} should be hf://datasets/OWNER/NAME, and then perhaps @REVISION and a path or glob")
     inside = parts["inside"].rstrip("/")
     wanted = [inside.replace("**/", "*"), f"{inside}/*"] if inside else None
-    options = {"repo_type": "dataset", "revision": parts["revision"], "allow_patterns": wanted}
-    folder = hub_snapshot(parts["repo"], f"{address} cannot be fetched, as", **options)
+    excuse = f"{address} cannot be fetched, as"
+    folder = hub.snapshot(parts["repo"], excuse, parts["revision"], repo_type="dataset", allow_patterns=wanted)
     return str(folder / inside)
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from plaintrain import backends, background, misreads
-from plaintrain.caching import FORMAT_VERSION, content_hash, digest
+from plaintrain.caching import FORMAT_VERSION, clear_partials, content_hash, digest
 from plaintrain.cli import Args, unused
 from plaintrain.lora import LoRA
 from plaintrain.messages import UserError, warn
-from plaintrain.tensor_files import read_tensors, write_cached
+from plaintrain.tensor_files import read_cached, write_cached
 from plaintrain.tiling import Loaded, Media, cut_tiles, decode, load_for_device, load_tiles
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class FeatureCache:
 
     def _list_entries(self) -> list[tuple[float, int, Path]]:
         """(last used, bytes, file), with the least recently used last."""
+        clear_partials(self.folder)
         statuses = {file: file.stat() for file in self.folder.glob("*.safetensors")}
         return sorted(((x.st_mtime, x.st_size, file) for file, x in statuses.items()), reverse=True)
 
@@ -69,8 +70,8 @@ class FeatureCache:
         try:
             path = self.path(media)
             os.utime(path)  # recently used
-            return read_tensors(path)["features"]()
-        except (OSError, UserError):  # not there, or damaged: it will be made again
+            return (read_cached(path) or {}).get("features")
+        except (OSError, UserError):  # it will be made
             return None
 
     def store(self, media: Media, features: Tensor) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from plaintrain import stopping
 from plaintrain.cli import Args
 from plaintrain.cogvideox_files import Pipeline
 from plaintrain.parameters import load_weights
@@ -39,7 +40,10 @@ def load_frozen(build: Callable[[], nn.Module], folder: Path, mesh: Mesh) -> Cal
 
 def load_vae(half: str, pipe: Pipeline, args: Args, mesh: Mesh) -> Callable[[Tensor], Tensor]:
     def build() -> Codec:
-        return Codec(pipe.vae, half, args.enable_slicing, args.enable_tiling)
+        codec = Codec(pipe.vae, half, args.enable_slicing, args.enable_tiling)
+        if half == "decoder":  # a long video takes minutes, in many chunks
+            codec.decoder.register_forward_pre_hook(lambda *_: stopping.poll_alone())
+        return codec
 
     return load_frozen(build, pipe.root / "vae", mesh)
 

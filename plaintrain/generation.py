@@ -22,6 +22,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from plaintrain import stopping
+
 if TYPE_CHECKING:
     from dist import Mesh
     from kernels import Attend
@@ -62,8 +64,10 @@ def draw(
             drawn[:, length] = choose(logits, noise[length % STRETCH], sampling)
             length += 1
             is_last = length == sampling.max_new_tokens
-            if length % look_every == 0 and not is_last and all_ended(drawn[:, :length], sampling.end, mesh):
-                break
+            if length % look_every == 0 and not is_last:
+                stopping.poll()
+                if all_ended(drawn[:, :length], sampling.end, mesh):
+                    break
     rows = drawn[:, :length].tolist()
     return [row[: row.index(sampling.end) + 1] if sampling.end in row else row for row in rows]
 

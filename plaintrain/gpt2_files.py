@@ -6,10 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from plaintrain.cli import Args
+from plaintrain import fingerprints
+from plaintrain.cli import Args, unused
 from plaintrain.messages import UserError, is_first_rank
 from plaintrain.parameters import save_model
-from plaintrain.sources import Source, open_model
+from plaintrain.sources import Source, open_given_model
 from plaintrain.tensor_files import Weights
 from plaintrain.vocabularies import Vocabulary
 
@@ -56,13 +57,14 @@ HF_FIXED: dict[str, dict] = {  # what transformers can vary and these models do 
 }
 
 
-def open_unless_preset(name: str, presets: Collection[str], weights: bool) -> Source | None:
-    if name in presets:
+def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
+    if args.model in presets:
+        unused(args, "as --model is not an adapter", "load_base_model")
         return None
     try:
-        return open_model(name, weights=weights)
+        return open_given_model(args, weights=not args.plan)
     except UserError as error:
-        if "/" in name:
+        if "/" in args.model:
             raise
         raise UserError(f"{error}\nThe models that start from scratch are: {' '.join(presets)}") from error
 
@@ -122,11 +124,22 @@ def export(
         vocabulary.save(folder)
 
 
-def identity(config: Config, adapter: dict | None, train: Windows, args: Args) -> dict:
+def identity(
+    config: Config,
+    adapter: dict | None,
+    train: Windows,
+    args: Args,
+    source: Source | None = None,
+    vocabulary: Vocabulary | None = None,
+) -> dict:
     """What must be the same when a run is resumed."""
-    return {
+    contents = fingerprints.of_source(source, args)
+    if vocabulary:  # not its JSON, which each version of the library writes in its own way
+        contents["the tokenizer"] = fingerprints.short(vocabulary.tokenizer.get_vocab())
+    return contents | {
         "the model": vars(config),
         "the adapter": adapter,
+        "the adapter's settings": fingerprints.of_adapter(adapter),
         "--data": len(train) and train.fingerprint(),
         "--seq-len": args.seq_len,
         "--stride": args.stride or args.seq_len,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from plaintrain import misreads
-from plaintrain.caching import FORMAT_VERSION, atomic, content_hash, digest, stamp
+from plaintrain import fingerprints, misreads
+from plaintrain.caching import FORMAT_VERSION, clear_partials, digest
 from plaintrain.cli import Args
 from plaintrain.clip_lists import Clip, probe_video
 from plaintrain.cogvideox_files import Pipeline
@@ -19,8 +20,8 @@ from plaintrain.decoding import read_frames
 from plaintrain.frozen import load_t5, load_vae
 from plaintrain.messages import UserError
 from plaintrain.order import my_share, prefetch
-from plaintrain.reading import Skips, read_json, write_json
-from plaintrain.tensor_files import read_tensors, write_cached
+from plaintrain.reading import Skips
+from plaintrain.tensor_files import read_cached, write_cached
 
 if TYPE_CHECKING:
     from dist import Mesh
@@ -37,28 +38,19 @@ class LatentCache:
         self.mesh = mesh
         # Which clips a run holds depends on which could be read, so the first release's runs keep its reader.
         self.is_old_run = misreads.is_old_run(args)
+        self.mending = threading.Lock()
         self.vae_key = mesh.first(lambda: self._key("vae"))
         self.t5_key = mesh.first(lambda: self._key("text_encoder", "tokenizer"))
 
     def _key(self, *parts: str) -> str:
-        files = sorted(file for part in parts for file in (self.pipe.root / part).glob("*"))
-        contents = [self.facts(file, dict)["content"] for file in files if file.is_file()]
+        folders = [self.pipe.root / part for part in sorted(parts)]
+        contents = [content for folder in folders for content in fingerprints.of_folder(folder, self.args.cache_dir)]
         return digest(FORMAT_VERSION, self.mesh.dtype, contents)
 
     def facts(self, file: Path, probe: Callable[[], dict]) -> dict:
-        """A file's hash and what `probe` finds, kept until it changes: hashing a data set is slow."""
-        if not file.is_file():
-            raise UserError(f"{file}: there is no such file")
-        folder = self.args.cache_dir / "files"
-        old_path = folder / f"{digest(stamp(file))}.json"  # the first release's: its hash is still good
-        path = old_path if self.is_old_run else folder / f"{digest(stamp(file), misreads.REREAD)}.json"
-        if not path.exists():
-            facts = probe()
-            facts["content"] = read_json(old_path)["content"] if old_path.exists() else content_hash(file)
-            facts["format_version"] = FORMAT_VERSION
-            with atomic(path) as partial:
-                write_json(partial, facts)
-        return read_json(path)
+        """A file's hash and what `probe` finds."""
+        version = [] if self.is_old_run else [misreads.REREAD]
+        return fingerprints.file_facts(file, probe, self.args.cache_dir, *version)
 
     def video_facts(self, video: Path) -> dict:
         """Its `frames`, `size` and `content`."""
@@ -85,16 +77,45 @@ class LatentCache:
 
     def stored(self, clip: Clip) -> dict[str, Tensor]:
         """Its `latent`, and its first frame as `image`."""
-        return {name: read() for name, read in read_tensors(self.clip_path(clip)).items()}
+
+        def make() -> None:
+            self.store(clip, self.pixels(clip), load_vae("encoder", self.pipe, self.args, self.mesh))
+
+        return self.read_or_make(self.clip_path(clip), make)
 
     def text(self, text: str) -> Tensor:
-        return read_tensors(self.text_path(text))["text"]()
+        path = self.text_path(text)
+        return self.read_or_make(path, lambda: write_cached(path, text=load_t5(self.pipe, self.mesh)(text)))["text"]
+
+    def read_or_make(self, path: Path, make: Callable[[], None]) -> dict[str, Tensor]:
+        """An entry is checked whenever it is read. One that is damaged or gone is made again on the spot."""
+        tensors = read_cached(path)
+        if tensors is None:
+            with self.mending:  # so that one encoder at most is loaded beside the model
+                if not path.exists():
+                    make()
+            tensors = read_cached(path)
+        if tensors is None:
+            raise UserError(f"{path} does not read back as it was written; name another --cache-dir")
+        return tensors
+
+    def pixels(self, clip: Clip) -> Tensor:
+        """(3, F, H, W) in 8 bits."""
+        read = misreads.read_frames if self.is_old_run else read_frames
+        frames = read(clip.video, range(self.args.train_resolution[0]))
+        return torch.stack([clip.crop.pixels(frame) for frame in frames], dim=1)
+
+    def store(self, clip: Clip, pixels: Tensor, vae: Callable) -> None:
+        latent = self.encode(vae, pixels, clip).to(self.mesh.dtype)
+        write_cached(self.clip_path(clip), latent=latent, image=pixels[:, 0])
 
     def missing(self, items: Sequence[Any], path: Callable[[Any], Path]) -> list:
         """One item for each entry that is not there."""
 
         def look() -> list:
             by_path = {path(item): item for item in items}
+            for folder in {entry.parent for entry in by_path}:
+                clear_partials(folder)
             return [item for entry, item in by_path.items() if not entry.exists()]
 
         return self.mesh.first(look)
@@ -109,19 +130,16 @@ class LatentCache:
             return clips
         vae = load_vae("encoder", self.pipe, self.args, self.mesh)
         faults = Skips(self.args.skip_limit)
-        read = misreads.read_frames if self.is_old_run else read_frames
 
         def decode(clip: Clip) -> tuple[Clip, Tensor | None]:
             with faults.sample(clip.where):
-                frames = read(clip.video, range(self.args.train_resolution[0]))
-                return clip, torch.stack([clip.crop.pixels(frame) for frame in frames], dim=1)
+                return clip, self.pixels(clip)
             return clip, None
 
         mine = my_share(todo, "encoding clips", self.mesh)
         for clip, pixels in prefetch(decode, mine, self.args.num_workers):
             if pixels is not None:
-                latent = self.encode(vae, pixels, clip).to(self.mesh.dtype)
-                write_cached(self.clip_path(clip), latent=latent, image=pixels[:, 0])
+                self.store(clip, pixels, vae)
         faults.share(self.mesh).report(len(clips) - len(faults.reasons))
         is_stored = [self.clip_path(clip).exists() for clip in clips]
         if len(set(self.mesh.gather(sum(is_stored)))) > 1:

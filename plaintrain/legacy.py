@@ -259,7 +259,7 @@ def train_gpt2_wrappers(gpt2: Any) -> dict[str, Any]:
 
     return {
         "check_flags": lambda args: new.gpt2_flags.settle(args, gpt2.PRESETS),
-        "open_source": lambda args: new.gpt2_files.open_unless_preset(args.model, gpt2.PRESETS, not args.plan),
+        "open_source": lambda args: new.gpt2_files.open_unless_preset(args, gpt2.PRESETS),
         "char_vocabulary": lambda files, args: gpt2.token_cache(args).characters(files),
         "next_logits": next_logits,
         "cached_tokens": cached_tokens,

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import io
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TextIO
 
 import torch
 from tqdm import tqdm
 
+from plaintrain.interrupts import guarded_output
+
 # What must be undone when `main` ends, so that it can be called again in the same process.
 cleanup = ExitStack()
 listeners: list[list[str]] = []  # see `noting_warnings`
+remedies: dict[Path, str] = {}  # what to add to the system's error about a file below this folder
+
 
 OUT_OF_MEMORY = (
     "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, "
@@ -34,12 +41,14 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
     @functools.wraps(main)
     def wrapped(argv: list[str] | None = None) -> None:
         try:
-            with cleanup:
+            with guarded_output(), cleanup:
                 return main(argv)
-        except (UserError, OSError) as error:
+        except UserError as error:
             message = str(error)
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
+        except OSError as error:
+            message = f"{error}{remedy_for(error)}"
+        except KeyboardInterrupt as interrupt:
+            raise SystemExit(128 + getattr(interrupt, "kind", signal.SIGINT)) from None
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -51,6 +60,26 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         raise SystemExit(2)
 
     return wrapped
+
+
+def remedy_for(error: OSError) -> str:
+    """A folder that cannot be made is named by the first part of it that is missing."""
+    if not isinstance(error.filename, str | Path):
+        return ""
+    file = Path(error.filename).absolute()
+    below = (text for folder, text in remedies.items() if file.is_relative_to(folder) or folder.is_relative_to(file))
+    return next(below, "")
+
+
+@contextmanager
+def naming(path: Path | str) -> Iterator[None]:
+    """The system names a file that cannot be opened, but not one that fills the disk or fails when it is read."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None or str(path) in str(error):
+            raise
+        raise OSError(error.errno or errno.EIO, error.strerror or str(error), str(path)) from error
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,13 +16,28 @@ from tqdm import tqdm
 
 from plaintrain.caching import atomic
 from plaintrain.cli import Args
-from plaintrain.messages import UserError, cleanup
+from plaintrain.messages import UserError, cleanup, naming
 from plaintrain.reading import parse_json
 
 if TYPE_CHECKING:
     from dist import Mesh
 
-PEAK_BF16_FLOPS = {"H100 PCIe": 756e12, "H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}
+PEAK_BF16_FLOPS = {  # without sparsity, and with sums in fp32
+    "A100": 312e12,
+    "A800": 312e12,
+    "L40S": 362e12,
+    "RTX 4090": 165.2e12,
+    "H100 80GB HBM3": 989e12,
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H800": 989e12,
+    "H800 PCIe": 756e12,
+    "H800 NVL": 835e12,
+    "H200": 989e12,
+    "H200 NVL": 835e12,
+    "GH200": 989e12,
+    "B200": 2250e12,
+}
 
 
 class Metrics:
@@ -29,9 +45,7 @@ class Metrics:
 
     def __init__(self, folder: Path, step: int, args: Args) -> None:
         self.path = folder / "metrics.jsonl"
-        self.rows = self._earlier_lines(step)
-        with atomic(self.path) as partial:
-            partial.write_text("".join(json.dumps(line) + "\n" for line in self.rows))
+        self.keep(self._earlier_lines(step))
         self.trackers: list[Callable[[int, dict], Any]] = []
         if "plot" in args.report_to:
             self.trackers.append(self._plot_after_validation)
@@ -39,7 +53,7 @@ class Metrics:
         if "tensorboard" in args.report_to:
             self.trackers.append(tensorboard_tracker(folder, step))
         if "wandb" in args.report_to:
-            self.trackers.append(wandb_tracker(folder, args))
+            self.trackers.append(wandb_tracker(folder, args, step))
 
     def _earlier_lines(self, step: int) -> list[dict]:
         """Steps after the checkpoint will be done again, and a kill may have cut the last line."""
@@ -49,11 +63,16 @@ class Metrics:
         lines = [parse_json(text, self.path) for text in whole]
         return [line for line in lines if line["step"] <= step]
 
+    def keep(self, rows: list[dict]) -> None:
+        self.rows = rows
+        with atomic(self.path) as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in rows))
+
     def write(self, step: int, values: dict[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         line = {"step": step, **dict.fromkeys(values), **finite}  # JSON has no NaN: those are null
         self.rows.append(line)
-        with open(self.path, "a") as file:
+        with naming(self.path), open(self.path, "a") as file:
             file.write(json.dumps(line) + "\n")
         for tracker in self.trackers:
             tracker(step, finite)
@@ -71,7 +90,8 @@ class Metrics:
             points = {line["step"]: line[name] for line in self.rows if line.get(name) is not None}
             axes.plot(list(points), list(points.values()), style, label=name)
         axes.legend()
-        figure.savefig(self.path.with_name("curves.png"))
+        with naming(picture := self.path.with_name("curves.png")):
+            figure.savefig(picture)
 
 
 def tensorboard_tracker(folder: Path, first_step: int) -> Callable[[int, dict], None]:
@@ -87,12 +107,15 @@ def tensorboard_tracker(folder: Path, first_step: int) -> Callable[[int, dict], 
     return track
 
 
-def wandb_tracker(folder: Path, args: Args) -> Callable[[int, dict], None]:
+def wandb_tracker(folder: Path, args: Args, first_step: int = 0) -> Callable[[int, dict], None]:
     import wandb
 
     name = args.sub_tracker_name or folder.name
+    # wandb names a folder run-DATE_TIME-ID for each start.
+    starts = sorted(path.name.split("run-", 1)[1].split("-", 1) for path in folder.glob("wandb/*run-*_*-*"))
+    earlier: dict = {"id": starts[-1][1], "resume": "allow"} if first_step and starts else {}
     try:
-        run = wandb.init(project=args.tracker_name, name=name, dir=folder, config=vars(args))
+        run = wandb.init(project=args.tracker_name, name=name, dir=folder, config=vars(args), **earlier)
     except wandb.Error as error:
         raise UserError(f"--report-to wandb: {error}; log in, or set WANDB_MODE=offline") from error
     cleanup.callback(run.finish)
@@ -106,10 +129,10 @@ def peak_flops(mesh: Mesh) -> float | None:
     if mesh.device.type != "cuda" or mesh.dtype == torch.float32:
         return None
     card = torch.cuda.get_device_name(mesh.device)
-    for name, peak in PEAK_BF16_FLOPS.items():
-        if name in card and "NVL" not in card:
-            return peak * mesh.size
-    return None
+    names = [name for name in PEAK_BF16_FLOPS if re.search(rf"\b{name}\b", card)]
+    if not names or re.search(r"\b(MIG|Laptop|D)\b", card):  # a slice of a card, or a lesser one of the same name
+        return None
+    return PEAK_BF16_FLOPS[max(names, key=len)] * mesh.size
 
 
 class Lap:

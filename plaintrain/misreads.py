@@ -16,11 +16,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageOps
 
-from plaintrain import decoding
-from plaintrain.caching import atomic, content_hash, digest, stamp
+from plaintrain import caching, decoding
+from plaintrain.caching import content_hash, digest, stamp
 from plaintrain.cli import Args
 from plaintrain.messages import UserError
-from plaintrain.reading import read_json, write_json
 from plaintrain.timelines import Video
 
 if TYPE_CHECKING:
@@ -168,9 +167,4 @@ def is_plain(path: Path, wanted: Sequence[int], rate: float | None = None) -> bo
 def remembered(cache_dir: Path, question: tuple, answer: Callable[[], bool]) -> bool:
     """Kept on disk, so that a run whose cache is full opens no video."""
     path = cache_dir / "files" / f"{digest(REREAD, question)}.json"
-    if path.exists():
-        return bool(read_json(path)["differs"])
-    differs = answer()
-    with suppress(OSError), atomic(path) as partial:  # a cache that cannot be written to can still be read
-        write_json(partial, {"differs": differs})
-    return differs
+    return bool(caching.remembered(path, lambda: {"differs": answer()}).get("differs", True))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from plaintrain import hub
 from plaintrain.caching import atomic
 from plaintrain.layers import TransposedLinear
 from plaintrain.lora import in_adapter
@@ -212,6 +213,8 @@ def save_model(
     prefix = "adapter_" if adapter else ""
     shapes = {published: torch.empty(named[name].shape, device="meta") for published, name in ours.items()}
     write_tensors(folder / f"{prefix}model.safetensors", shapes, fetch)
+    if adapter:
+        adapter = adapter | {"revision": hub.commit_of(str(adapter.get("base_model_name_or_path")))}
     if is_first_rank():
         write_json(folder / f"{prefix}config.json", adapter or config)
 

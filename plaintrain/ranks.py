@@ -6,6 +6,8 @@ import ctypes
 import os
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +15,15 @@ import torch
 import torch.distributed as comm
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from plaintrain import backends
+from plaintrain import backends, stopping
 from plaintrain.cli import Args, unused
 from plaintrain.layers import DTYPES
 from plaintrain.messages import UserError, cleanup
 
 if TYPE_CHECKING:
     from dist import Mesh
+
+LONGEST_SAVE = 4 * 3600  # seconds
 
 # ---- This process --------------------------------------------------------------------------------
 
@@ -51,7 +55,10 @@ def take_card() -> torch.device:
     cards = torch.cuda.device_count()
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > cards:
         raise UserError(f"there are more ranks than GPUs; use --nproc-per-node {cards}")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    index = int(os.environ.get("LOCAL_RANK", 0)) if cards > 1 else 0  # srun may show each task just its own
+    if index >= cards:
+        raise UserError(f"there are more tasks on this machine than its {cards} GPUs; start one for each")
+    device = torch.device("cuda", index)
     torch.cuda.set_device(device)
     return device
 
@@ -80,6 +87,10 @@ def set_switches(args: Args, mesh: Mesh) -> None:
         was_deterministic = torch.are_deterministic_algorithms_enabled()
         cleanup.callback(torch.use_deterministic_algorithms, was_deterministic)
         torch.use_deterministic_algorithms(True)
+    has_more_groups = sequence_size(args) > 1 or args.balance_tiles or (args.replication_factor or 1) > 1
+    if args.shard == "full" and has_more_groups and mesh.device.type == "cuda":
+        # FSDP's collectives run on streams of its own, where we cannot wait for them. NCCL can put them in order.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if args.compile_cache_dir:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(args.compile_cache_dir.resolve())
     backends.switched_off = set()
@@ -153,9 +164,34 @@ def join(mesh: Mesh, timeout: timedelta) -> None:
     store, *_ = next(comm.rendezvous("env://", timeout=timeout))
     # After a restart torchrun's store still holds the addresses of the ranks that died.
     store = comm.PrefixStore(name_this_attempt(store, mesh, timeout), store)
+    stopping.watch.board = store
+    cleanup.callback(stopping.watch.reset)
     backend = "nccl" if mesh.device.type == "cuda" else "gloo"
-    comm.init_process_group(backend, store=store, rank=mesh.rank, world_size=mesh.size, timeout=timeout)
+    with connecting():
+        comm.init_process_group(backend, store=store, rank=mesh.rank, world_size=mesh.size, timeout=timeout)
     cleanup.push(leave)
+
+
+@contextmanager
+def connecting() -> Iterator[None]:
+    """gloo offers the address that this machine's name has, which on many clusters the others cannot reach."""
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        advice = "set GLOO_SOCKET_IFNAME to a network interface that all of them reach, such as eth0 or ib0"
+        raise UserError(f"the ranks could not connect ({reason}). Beside NCCL they use gloo: {advice}") from error
+
+
+def host_group(timeout: timedelta) -> Any:
+    """Of all ranks' CPUs."""
+    with connecting():
+        return comm.new_group(backend="gloo", timeout=timeout)
+
+
+def shares_the_wire(args: Args) -> bool:
+    """Whether backward has collectives of its own, on other groups than that of the gradients' all-reduce."""
+    return args.shard == "full" or sequence_size(args) > 1 or args.balance_tiles
 
 
 def leave(error: type | None, *_: Any) -> None:
@@ -190,7 +226,24 @@ def fsdp_grid(mesh: Mesh, copies: int, timeout: timedelta) -> DeviceMesh:
     """The ranks as (copies of the model, shards of each)."""
     names = ("copy", "shard")
     grid = init_device_mesh(mesh.device.type, (copies, mesh.size // copies), mesh_dim_names=names)
-    set_timeout = getattr(comm, "set_timeout", None) or comm.distributed_c10d._set_pg_timeout
     for name in names:  # they were made with torch's own timeout
         set_timeout(timeout, grid.get_group(name))
     return grid
+
+
+def set_timeout(timeout: timedelta, group: Any) -> None:
+    setter = getattr(comm, "set_timeout", None) or comm.distributed_c10d._set_pg_timeout
+    setter(timeout, group)
+
+
+@contextmanager
+def waiting_for_the_disk(mesh: Mesh, usual_seconds: float) -> Iterator[None]:
+    """Rank 0 alone reads and writes checkpoints. However slow that is, the others must not take it for hung."""
+    groups = [] if mesh.hosts is None else [None, mesh.hosts, *(mesh.shards.get_all_groups() if mesh.shards else [])]
+    for group in groups:
+        set_timeout(timedelta(seconds=usual_seconds + LONGEST_SAVE), group)
+    try:
+        yield
+    finally:
+        for group in groups:
+            set_timeout(timedelta(seconds=usual_seconds), group)

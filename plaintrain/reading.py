@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from plaintrain.messages import UserError, warn
+from plaintrain.messages import UserError, naming, warn
 
 if TYPE_CHECKING:
     from dist import Mesh
@@ -187,7 +187,8 @@ def read_lines(path: Path, longest: int = LONGEST_LINE) -> Iterator[tuple[int, s
 
 def read_settings(path: Path) -> str:
     """A config or a mixture, whole. --encoding is for the data, and not for these."""
-    return "".join(decode([path.read_bytes()], path))
+    with naming(path):
+        return "".join(decode([path.read_bytes()], path))
 
 
 # ---- JSON ----------------------------------------------------------------------------------------
@@ -240,7 +241,8 @@ def read_json(path: Path) -> dict:
 
 
 def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
+    with naming(path):
+        path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
 
 
 def as_config(kind: type[T], stored: dict) -> T:

@@ -1,15 +1,12 @@
-"""Where a run stands, and its folder: what is due, metrics, checkpoints, and stopping on a signal."""
+"""Where a run stands, and its folder: what is due, metrics, checkpoints, and stopping when asked."""
 
 from __future__ import annotations
 
-import fcntl
 import math
 import os
 import shlex
 import shutil
-import signal
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from plaintrain import backends, background, forks, resuming
+from plaintrain import backends, background, forks, hub, ranks, resuming, stopping
 from plaintrain.checkpoints import checkpoints, publish, stored_flags, writing_checkpoint
 from plaintrain.cli import Args
-from plaintrain.messages import UserError, cleanup, is_watched, progress, say, warn
+from plaintrain.interrupts import handling_signals, interrupt
+from plaintrain.messages import UserError, cleanup, is_watched, naming, progress, say, warn
 from plaintrain.metrics import Lap, Metrics, write_profile
 from plaintrain.order import seed_from
 from plaintrain.parameters import trained
@@ -37,6 +36,8 @@ class RunFolder:
 
     shared_files: Sequence[Path]
     last_lr_share: Callable[..., float]
+    export: Any = None  # what `save` is given. Set before `start`, it lets a stop save in the midst of validation.
+    schedule_steps = 0  # see `schedule_step`
 
     def __init__(self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str) -> None:
         """`identity` holds what must not change before a resume. Nothing is written yet."""
@@ -54,7 +55,9 @@ class RunFolder:
             self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             args.steps = 1
         self.locked = False
-        self.folder, self.checkpoint, state = mesh.first(self._inspect)
+        with ranks.waiting_for_the_disk(mesh, args.timeout):
+            self.folder, self.checkpoint, state = mesh.first(self._inspect)
+        self.identity = state.get("identity", {}) | self.identity  # --model may now be the run's own checkpoint
 
         self.step: int = state.get("step", 0)  # updates done
         self.position: int = state.get("position", 0)  # in the stream of samples
@@ -62,13 +65,20 @@ class RunFolder:
         self.global_batch = args.batch_size * args.grad_accum * mesh.dp_size
         self.end = self._find_end()
         self.steps = self.step + math.ceil((self.end - self.position) / self.global_batch)
+        self.saved_step = self.step
 
-        self.signal = 0
+        self.schedule_samples, self.schedule_batch = resuming.schedule_clock(state, self.global_batch)
+        if self.end < resuming.stream_end(args, samples):  # --steps ends the run, so its share is that of the steps
+            self.schedule_samples = self.step * self.global_batch
+            self.schedule_batch = self.global_batch
+        self.schedule_steps = math.ceil((self.schedule_samples + self.end - self.position) / self.schedule_batch)
+
         self.stopping = False
         self.mid_round = False  # GRPO draws several steps' answers at once
         self.round_start = (self.step, self.position)
         self.unread: list[tuple[int, dict, dict]] = []  # metrics that wait for --sync-every
         self.profiler: Any = None
+        self.step_began = time.monotonic()
         self.step_ended: float | None = None
 
     def _find_end(self) -> int:
@@ -90,12 +100,13 @@ class RunFolder:
 
     def _lock(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        file = cleanup.enter_context((self.folder / ".lock").open("w"))
-        try:  # the system drops the lock when the process ends, however it ends
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            problem = f"another run is writing to --out-dir {self.folder}"
-            raise UserError(f"{problem}; stop it, or name another") from None
+        lock = FileLock(self.folder / ".lock")
+        cleanup.enter_context(handling_signals(interrupt))  # without flock, a sudden end would leave it locked
+        try:
+            cleanup.enter_context(lock.acquire(blocking=False))
+        except Timeout:
+            problem = f"another run is writing to --out-dir {self.folder}; stop it, or name another"
+            raise UserError(f"{problem}. If it was killed on a disk without flock, delete {lock.lock_file}") from None
         self.locked = True
 
     def _open(self) -> set[int]:
@@ -104,12 +115,15 @@ class RunFolder:
             self._lock()
             if (self.folder / "metrics.jsonl").exists():
                 raise UserError(f"another run took --out-dir {self.folder} while this one was starting")
+        shutil.rmtree(self.folder / ".checkpoint.partial", ignore_errors=True)  # left by a run that was killed
+        for partial in [*self.folder.glob(".*.partial"), *self.folder.glob("s*/**/.*.partial")]:
+            partial.unlink()
         self.metrics = Metrics(self.folder, self.step, self.args)
         forks.keep_source(self.folder / "source", [self.script, *self.shared_files], self.step)
         return {line["step"] for line in self.metrics.rows if "val_loss" in line}
 
     def start(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
-        """Take the folder and restore the optimizer. SIGTERM and Ctrl-C now wait for a step's end."""
+        """Take the folder and restore the optimizer. From here on, a request to stop leads to a save."""
         self.validated = self.mesh.first(self._open)
         self.writer.wait_at_exit()  # while the folder is still locked
         self._say_device(optimizer)
@@ -121,10 +135,16 @@ class RunFolder:
             optimizer.load(self.checkpoint / "optimizer.safetensors")
             changes = resuming.changed_flags(stored_flags(self.checkpoint), self.args)
             say(f"resuming from {self.checkpoint}{changes}")
-        if threading.current_thread() is threading.main_thread():
-            for kind in signal.SIGTERM, signal.SIGINT:
-                earlier = signal.signal(kind, self._on_signal)
-                cleanup.callback(signal.signal, kind, earlier)
+        stopping.listen(self.mesh, self._deadline(model))
+        cleanup.push(self._save_if_stopped)
+        self._allow_stops()
+
+    def _deadline(self, model: nn.Module) -> stopping.Deadline | None:
+        if not self.args.deadline:
+            return None
+        slack = min(300, max(0, self.args.deadline - time.time()) / 20)
+        size = 12 * sum(parameter.numel() for parameter in trained(model).values())  # with AdamW's state
+        return stopping.Deadline(self.args.deadline, slack, save_seconds=size / stopping.DISK_SPEED)
 
     def _say_device(self, optimizer: Optimizer | None) -> None:
         mesh = self.mesh
@@ -153,11 +173,6 @@ class RunFolder:
         elif self.steps < 50 and not (args.steps or args.epochs):
             warn("one pass over so little data will teach little; for a longer run, give --epochs or --steps")
 
-    def _on_signal(self, kind: int, frame: Any) -> None:
-        if self.signal == kind == signal.SIGINT:  # a second Ctrl-C means now
-            raise KeyboardInterrupt
-        self.signal = kind
-
     # ---- Steps -----------------------------------------------------------------------------------
 
     @contextmanager
@@ -167,6 +182,7 @@ class RunFolder:
         bar = progress(None, "training", initial=self.step, total=self.steps, unit="step", disable=hidden)
         self.bar = cleanup.enter_context(bar)
         self.lap = Lap(self.step)
+        self._end_validation()
         self.profiled_step = min(self.step + 3, self.steps) if self.args.profile else None
         yield
         self.bar.close()
@@ -177,7 +193,10 @@ class RunFolder:
         if not self.mid_round:
             self.round_start = (self.step, self.position)
         self.mid_round = mid_round
+        stopping.watch.can_stop = False
+        self.step_began = time.monotonic()
         self.step += 1
+        self.schedule_samples += self.global_batch
         self.position = min(self.position + self.global_batch, self.end)
         # Dropout restarts from the step's own seed, so a checkpoint need not hold any random state.
         seed = seed_from(self.args.seed, self.step, self.mesh.rank)
@@ -192,6 +211,18 @@ class RunFolder:
         yield
         if self.step_ended is not None:
             self.lap.paused += time.perf_counter() - self.step_ended
+        self._end_validation()
+
+    def _end_validation(self) -> None:
+        if self.eval_due:
+            stopping.check()  # a rank that has left its sample unfinished waits for the others here
+            self.validated.add(self.step)
+
+    @property
+    def schedule_step(self) -> float:
+        """`step`, unless an --epochs run was resumed with another global batch. It goes up to `schedule_steps`."""
+        whole, rest = divmod(self.schedule_samples - self.global_batch, self.schedule_batch)
+        return 1 + whole + (rest and rest / self.schedule_batch)
 
     def due(self, every: int) -> bool:
         return self.step == self.steps or (every > 0 and self.step % every == 0)
@@ -230,7 +261,10 @@ class RunFolder:
             self.lap.tokens += tokens
             self.lap.flops += flops
         # All ranks must stop after the same step. If a write has failed, the next `save` says so.
-        self.stopping = self.mesh.sum(self.signal or self.writer.has_failed()) > 0
+        if deadline := stopping.watch.deadline:
+            deadline.step_seconds = max(deadline.step_seconds, time.monotonic() - self.step_began)
+        self.stopping = self.mesh.sum(stopping.watch.status() or self.writer.has_failed()) > 0
+        self._allow_stops()
         self.bar.update()
         if self.step == 1 or self.due(self.args.log_every):
             parts = {"loss": loss, "tokens": self.tokens, **others}
@@ -278,10 +312,21 @@ class RunFolder:
         (self.folder / "samples").mkdir(exist_ok=True)
         return self.folder / "samples" / f"step-{self.step}{suffix}"
 
+    def write_sample(self, text: str) -> None:
+        with naming(path := self.sample_path(".txt")):
+            path.write_text(text, encoding="utf-8")
+
     # ---- Checkpoints -----------------------------------------------------------------------------
 
     def save(self, export: Callable[[Path], None]) -> None:
-        """Write a checkpoint, with the model's files from `export(folder)`. After a signal, exit."""
+        """Write a checkpoint, with the model's files from `export(folder)`. If asked to stop, exit."""
+        with ranks.waiting_for_the_disk(self.mesh, self.args.timeout):
+            self._write_checkpoint(export)
+        if self.stopping:
+            self._exit()
+
+    def _write_checkpoint(self, export: Callable[[Path], None]) -> None:
+        began = time.monotonic()
         self.mesh.first(self.writer.wait)  # for the one before
         partial = self.folder / ".checkpoint.partial"
         path = self.folder / f"checkpoint-{self.step}"
@@ -289,7 +334,9 @@ class RunFolder:
             "step": self.step,
             "position": self.position,
             "tokens": int(self.mesh.sum(self.tokens)),
+            "schedule": {"samples": self.schedule_samples, "batch": self.schedule_batch},
             "identity": self.identity,
+            "revisions": dict(hub.commits),
             "flags": dict(vars(self.args)),
         }
         in_background = self.save_in_background and self.step < self.steps and not self.stopping
@@ -299,21 +346,49 @@ class RunFolder:
         def seal() -> None:
             with writing_checkpoint(partial, path):
                 publish(partial, path, state | {"checksums": snapshot.write()}, self.args.keep_last)
+            if deadline := stopping.watch.deadline:
+                deadline.save_seconds = max(deadline.save_seconds, time.monotonic() - began)
 
         with writing_checkpoint(partial, path), snapshot:
             if self.mesh.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)  # left by a run killed while saving
+                shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
             export(partial)
             self.optimizer.save(partial / "optimizer.safetensors")
         self.mesh.first(lambda: self.writer.submit(seal) if snapshot.held else seal())
         self.checkpoint = path
-        if self.stopping:
-            say(f"stopped and saved {path}. To go on, add: --resume --out-dir {shlex.quote(str(self.folder))}")
-            raise SystemExit(128 + max(self.mesh.gather(self.signal)))
+        self.saved_step = self.step
+
+    # ---- Ending ----------------------------------------------------------------------------------
+
+    def _allow_stops(self) -> None:
+        """Between two steps, long work may be left unfinished."""
+        stopping.watch.can_stop = bool(self.export) and not self.mid_round
+
+    def _save_if_stopped(self, kind: type | None, *_: object) -> None:
+        """`Stop` has come out of a validation, or out of GRPO's answers for the next step."""
+        if kind is not stopping.Stop:
+            return
+        stopping.watch.can_stop = False
+        self.stopping = True
+        if self.mesh.rank == 0 and self.eval_due:  # so that a resume does all of it again
+            rows = self.metrics.rows
+            self.metrics.keep([row for row in rows if row["step"] < self.step or "val_loss" not in row])
+        self._write_lines()
+        if self.step > self.saved_step:
+            self.save(self.export)
+        with ranks.waiting_for_the_disk(self.mesh, self.args.timeout):
+            self.mesh.first(self.writer.wait)
+        self._exit()
+
+    def _exit(self) -> None:
+        done = f"stopped and saved {self.checkpoint}" if self.checkpoint else "stopped before the first step"
+        say(f"{done}. To go on, add: --resume --out-dir {shlex.quote(str(self.folder))}")
+        raise SystemExit(max(self.mesh.gather(stopping.watch.status())))
 
     def finish(self, *flags: str) -> None:
         """Say where the result is, and the command that tries it."""
+        stopping.watch.can_stop = False
         self.writer.wait()
         if self.args.compile_only:
             say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")

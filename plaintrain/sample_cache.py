@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plaintrain import data_files, dialects, fields
+from plaintrain import data_files, dialects, fields, fingerprints
 from plaintrain.caching import cached, content_hash, digest, stamp
 from plaintrain.cli import Args
 from plaintrain.forks import plumbing_files
@@ -25,11 +26,13 @@ from plaintrain.mixtures import Subset, chosen_rows, subsets_of
 from plaintrain.order import split_off
 from plaintrain.reading import Skips, settings
 from plaintrain.tiling import Media
+from plaintrain.token_streams import unmapped
 
 if TYPE_CHECKING:
     from train_vlm import Chat
 
 FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
+MOST_WATCHED = 4096  # media files, each of which is looked at at every start
 SHAPING = (  # the flags that a sample's tokens depend on
     "stage image_target_size video_target_size fps max_frames frames_per_clip "
     "add_media_intro_outro seq_len mask_user_tokens mask_system_tokens data_folder encoding columns data_version"
@@ -82,9 +85,10 @@ def facts_of(place: int, sample: Sample) -> tuple:
 class Samples(Sequence):
     """A list of samples, each fetched from its place by `read` only when it is asked for."""
 
-    def __init__(self, facts: np.ndarray, read: Callable[[int], Sample]) -> None:
+    def __init__(self, facts: np.ndarray, read: Callable[[int], Sample], contents: dict | None = None) -> None:
         self.facts = facts
         self.read = read
+        self.contents = contents or {}  # what a resume must match, besides their tokens
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Samples:
@@ -100,7 +104,7 @@ class Samples(Sequence):
         """One sample by its number or, by a slice or a list of numbers, a shorter list."""
         chosen = self.facts[index]
         if chosen.ndim:
-            return Samples(chosen, self.read)
+            return Samples(chosen, self.read, self.contents)
         return self.read(int(chosen["place"]))
 
 
@@ -161,13 +165,52 @@ def media_stamp(sample: Sample) -> str | None:
         return None
 
 
+class Contents:
+    """What identifies the samples besides their tokens. Of many media files, an even spread is watched."""
+
+    def __init__(self) -> None:
+        self.targets = hashlib.sha256()
+        self.files: list[Path] = []
+        self.count = 0
+        self.spacing = 1
+
+    def add(self, sample: Sample) -> None:
+        self.targets.update(sample.trained.astype("<f4").data)
+        self.targets.update(repr(sample.row and sample.row.get("answer")).encode())
+        for file in (file for media in sample.media for file in media.files):
+            if self.count % self.spacing == 0:
+                self.files.append(file)
+            self.count += 1
+            if len(self.files) > MOST_WATCHED:
+                self.files = self.files[::2]
+                self.spacing *= 2
+
+    def notes(self) -> dict:
+        watched = list(dict.fromkeys(map(str, self.files)))
+        stamps = stamps_of(watched)
+        contents = {
+            "--data's pictures and videos": fingerprints.of_media(self.files),
+            "--data's trained turns and right answers": fingerprints.short(self.targets.hexdigest()),
+        }
+        return {"watched": watched, "stamps": stamps, "contents": contents}
+
+
+def stamps_of(files: Sequence[str]) -> str | None:
+    try:
+        return digest([(x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, files)])
+    except OSError:
+        return None
+
+
 class SampleFile:
     """Compressed records, each after its length, and then a table of FACTS."""
 
     def __init__(self, path: Path, count: int, chat: Chat) -> None:
         self.chat = chat
-        self.data = np.memmap(path, np.uint8, "r")
-        self.facts = self.data[len(self.data) - count * FACTS.itemsize :].view(FACTS)
+        self.path = path
+        self.data = unmapped(np.memmap(path, np.uint8, "r"))  # a map would end the process if the file were cut
+        self.facts = np.asarray(self.data[len(self.data) - count * FACTS.itemsize :]).view(FACTS)
+        self.changed: set[str] = set()
 
     @staticmethod
     def write(path: Path, subsets: list[Subset], chat: Chat) -> dict:
@@ -175,6 +218,7 @@ class SampleFile:
         unused: set[str] = set()
         failed = []  # the rows that a mended file could bring back
         facts = bytearray()
+        contents = Contents()
         with open(path, "wb") as file:
             file.write(b"plaintrain samples\n")
             for number, (where, row, folder, folder_rate) in enumerate(chosen_rows(subsets, skips), 1):
@@ -186,13 +230,14 @@ class SampleFile:
                     if not isinstance(error, fields.Unfit):  # of those there may be very many
                         failed.append(json.loads(json.dumps(origin, default=str)))
                     continue
+                contents.add(sample)
                 text = json.dumps([origin, media_stamp(sample), to_json(sample), number], default=str)
                 record = zlib.compress(text.encode(), level=1)
                 facts += np.array(facts_of(file.tell(), sample), FACTS).tobytes()
                 file.write(len(record).to_bytes(8, "little") + record)
             file.write(facts)
         count = len(facts) // FACTS.itemsize
-        return {"count": count, "skipped": skips.reasons, "failed": failed, "unused": sorted(unused)}
+        return {"count": count, "skipped": skips.reasons, "failed": failed, "unused": sorted(unused)} | contents.notes()
 
     def record(self, place: int) -> tuple[list, Sample, bool]:
         """The row that it came from, the sample, and whether its media are still as they were."""
@@ -201,7 +246,8 @@ class SampleFile:
         try:
             text = zlib.decompress(self.data[start : start + size].tobytes())
         except zlib.error as error:
-            raise OSError(f"{self.data.filename} is damaged; delete it, and it will be made again") from error
+            Path(f"{self.path}.json").unlink(missing_ok=True)
+            raise OSError(f"{self.path} is damaged; --resume will make it again") from error
         origin, old_stamp, stored, number = json.loads(text)
         sample = from_json(*stored)._replace(number=number if settings.data_version > 1 else None)
         return origin, sample, old_stamp == media_stamp(sample)
@@ -210,6 +256,9 @@ class SampleFile:
         origin, sample, is_fresh = self.record(place)
         if is_fresh:
             return sample
+        if len(self.changed) < 5 and sample.where not in self.changed:
+            self.changed.add(sample.where)
+            print(f"warning: {sample.where}: its picture or video has been touched, and is read anew", file=sys.stderr)
         fresh = try_reading(origin, self.chat, Skips()) or sample  # the loader will name a bad one
         return fresh._replace(number=sample.number)
 
@@ -262,6 +311,8 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     key = digest(subsets, [stamp(file) for file, _ in shards], code)
 
     def is_stale(notes: dict) -> bool:
+        if stamps_of(notes["watched"]) != notes["stamps"]:
+            return True
         return SampleFile(file, notes["count"], chat).is_stale(notes["failed"])
 
     with cached(file, key, lambda partial: SampleFile.write(partial, subsets, chat), is_stale) as notes:
@@ -272,7 +323,7 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     fields.name_unused(notes["unused"])
     if not len(stored.facts):
         raise UserError(f"{flag} {path} holds no conversations")
-    return Samples(stored.facts, stored.read)
+    return Samples(stored.facts, stored.read, notes["contents"])
 
 
 def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | None = None) -> list[Sample]:

@@ -10,6 +10,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from plaintrain.caching import atomic
 from plaintrain.cli import Args
 from plaintrain.decoding import first_frame, write_video
 from plaintrain.messages import UserError
@@ -49,7 +50,9 @@ def save_video(name: Path, pixels: Tensor, fps: int) -> None:
     """(3, F, H, W) from -1 to 1, as an .mp4, and nine of its frames as a .png."""
     levels = (127.5 * (pixels.float() + 1)).round().clamp(0, 255).byte()
     frames = rearrange(levels, "c f y x -> f y x c").cpu().numpy()
-    write_video(name.with_suffix(".mp4"), frames, fps)
+    with atomic(name.with_suffix(".mp4")) as partial:
+        write_video(partial, frames, fps)
     shown = frames[np.linspace(0, len(frames) - 1, 9).round().astype(int)]
     sheet = rearrange(shown, "(down across) y x c -> (down y) (across x) c", down=3)
-    Image.fromarray(sheet).save(name.with_suffix(".png"))
+    with atomic(name.with_suffix(".png")) as partial:
+        Image.fromarray(sheet).save(partial, "PNG")

@@ -7,14 +7,15 @@ import codecs
 import importlib.util
 import os
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from plaintrain import reading
-from plaintrain.checkpoints import newest_or_itself, resumed_flags, stored_flags
+from plaintrain import hub, launchers, reading
+from plaintrain.checkpoints import newest_or_itself, resumed_flags, resumed_state, stored_flags
 from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, number, positive, warn_unused
 from plaintrain.layers import DTYPES
-from plaintrain.messages import UserError, cleanup
+from plaintrain.messages import UserError, cleanup, remedies
 
 REPORT_PACKAGES = {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}
 TRAINING_ONLY = """
@@ -22,7 +23,7 @@ TRAINING_ONLY = """
     recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last
     min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
-    sync_every compile
+    sync_every compile time_limit
 """
 
 
@@ -99,6 +100,7 @@ def add_adapter_flags(parser: Parser) -> None:
     flag("--lora-alpha", type=amount, help="adapters are scaled by alpha / rank (default: twice the rank)")
     flag("--lora-dropout", type=fraction, default=0.0, help="dropout on the adapters' input")
     flag("--lora-target-modules", "--target-modules", nargs="+", help="endings of the layer names to adapt")
+    flag("--load-base-model", help="the base of the adapter in --model, if it has moved")
 
 
 def add_speed_flags(parser: Parser) -> None:
@@ -142,6 +144,8 @@ def add_output_flags(parser: Parser) -> None:
     flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, default=500, help="0: at the end")
     flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
     flag("--keep-last", "--checkpointing-limit", type=count, default=3, help="checkpoints to keep; 0 keeps all")
+    advice = "save and stop in time for this: minutes, H:MM:SS, D-HH:MM:SS, or @ and a Unix time"
+    flag("--time-limit", type=time_limit, help=advice)
     flag("--sync-every", "--device-iterations", type=positive, default=1, help="rows wait for a multiple of this step")
     flag("--report-to", choices=["plot", "tensorboard", "wandb"], nargs="+", default=[], help="besides metrics.jsonl")
     flag("--tracker-name", default="plaintrain", help="wandb project")
@@ -188,6 +192,23 @@ def dtype_name(text: str) -> str:
     return spellings.get(name, name)
 
 
+def time_limit(text: str) -> str:
+    seconds_left(text)
+    return text
+
+
+def seconds_left(limit: str) -> float:
+    """A length is written as for Slurm, but for its M:SS, which people take for hours and minutes."""
+    if re.fullmatch(r"@\d+", limit):
+        return int(limit[1:]) - time.time()
+    if re.fullmatch(r"\d+(\.\d+)?", limit):
+        return 60 * float(limit)
+    parts = re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", limit)
+    if not parts:
+        raise argparse.ArgumentTypeError(f"{limit!r} is not minutes, H:MM:SS, D-HH:MM:SS, or @ and a Unix time")
+    return sum(int(part) * unit for part, unit in zip(parts.groups("0"), (86400, 3600, 60, 1), strict=True))
+
+
 def column_pair(text: str) -> tuple[str, str]:
     ours, _, theirs = text.partition("=")
     if not (ours.strip() and theirs.strip()):
@@ -208,6 +229,8 @@ def encoding_name(text: str) -> str:
 
 def check_shared_flags(args: Args) -> None:
     """Refuse what cannot work, and settle what follows from the rest, such as `args.training`."""
+    launchers.adopt()  # before any warning, which only the first rank should print
+    args.deadline = args.time_limit and time.time() + seconds_left(args.time_limit)
     args.training = not args.eval_only and args.prompt is None
     if "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given:
         args.plan = True
@@ -219,6 +242,10 @@ def check_shared_flags(args: Args) -> None:
     if not args.cache_dir:
         caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         args.cache_dir = Path(caches, "plaintrain")
+    remedies.clear()
+    remedies[args.cache_dir.absolute()] = "; prepared data goes there, unless --cache-dir names another folder"
+    hub.commits.clear()
+    hub.commits.update(resumed_state(args).get("revisions", {}))
     settle_reading(args)
     name_unused_flags(args)
 
@@ -281,7 +308,7 @@ def name_unused_flags(args: Args) -> None:
         (args.plan, "without --plan", "gpu_memory"),
         (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile kernels timeout"),
         (not args.plan, "with --plan", "deterministic loss_scaling dropout log_every eval_every save_every keep_last"),
-        (not args.plan, "with --plan", "device"),
+        (not args.plan, "with --plan", "device time_limit"),
         (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from plaintrain import fingerprints, hub
 from plaintrain.checkpoints import newest_or_itself
-from plaintrain.messages import UserError, is_watched
+from plaintrain.cli import Args, unused
+from plaintrain.messages import UserError
 from plaintrain.reading import read_json
-from plaintrain.tensor_files import Weights, read_tensors
+from plaintrain.tensor_files import Weights, read_tensors, weight_files
 
 MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "*model*.safetensors")
 # Settings of peft's that change what an adapter means, and those that only choose its layers.
@@ -38,24 +40,20 @@ def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> 
     path = Path(name).expanduser()
     if path.is_dir():
         return newest_or_itself(path)
-    could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    if not could_be_hub_id or ("/" in name and path.parent.is_dir()):
+    hub_id = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?", name)
+    if not hub_id or ("/" in hub_id[1] and Path(hub_id[1]).parent.is_dir()):
         raise UserError(f"{flag} {name}: there is no such folder")
     excuse = f"{flag} {name}: no such folder, and"
-    return hub_snapshot(name, excuse, allow_patterns=list(patterns), ignore_patterns=["onnx/*"])
+    return hub.snapshot(hub_id[1], excuse, hub_id[2], allow_patterns=list(patterns), ignore_patterns=["onnx/*"])
 
 
-def hub_snapshot(name: str, excuse: str, **options: Any) -> Path:
-    """The folder in huggingface_hub's cache. `excuse` opens the message if the hub says no."""
-    from huggingface_hub import snapshot_download, utils
-
-    if not is_watched():
-        utils.disable_progress_bars()
+@contextmanager
+def finding_the_base(adapter: Path) -> Iterator[None]:
     try:
-        return Path(snapshot_download(name, **options))
-    except Exception as error:  # the hub has many ways to say no
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{excuse} the Hugging Face hub says: {reason}") from error
+        yield
+    except UserError as error:
+        advice = f"If the base of {adapter} has moved, say where to with --load-base-model"
+        raise UserError(f"{error}. {advice}") from error
 
 
 def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
@@ -64,8 +62,9 @@ def open_model(name: str, flag: str = "--model", base: str | None = None, weight
     found = read_weights(folder)
     if (folder / "adapter_config.json").exists():
         adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
-        base = base or str(adapter.get("base_model_name_or_path"))
-        under = open_model(base, f"the base of {flag}", weights=weights)
+        base = base or hub.at_revision(str(adapter.get("base_model_name_or_path")), adapter.get("revision"))
+        with finding_the_base(folder):
+            under = open_model(base, f"the base of {flag}", weights=weights)
         return Source(under.name, [folder, *under.folders], under.config, under.weights | found, adapter)
     if not (folder / "config.json").exists():
         raise UserError(f"{flag} {name} has no config.json; give a Hugging Face model folder or a checkpoint")
@@ -74,9 +73,20 @@ def open_model(name: str, flag: str = "--model", base: str | None = None, weight
     return Source(lasting_name(name, folder), [folder], read_json(folder / "config.json"), found)
 
 
+def open_given_model(args: Args, weights: bool) -> Source:
+    """--model. If it is an adapter, on the very base that it was trained on, or else on --load-base-model."""
+    source = open_model(args.model, base=args.load_base_model, weights=weights)
+    if not source.adapter:
+        unused(args, "as --model is not an adapter", "load_base_model")
+    elif weights:
+        base = weight_files(source.folders[-1])
+        fingerprints.check_base(source.folders[0], base, bool(args.load_base_model), args.cache_dir)
+    return source
+
+
 def lasting_name(name: str, folder: Path) -> str:
-    """A hub id as it is; a folder by a path that works from anywhere."""
-    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
+    """A hub id less its revision, as other libraries want it; a folder by a path that works from anywhere."""
+    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name.partition("@")[0]
 
 
 def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:
@@ -95,8 +105,7 @@ def read_weights(folder: Path | None) -> Weights:
     """The model or adapter tensors in a folder, in one file or many, under our names for them."""
     if not folder:
         return {}
-    files = sorted(folder.glob("[!.]*.safetensors"))
-    stored = read_tensors(*(file for file in files if file.name != "optimizer.safetensors"))
+    stored = read_tensors(*weight_files(folder))
     return {our_name(name): read for name, read in stored.items()}
 
 

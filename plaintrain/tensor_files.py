@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import math
+import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from plaintrain import background
-from plaintrain.caching import FORMAT_VERSION, atomic
-from plaintrain.messages import UserError, is_first_rank
+from plaintrain.caching import FORMAT_VERSION, atomic, digest, say_damaged
+from plaintrain.messages import UserError, is_first_rank, naming
 
 Weights = dict[str, Callable[[], Tensor]]  # tensors by name, each read from disk only when called
 DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -42,15 +44,19 @@ def my_rows(value: Tensor, like: Tensor) -> Tensor:
     return value[start : start + rows]
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return [file for file in sorted(folder.glob("[!.]*.safetensors")) if file.name != "optimizer.safetensors"]
+
+
 def read_tensors(*files: Path) -> Weights:
     def read(file: Path, name: str) -> Tensor:
-        with safe_open(file, "pt") as opened:
+        with naming(file), safe_open(file, "pt") as opened:
             return opened.get_tensor(name)
 
     weights: Weights = {}
     for file in files:
         try:
-            with safe_open(file, "pt") as opened:
+            with naming(file), safe_open(file, "pt") as opened:
                 names = list(opened.keys())
         except SafetensorError as error:
             raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from error
@@ -58,12 +64,40 @@ def read_tensors(*files: Path) -> Weights:
     return weights
 
 
+def tensor_checksum(name: str, x: Tensor) -> int:
+    """Those of several tensors can be added up, in any order."""
+    crc = zlib.crc32(x.flatten().view(torch.uint8).numpy().data)
+    return int(digest(name, x.dtype, x.shape, crc), 16)
+
+
+def seal_of(tensors: Mapping[str, Tensor]) -> str:
+    return f"{sum(tensor_checksum(name, x) for name, x in tensors.items()):x}"
+
+
 def write_cached(path: Path, **tensors: Tensor) -> None:
     """A small cache entry, written by one rank alone."""
-    on_host = {name: x.cpu().contiguous() for name, x in tensors.items()}
-    data = save(on_host, {"format_version": str(FORMAT_VERSION)})
+    on_host = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+    data = save(on_host, {"format_version": str(FORMAT_VERSION), "seal": seal_of(on_host)})
     with atomic(path) as partial:
         partial.write_bytes(data)
+
+
+def read_cached(path: Path) -> dict[str, Tensor] | None:
+    """None if it is not there, or was damaged and is now gone. The first release's entries have no seal."""
+    try:
+        with naming(path), safe_open(path, "pt") as opened:
+            seal = (opened.metadata() or {}).get("seal")
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+        if seal in (None, seal_of(tensors)):
+            return tensors
+    except FileNotFoundError:
+        return None
+    except SafetensorError:
+        pass
+    with suppress(FileNotFoundError):  # whoever deletes it says so, of all the threads and ranks that have seen it
+        path.unlink()
+        say_damaged(path)
+    return None
 
 
 def write_tensors(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from plaintrain.messages import UserError, say
+from plaintrain.messages import UserError, naming, say
 
 if TYPE_CHECKING:
     from train_gpt2 import Windows
@@ -83,7 +83,7 @@ def read_stretch(
     path: str, version: tuple[int, int], offset: int, dtype: np.dtype, start: int, stop: int
 ) -> np.ndarray:
     file, lock = handle(path, version)
-    with lock:
+    with lock, naming(path):
         file.seek(offset + start * dtype.itemsize)
         tokens = np.fromfile(file, dtype, stop - start)
     if len(tokens) < stop - start:

@@ -17,14 +17,16 @@ import numpy as np
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from plaintrain.caching import digest
+from plaintrain import fingerprints
+from plaintrain.caching import content_hash, digest
 from plaintrain.cli import Args
 from plaintrain.forks import say_done
 from plaintrain.messages import UserError, is_first_rank
 from plaintrain.parameters import save_merged, save_model
 from plaintrain.reading import as_config, read_json, settings, write_json
 from plaintrain.sample_cache import Packs
-from plaintrain.sources import Source, open_model
+from plaintrain.sources import Source, open_given_model, open_model
+from plaintrain.tensor_files import weight_files
 
 if TYPE_CHECKING:
     from train_vlm import SmolVLM
@@ -124,7 +126,7 @@ def stretch_context(config: dict, seq_len: int) -> dict:
 
 def open_source(args: Args) -> Source:
     needs_weights = not (args.preview or args.plan)
-    source = open_model(args.model, base=args.load_base_model, weights=needs_weights)
+    source = open_given_model(args, needs_weights)
     if source.adapter and EMBEDDING in source.weights:
         source.config = with_vocab_size(source.config, len(source.weights[EMBEDDING]()))
     if args.downcast_to_bf16:
@@ -250,13 +252,22 @@ def identity(
     rows: Sequence[list],
     args: Args,
     reference: Source | None = None,
+    source: Source | None = None,
 ) -> dict:
     """What must be the same when a run is resumed."""
-    checksums = Packs.samples_in(rows).facts["checksum"].tolist()
+    samples = Packs.samples_in(rows)
+    checksums = samples.facts["checksum"].tolist()
     checksum = digest([one.hex() for one in checksums])
     fixed = {"--stage": args.stage, "the model": digest(config), "the adapter": digest(adapter)}
     fixed["--bits"] = args.bits
     if args.stage != "sft":
         fixed["the reference"] = reference and str(reference.folders[0].resolve())
     fixed["--data"] = f"{len(rows)} rows (checksum {checksum[:8]})"
-    return fixed
+    fixed["the adapter's settings"] = fingerprints.of_adapter(adapter)
+    if source is None:
+        return fixed
+    fixed["the tokenizer"] = fingerprints.short(content_hash(Path(str(source.file("tokenizer.json")))))
+    if args.stage != "sft" and args.training and is_first_rank():
+        files = [file for folder in reference.folders for file in weight_files(folder)] if reference else []
+        fixed["the reference's weights"] = fingerprints.of_weights(files, args.cache_dir) if files else None
+    return fingerprints.of_source(source, args) | fixed | samples.contents

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plaintrain.checkpoints import remember_flags
-from plaintrain.cli import Args, Parser, boolean, fill_defaults, positive, unused, warn_unused
+from plaintrain.cli import Args, Parser, boolean, fill_defaults, positive, warn_unused
 from plaintrain.messages import UserError
 from plaintrain.ranks import sequence_size
 from plaintrain.sources import Source
@@ -173,8 +173,6 @@ def choose_defaults(args: Args, source: Source) -> None:
     remember_flags(args, source.folders[0], *MEDIA_FLAGS.split())
     if source.adapter:
         remember_flags(args, source.folders[0], "seq_len", "bits", "quant_type", "double_quant")
-    else:
-        unused(args, "as --model is not an adapter", "load_base_model")
 
     processor = processor_settings(source)
     side = tower_config(source.config).image_size

@@ -220,7 +220,7 @@ def released_runs(release, jobs, tmp_path_factory):
 )
 def test_release_checkpoints_and_caches_resume_to_its_losses(released_runs, jobs, tmp_path, name, caches):
     def entries():  # an entry that is made again is a new file, under the same name or another
-        return {file: file.stat().st_ino for kind in caches for file in (released_runs / "cache" / kind).iterdir()}
+        return {file: file.stat().st_ino for kind in caches for file in released_runs.glob(f"cache/{kind}/[!.]*")}
 
     shutil.copytree(released_runs / name, tmp_path / name)
     shutil.rmtree(tmp_path / name / "checkpoint-4")
