@@ -19,6 +19,9 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # other processes import the tests too
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and threads would only spin for the other's
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 pytest.register_assert_rewrite("helpers")
 
 import train_gpt2
