@@ -12,8 +12,8 @@ loss by the weight of the whole step, and gradients are added, never averaged.
 
 On a first reading, take `Mesh`, then "Gradients" and "Optimizer". Here `comm` is torch.distributed.
 To change how gradients meet: `Gradients._send_next_bucket` or, under FSDP, `apply_fsdp`.
-To add an optimizer: add a method to `Optimizer`, name it in OPTIMIZERS and its state in
-`_state_names`. Then give --lr, or a default rate in train_gpt2.py's `default_lr`.
+To add an optimizer: give any torch one as --optimizer FILE.py:NAME (examples/lion.py). Or add a
+method to `Optimizer`, and name it in OPTIMIZERS and its state in `_state_names`.
 """
 
 from __future__ import annotations
@@ -47,10 +47,21 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import kernels
 
-from plaintrain import backends, compiling, legacy, optimizer_state, order, planner, ranks, runs, stopping
+from plaintrain import (
+    backends,
+    compiling,
+    legacy,
+    optimizer_state,
+    order,
+    planner,
+    ranks,
+    runs,
+    stopping,
+    torch_optimizers,
+)
 from plaintrain.cli import Args
 from plaintrain.layers import DTYPES, compute_dtype
-from plaintrain.messages import UserError, progress, warn
+from plaintrain.messages import UserError, progress, raise_if_a_bug, warn
 from plaintrain.parameters import grad, trained
 from plaintrain.tensor_files import local, whole
 
@@ -253,6 +264,7 @@ class Mesh:
             try:
                 outcome = work()
             except (UserError, OSError) as error:
+                raise_if_a_bug(error)
                 outcome = error
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, Exception):
@@ -421,12 +433,20 @@ class Run(runs.RunFolder):
         the model itself makes. It runs for `every` steps at once, with no checkpoint between them.
         """
 
-        def load(start: int) -> list[T]:
+        def shares(start: int) -> list[list[int]]:
+            if self.args.overfit:
+                start = 0
             positions = np.arange(start, min(start + self.global_batch, self.end))
             samples = order.shuffled(positions, self.samples, self.args.seed).tolist()
-            shares = shard_batch(samples, self.args.grad_accum, self.mesh, costs)
-            return [make(share) for share in shares]
+            return shard_batch(samples, self.args.grad_accum, self.mesh, costs)
 
+        def load(start: int) -> list[T]:
+            return [make(share) for share in shares(start)]
+
+        def load_again(step: int, start: int) -> tuple[list, list]:
+            return shares(start), renew(load(start), step) if renew else load(start)
+
+        self.load_again = load_again  # for finding out why a step was not finite
         starts = range(self.position, self.end, self.global_batch)
         stream = order.prefetch(load, starts, self.args.num_workers)
         with self.training():
@@ -701,6 +721,8 @@ class Optimizer:
     for the GPU. So `ok`, a 0 or 1 that stays on the device, multiplies every change.
     """
 
+    theirs: Any = None  # for --optimizer torch.optim.NAME or FILE.py:NAME, it does the work of a method
+
     def __init__(
         self,
         model: nn.Module,
@@ -718,6 +740,9 @@ class Optimizer:
         self.shards = mesh.shards  # while a method runs: the FSDP grid of its weights, if any
         self.buckets = self._choose_owners()
         self.groups = self._make_groups()
+        if torch_optimizers.is_named(args.optimizer):
+            self.theirs = torch_optimizers.TorchOptimizer(self)
+            self.groups = {}
 
         # In fp16 small gradients would round to 0, so the loss is scaled up. Otherwise the scale is 1.
         is_fp16 = mesh.dtype == torch.float16
@@ -733,10 +758,12 @@ class Optimizer:
     def step(self, lr_share: float, grad_norm: Tensor) -> None:
         """Update the weights at this share of their peak rates, and drop the gradients."""
         ok = grad_norm.isfinite().float()
+        if self.theirs:
+            self.theirs.step(lr_share, ok)
         for (method, lr, decay, shape, is_sharded), group in self.groups.items():
-            self.shards = self.mesh.shards if is_sharded else None
             for part in self._parts(group):
-                self._update(part, getattr(self, method), lr * lr_share, decay, ok, *shape)
+                self.shards = self.mesh.shards if is_sharded else None
+                self._update(part, getattr(self, method), lr * lr_share, decay, ok, *shape[-2:])
         for param in self.param_states.values():
             param.parameter.grad = None
         for home, bucket in self.buckets:  # ZeRO-1
@@ -793,6 +820,9 @@ class Optimizer:
         self, ws: list, gs: list, momenta: list, lr: float, decay: float, ok: Tensor, rows: int, cols: int
     ) -> None:
         """Nesterov momentum, orthogonalised, and scaled to AdamW's size (arXiv 2502.16982)."""
+        if ws[0].ndim == 3:  # a stack, as of experts: each matrix goes on its own. FSDP cuts between them.
+            ws, gs, momenta = ([matrix for stack in xs for matrix in stack] for xs in (ws, gs, momenta))
+            self.shards = None
         mu = self.args.muon_momentum
         keep = 1 - lr * decay * ok
         step_size = lr * self.args.matched_adamw_rms * max(rows, cols) ** 0.5
@@ -843,7 +873,8 @@ class Optimizer:
         for name, parameter in named.items():
             param = params[name] = ParamState(parameter, wanted, lr(name), args.weight_decay)
             # Muon is made for full hidden matrices: not embeddings, heads, vectors or LoRA factors.
-            suits_muon = parameter in in_blocks and parameter.ndim == 2 and ".lora_" not in name
+            is_matrix = parameter.ndim == 2 or optimizer_state.is_stack(model, name, args)
+            suits_muon = parameter in in_blocks and is_matrix and ".lora_" not in name
             if wanted == "muon" and not suits_muon:
                 param.method = "adamw"
             if parameter.ndim < 2 or name in undecayed:
@@ -858,7 +889,7 @@ class Optimizer:
     def _state_names(param: ParamState) -> list[str]:
         if param.method in ("adamw", "adam", "lamb"):
             return ["exp_avg", "exp_avg_sq"]
-        return ["momentum"]
+        return [] if torch_optimizers.is_named(param.method) else ["momentum"]
 
     def _choose_owners(self) -> list[tuple[RankGroup, list[ParamState]]]:
         """`plain_zero1_step`'s owners, balanced by size.

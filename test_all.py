@@ -13,6 +13,7 @@ They lie in tests/, a file a subject:
     stops, resuming, clusters    signals and the clock; changed inputs and damaged caches; launchers, locks, networks
     strangers, upstream          messy files, limits and faults; the upstream trainers' flags
     forks, installs, release     the docs' edits; wheels and imports; what a release promised
+    debugging, examples          planted bugs name themselves; the worked forks
     bench                        the benchmarks still run
 """
 

@@ -43,6 +43,7 @@ from plaintrain import (
     cogvideox_files,
     cogvideox_flags,
     data_files,
+    debugging,
     frozen,
     legacy,
     lora,
@@ -695,7 +696,7 @@ def build_model(
     # FSDP slices a weight's first dimension, and this one's is 1.
     whole = [x for name, x in model.named_parameters() if name.endswith("pos_embedding")]
     dist.prepare(model, model.blocks, args, mesh, flops, whole, steps)
-    parameters.load_weights(model, pipe.weights, mesh, args.seed, fresh)
+    parameters.load_weights(model, pipe.weights, mesh, args.seed, fresh, cogvideox_files.OWN_LAYERS)
     return model
 
 
@@ -998,7 +999,6 @@ def validate(
 def answer_prompt(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
     scenes = plan_scenes(args.prompt, args.image, pipe, args)
     folder = (args.out_dir or Path("out")) / "samples"
-    folder.mkdir(parents=True, exist_ok=True)
     names = mesh.first(lambda: scene_files.unused_names(folder, len(scenes)))
     embed = frozen.load_t5(pipe, mesh)
     texts = {prompt: embed(prompt) for prompt in (args.negative_prompt, args.prompt)}
@@ -1082,6 +1082,11 @@ def main(argv: list[str] | None = None) -> None:
     if run.eval_due:
         validate(model, diffusion, val, scenes, cache, run)
 
+    def clip_losses(batch: Batch, step: int) -> Tensor:
+        """The seed, the step and the clip decide the noise, not the rank. To overfit, it must stand still."""
+        return diffusion.denoising_losses(model, mesh.put(batch), args.seed, 1 if args.overfit else step)
+
+    debugging.attach(run, model, lambda batch, step: clip_losses(batch, step).sum(), lambda n: train[n].where)
     make_batch = functools.partial(cache.batch, train)
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
         # The data's last batch is short, so a mean of the ranks' means would favour some clips.
@@ -1090,8 +1095,8 @@ def main(argv: list[str] | None = None) -> None:
 
         step_loss = torch.zeros((), device=mesh.device)
         for batch in batches:
-            with mesh.autocast():  # the seed, the step and the clip decide the noise, not the rank
-                losses = diffusion.denoising_losses(model, mesh.put(batch), args.seed, run.step)
+            with mesh.autocast():
+                losses = clip_losses(batch, run.step)
             loss = losses.sum() / all_clips
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=batch is batches[-1])

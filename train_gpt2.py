@@ -42,6 +42,7 @@ from plaintrain import (
     benchmarks,
     cli,
     corpus,
+    debugging,
     generation,
     gpt2_files,
     gpt2_flags,
@@ -133,7 +134,7 @@ def default_lr(args: Args, config: Config) -> float:
     narrowness = 768 / config.n_embd
     rates = {"adamw": 6e-4 * narrowness, "muon": 4e-3 * narrowness**0.5, "lamb": 1e-2, "sgd": 0.1}
     rates["adam"] = rates["adamw"]
-    rate = rates[dist.OPTIMIZERS[args.optimizer]]
+    rate = rates[dist.OPTIMIZERS.get(args.optimizer, "adamw")]
     if args.model in PRESETS:
         return rate
     if args.lora_rank or args.model_is_adapter:
@@ -175,7 +176,8 @@ class LanguageModel(nn.Module):
     blocks: Any
     final_norm: Any
     head: Any  # a matrix (V, C)
-    first_value: Callable[..., Tensor]  # (name, shape, generator) -> what a layer starts from
+    first_value: Callable[..., Tensor]  # (name, shape, generator) -> what one of `own_layers` starts from
+    own_layers = ""  # a pattern of names. A layer that it misses starts as torch starts it.
     ends: Any  # the layers before the blocks and those after them, for a pipeline to place
     loss_chunk: int | None = None
     padded_vocab_size: int | None = None
@@ -304,6 +306,8 @@ class GPT2(LanguageModel):
         x = widen(self.transformer.wte(tokens))  # the residual stream stays in fp32
         return self.drop(x + self.transformer.wpe(positions))
 
+    own_layers = r"\.(wte|wpe|ln_[12f]|c_attn|c_fc|c_proj)\."
+
     def first_value(self, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
             return gain_or_bias(name, shape)
@@ -381,6 +385,8 @@ class Modern(LanguageModel):
     def final_norm(self, x: Tensor) -> Tensor:
         return norm(x, self.config.eps)
 
+    own_layers = r"(embed_tokens|self_attn\.[qkvo]_proj|mlp\.fc[12]|lm_head)\."
+
     def first_value(self, name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:  # should a fork add one
             return gain_or_bias(name, shape)
@@ -439,7 +445,7 @@ def build_model(
     dist.prepare(model, model.blocks, args, mesh, flops, steps=steps)
     pipelines.place_stages(model, args, mesh)
     fresh = None if weights else model.first_value
-    parameters.load_weights(model, gpt2_files.under_our_names(weights), mesh, args.seed, fresh)
+    parameters.load_weights(model, gpt2_files.under_our_names(weights), mesh, args.seed, fresh, model.own_layers)
     return model
 
 
@@ -561,6 +567,11 @@ class Windows:
             parts.append((where, tokens[max(0, start - offset) : stop - offset]))
         return parts
 
+    def where(self, number: int) -> str:
+        start = number * (self.stride or self.seq_len)
+        part = int(np.searchsorted(self.offsets, start, side="right")) - 1
+        return f"{self.parts[part][0]}, from token {start - self.offsets[part]:,}"
+
     def fingerprint(self) -> str:
         """From 64 stretches, which show other data or a wrong tokenizer without reading it all."""
         starts = range(0, self.size, max(2**16, self.size // 64))
@@ -581,7 +592,7 @@ def read_source(files: Sequence[Path], flag: str, is_first: bool, vocabulary: Vo
     """The `parts` of one source. Their tokens stay on disk."""
     if corpus.is_tokens(files[0], args.dataset):
         return [(str(path), token_streams.unmapped(read_tokens(path, args))) for path in files]
-    where = f"{flag} {files[0]}"
+    where = f"{flag} {files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
     tokens = token_streams.unmapped(tokenize(files, vocabulary, args))
     if is_first:
         return [(where, tokens)]
@@ -645,12 +656,14 @@ def infer(model: LanguageModel, batch: Batch, args: Args, mesh: dist.Mesh, cache
 def evaluate(model: LanguageModel, data: Windows, args: Args, mesh: dist.Mesh) -> float:
     """The mean loss of every target."""
     losses = []
+    targets = 0
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data.batch, len(data), args, mesh):
+            targets += int(batch.weights.sum())
             loss = infer(model, batch, args, mesh)
             if loss is not None:
                 losses.append(loss)
-    return mesh.sum_losses(losses) / (data.size - 1)
+    return mesh.sum_losses(losses) / (mesh.sum_dp(targets) or math.nan)
 
 
 def logits_after(model: LanguageModel, unseen: Tensor, caches: list, args: Args, mesh: dist.Mesh) -> Tensor:
@@ -824,13 +837,14 @@ def main(argv: list[str] | None = None) -> None:
         make_batch = functools.partial(train.batch, at_least=args.batch_size)
     run.export = lambda folder: gpt2_files.export(folder, model, vocabulary, adapter, mesh)
     run.start(model, optimizer)
+    debugging.attach(run, model, lambda batch, step: model(mesh.put(batch)), train.where, pipeline)
     if run.eval_due:
         validate(model, val, vocabulary, run, args, mesh)
 
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
         # The data's last batch is short, so a mean of the ranks' means would favour some tokens.
         my_tokens = int(sum(batch.weights.sum() for batch in batches))  # padding weighs 0
-        all_tokens = mesh.sum_dp(my_tokens)  # over the data-parallel ranks
+        all_tokens = mesh.sum_dp(my_tokens) or 1  # over the data-parallel ranks
 
         step_loss = torch.zeros((), device=mesh.device)
         if pipeline is None:

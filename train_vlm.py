@@ -48,6 +48,7 @@ else:  # installed from a wheel
 from plaintrain import (
     cli,
     conversations,
+    debugging,
     generation,
     legacy,
     lora,
@@ -410,7 +411,7 @@ def build_model(
     whole = nn.ModuleList(apart).parameters()
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
     dist.prepare(model, model.blocks, args, mesh, flops, whole, steps, frozen_blocks, dynamic=True)
-    parameters.load_weights(model, weights, mesh, args.seed)
+    parameters.load_weights(model, weights, mesh, args.seed, own_layers=vlm_files.OWN_LAYERS)
     return model
 
 
@@ -1134,6 +1135,9 @@ def main(argv: list[str] | None = None) -> None:
         validate(model, val, run, args, mesh, reference, reward)
 
     objective = LOSSES[args.stage]
+    debugging.attach(
+        run, model, lambda batch, _: objective(model, images.look(batch), reference, args)["loss"], packs.where
+    )
     costs = flops.of_packs(packs) if args.balance_samples else None  # to even the ranks' work
     # GRPO trains on the model's own answers: before a step, `roll_out` adds them to the prompts.
     rollouts = functools.partial(roll_out, model, train, reward) if reward else None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from plaintrain.caching import FORMAT_VERSION, checksum, flush
 from plaintrain.cli import Args
-from plaintrain.messages import UserError, warn
+from plaintrain.messages import UserError, raise_if_a_bug, warn
 from plaintrain.reading import read_json, write_json
 
 
@@ -124,4 +124,5 @@ def writing_checkpoint(partial: Path, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
+        raise_if_a_bug(error)
         raise UserError(f"could not write {path} ({error}). Earlier checkpoints stand: --resume") from error

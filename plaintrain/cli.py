@@ -49,6 +49,9 @@ class Args(argparse.Namespace):
         "time_limit": None,
         "deadline": None,  # when that limit is reached, by time.time()
         "balance_tiles": False,
+        "overfit": False,
+        "watch": False,
+        "debug_rank": 0,
         "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops
     }
@@ -132,18 +135,22 @@ class Parser(argparse.ArgumentParser):
         return functools.partial(self._declare, self.sections[title])
 
     def _declare(self, section: Any, /, name: str, *spellings: str, **options: Any) -> None:
+        name, *others = (word.replace("_", "-") for word in (name, *spellings))
         if name in self.aliases:  # the trainer's own flags come first, and win over shared ones
             return
-        self.aliases = dict.fromkeys([name, *spellings], name) | self.aliases
+        self.aliases = dict.fromkeys([name, *others], name) | self.aliases
         if options.get("type") is boolean:
             options = {"nargs": "?", "const": True, "default": False, "metavar": "BOOL"} | options
         elif "choices" in options:
             choices = "|".join(map(str, options["choices"]))
-            options = {"type": str.lower, "metavar": choices} | options
+            are_words = all(isinstance(choice, str) and choice == choice.lower() for choice in options["choices"])
+            options = {"type": str.lower if are_words else None, "metavar": choices} | options
         has_default = options.get("default") not in (None, False, [])
-        if has_default and options["help"] != argparse.SUPPRESS:
-            options["help"] = f"{options['help']} (default: %(default)s)"
-        section.add_argument(name, **{"metavar": "X"} | options)
+        if has_default and options.get("help") != argparse.SUPPRESS:
+            options["help"] = f"{options.get('help', '')} (default: %(default)s)".lstrip()
+        if options.get("action", "store") in ("store", "append", "extend"):  # the others take no value
+            options = {"metavar": "X"} | options
+        section.add_argument(name, **options)
 
     def hidden(self, name: str, *spellings: str, **options: Any) -> None:
         """A flag that exists for an upstream trainer's sake, and would only crowd --help."""
@@ -175,13 +182,14 @@ class Parser(argparse.ArgumentParser):
 
     def _respell(self, argv: list[str]) -> tuple[list[str], list[str]]:
         """The words with each flag in its preferred spelling, and the names of those flags."""
+        as_declared = {name.replace("_", "-"): name for name in self._option_string_actions}  # by `add_argument`
         words = []
         given = []
         for word in argv:
             flag, equals, value = str(word).partition("=")
             if re.fullmatch(r"--\w[\w-]*", flag):
                 flag = flag.replace("_", "-")
-                flag = self.aliases.get(flag, flag)
+                flag = self.aliases.get(flag) or as_declared.get(flag, flag)
                 if flag in self.refusals:
                     raise UserError(f"{word} is refused: {self.refusals[flag]}; leave it out")
                 given.append(as_name(flag))

@@ -19,7 +19,7 @@ from plaintrain.checkpoints import newest_or_itself
 from plaintrain.cli import Args, unused
 from plaintrain.lora import adapter_config
 from plaintrain.messages import UserError, is_first_rank, warn
-from plaintrain.parameters import parameters, trained
+from plaintrain.parameters import parameters, saved_buffers, trained
 from plaintrain.reading import as_config, parse_json, read_json, write_json
 from plaintrain.sources import Source, find_folder, finding_the_base, lasting_name, read_weights, stored_adapter
 from plaintrain.tensor_files import Weights, read_tensors, weight_files, write_tensors
@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from train_cogvideox import Denoiser
 
 LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+OWN_LAYERS = (  # of the transformer and the camera branch; see `load_weights`
+    r"\.(to_([qkv]|out\.0)|norm(_[qk]|_final|_out|[12])?|(norm([12]|_out)\.|gate_|scale_shift_)linear|linear_[12]"
+    r"|(patch_embed|net\.0)\.proj|text_proj|proj_out|(net|mlp)\.[02]|conv|conv_shortcut|emb_projector)\.(base_layer\.)?\w+$"
+)
 WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix of its tensors in our model
     "controlnetxs": ("controlnetxs.safetensors", "control."),
     "lora": ("pytorch_lora_weights.safetensors", ""),
@@ -230,6 +234,7 @@ def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, 
     file, prefix = WEIGHT_FILES[args.training_type]
     is_whole = args.training_type == "sft"
     named = parameters(model) if is_whole else trained(model)
+    named |= {name: x for name, x in saved_buffers(model).items() if name.startswith(prefix)}
     metadata = {}
     if adapter:  # without its alpha, diffusers would use it at another strength than it trained at
         metadata["lora_adapter_metadata"] = json.dumps(prefixed("transformer.", adapter))

@@ -40,6 +40,7 @@ HF_FIELDS = {  # our field, and its name in config.json
         "softcap": "final_logit_softcapping",
     },
 }
+HF_CLASSES = {"gpt2": "GPT2LMHeadModel", "modern": "NanoChatForCausalLM"}
 HF_FIXED: dict[str, dict] = {  # what transformers can vary and these models do not
     "gpt2": {
         "model_type": "gpt2",
@@ -71,7 +72,7 @@ def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
 
 def config_fields(stored: dict, where: object) -> dict:
     """A config.json as the arguments of `Config`."""
-    arch = "modern" if stored.get("model_type") == "nanochat" else "gpt2"
+    arch = "modern" if stored.get("model_type") == HF_FIXED["modern"]["model_type"] else "gpt2"
     for name, value in HF_FIXED[arch].items():
         if stored.get(name, value) != value:
             raise UserError(f"--model {where} has {name} = {stored[name]}; this trainer needs {value}")
@@ -80,6 +81,9 @@ def config_fields(stored: dict, where: object) -> dict:
     missing = {"vocab_size", "n_layer", "n_head", "n_embd", "n_positions"} - set(fields)
     if missing:
         raise UserError(f"--model {where}: config.json lacks {names[min(missing)]}")
+    scaling = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
+    if scaling.get("rope_type", scaling.get("type", "default")) != "default":
+        raise UserError(f"--model {where} scales its rotary positions, which this trainer does not")
     rope = stored.get("rope_parameters") or stored
     if "rope_theta" in rope:
         fields["rope_theta"] = rope["rope_theta"]
@@ -91,12 +95,11 @@ def config_to_hf(config: Config, end_of_text: int | None) -> dict:
     stored |= {theirs: getattr(config, ours) for ours, theirs in HF_FIELDS[config.arch].items()}
     stored |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "pad_token_id": None}
     stored["dtype"] = "float32"
+    stored["architectures"] = [HF_CLASSES[config.arch]]
     if config.arch == "gpt2":
         stored |= dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout)
-        stored["architectures"] = ["GPT2LMHeadModel"]
     else:
         stored["final_logit_softcapping"] = config.softcap or None
-        stored["architectures"] = ["NanoChatForCausalLM"]
         stored["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rope_theta}
     return stored
 

@@ -37,6 +37,7 @@ OLD_NAMES: dict[str, dict[str, str]] = {
     },
     "dist": {
         ".": "Team=RankGroup Slot=ParamState Split=SequenceShards split_row=shard_sequence deal=shard_batch",
+        "building": "M LAYERS on_meta",
         "caching": "FORMAT_VERSION digest stamp flush atomic cached content_hash",
         "checkpoints": """
             checkpoints checksum Damaged checked_state newest_whole_checkpoint publish stored_flags
@@ -57,7 +58,7 @@ OLD_NAMES: dict[str, dict[str, str]] = {
         "metrics": "PEAK_BF16_FLOPS peak_flops Metrics profile_table",
         "order": "generator shuffled prefetch my_share",
         "parameters": """
-            M LAYERS on_meta load_weights make_room left_over stored_value first_adapter_value assign
+            load_weights make_room left_over stored_value first_adapter_value assign
             parameters save_model peft_name save_merged
         """,
         "pickles": "ArraysOnly unpickle",

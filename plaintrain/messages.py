@@ -7,8 +7,11 @@ import functools
 import io
 import os
 import signal
+import site
 import sys
+import sysconfig
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,6 +28,8 @@ listeners: list[list[str]] = []  # see `noting_warnings`
 remedies: dict[Path, str] = {}  # what to add to the system's error about a file below this folder
 
 
+LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # whoever's code meets them
 OUT_OF_MEMORY = (
     "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, "
     "--lora-rank 16, --offload-optimizer or --shard full; --plan estimates what fits"
@@ -46,6 +51,7 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         except UserError as error:
             message = str(error)
         except OSError as error:
+            raise_if_a_bug(error)
             message = f"{error}{remedy_for(error)}"
         except KeyboardInterrupt as interrupt:
             raise SystemExit(128 + getattr(interrupt, "kind", signal.SIGINT)) from None
@@ -60,6 +66,20 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         raise SystemExit(2)
 
     return wrapped
+
+
+def raise_if_a_bug(error: Exception) -> None:
+    """An OSError of the plumbing's is about the user's files. One from a person's own code needs its traceback."""
+    if not isinstance(error, OSError) or error.errno in MACHINE_FAULTS or hasattr(error, "is_plumbings"):
+        return
+    first = error.__cause__ if isinstance(error.__cause__, OSError) else error  # see `naming`
+    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(first.__traceback__)]
+    for file in reversed(files):
+        if file.parent == Path(__file__).parent:
+            break
+        if not (str(file).startswith("<frozen") or any(map(file.is_relative_to, LIBRARIES))):
+            raise error
+    vars(error)["is_plumbings"] = True  # which another rank, that gets it with no traceback, cannot tell
 
 
 def remedy_for(error: OSError) -> str:

@@ -45,7 +45,7 @@ class Metrics:
 
     def __init__(self, folder: Path, step: int, args: Args) -> None:
         self.path = folder / "metrics.jsonl"
-        self.keep(self._earlier_lines(step))
+        self.keep(lines_until(self.path, step))
         self.trackers: list[Callable[[int, dict], Any]] = []
         if "plot" in args.report_to:
             self.trackers.append(self._plot_after_validation)
@@ -54,14 +54,6 @@ class Metrics:
             self.trackers.append(tensorboard_tracker(folder, step))
         if "wandb" in args.report_to:
             self.trackers.append(wandb_tracker(folder, args, step))
-
-    def _earlier_lines(self, step: int) -> list[dict]:
-        """Steps after the checkpoint will be done again, and a kill may have cut the last line."""
-        if not self.path.exists():
-            return []
-        whole = [text for text in self.path.read_text().splitlines() if text.endswith("}")]
-        lines = [parse_json(text, self.path) for text in whole]
-        return [line for line in lines if line["step"] <= step]
 
     def keep(self, rows: list[dict]) -> None:
         self.rows = rows
@@ -92,6 +84,15 @@ class Metrics:
         axes.legend()
         with naming(picture := self.path.with_name("curves.png")):
             figure.savefig(picture)
+
+
+def lines_until(path: Path, step: int) -> list[dict]:
+    """Steps after the checkpoint will be done again, and a kill may have cut the last line."""
+    if not path.exists():
+        return []
+    whole = [text for text in path.read_text().splitlines() if text.endswith("}")]
+    lines = [parse_json(text, path) for text in whole]
+    return [line for line in lines if line["step"] <= step]
 
 
 def tensorboard_tracker(folder: Path, first_step: int) -> Callable[[int, dict], None]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as comm
-from torch import Tensor
+from torch import Tensor, nn
 
-from plaintrain.checkpoints import stored_flags
+from plaintrain.checkpoints import checkpoints, stored_flags
 from plaintrain.cli import Args, as_flag
 from plaintrain.messages import UserError, warn
 from plaintrain.tensor_files import local, my_rows, read_tensors, write_tensors
@@ -32,6 +32,17 @@ def names_matching(names: Iterable[str], args: Args, flag: str) -> set[str]:
     return found
 
 
+def is_stack(model: nn.Module, name: str, args: Args) -> bool:
+    """Whether a weight is several matrices. A run that began with AdamW for it keeps that, so that it can resume."""
+    owner = model.get_submodule(name.rpartition(".")[0])
+    if model.get_parameter(name).ndim != 3 or isinstance(owner, nn.Conv1d | nn.ConvTranspose1d):
+        return False
+    for folder in checkpoints(args.out_dir) if args.resume else []:
+        with suppress(UserError, OSError):
+            return f"{name}.exp_avg" not in read_tensors(folder / "optimizer.safetensors")
+    return True
+
+
 @contextmanager
 def visiting(states: list[list[Tensor]], device: torch.device) -> Iterator[list[list[Tensor]]]:
     """Offloaded state, on the device for the length of the block. The host waits for neither trip."""
@@ -49,6 +60,8 @@ def stored_names(optimizer: Optimizer) -> dict[str, ParamState]:
 
 def save(optimizer: Optimizer, path: Path) -> None:
     """Every rank must call."""
+    if optimizer.theirs:
+        return optimizer.theirs.save(path)
     mesh = optimizer.mesh
     params = stored_names(optimizer)
 
@@ -74,7 +87,9 @@ def save(optimizer: Optimizer, path: Path) -> None:
 
 def load(optimizer: Optimizer, path: Path) -> None:
     stored = read_tensors(path)
-    if set(stored) != {*stored_names(optimizer), "counters"}:
+    if optimizer.theirs:
+        optimizer.theirs.load(path)
+    elif set(stored) != {*stored_names(optimizer), "counters"}:
         problem = f"{path.parent} trained other parameters"
         raise UserError(f"--resume: {problem}; use the flags that it was made with")
     first_scale = optimizer.loss_scale.clone()

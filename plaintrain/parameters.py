@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from plaintrain import hub
+from plaintrain.building import on_meta as on_meta
+from plaintrain.building import stock_value
 from plaintrain.caching import atomic
-from plaintrain.layers import TransposedLinear
 from plaintrain.lora import in_adapter
-from plaintrain.messages import UserError, is_first_rank, warn
-from plaintrain.order import generator
+from plaintrain.messages import UserError, is_first_rank, say, warn
+from plaintrain.order import generator, seed_from
 from plaintrain.quantized import Quantized, dequantize
 from plaintrain.reading import write_json
-from plaintrain.tensor_files import Weights, local, my_rows, whole, write_tensors
+from plaintrain.tensor_files import Weights, folder_of, local, my_rows, whole, write_tensors
 
 if TYPE_CHECKING:
     from dist import Mesh
-
-M = TypeVar("M", bound=nn.Module)
-LAYERS = (nn.Linear, TransposedLinear, nn.Embedding, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -41,6 +39,16 @@ def trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in parameters(model).items() if x.requires_grad}
 
 
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a state_dict would hold. The stock models have none."""
+    buffers = {}
+    for name, x in model.named_buffers():
+        path, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(path)._non_persistent_buffers_set:
+            buffers[name] = x
+    return buffers
+
+
 def grad(parameter: Tensor) -> Tensor:
     """The part of its gradient that this rank holds."""
     assert parameter.grad is not None
@@ -50,49 +58,30 @@ def grad(parameter: Tensor) -> Tensor:
 # ---- Building and loading ------------------------------------------------------------------------
 
 
-def on_meta(build: Callable[[], M], seed: int = 0) -> M:
-    """The model that `build` makes, with its parameters on the meta device, where they cost nothing.
-
-    The weights of LAYERS never get values here. What a model writes out itself, such as a buffer or
-    nn.Parameter(torch.ones(C)), is made as written, the same on every rank, for `load_weights`.
-    """
-
-    def hollow(parameter: Any) -> nn.Parameter:
-        if parameter.is_meta:
-            return parameter
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-    def on_new_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return hollow(parameter) if isinstance(owner, LAYERS) else parameter
-
-    with register_module_parameter_registration_hook(on_new_parameter), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = build()
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if not parameter.is_meta:
-                vars(module).setdefault("as_written", {})[name] = parameter.detach()
-                setattr(module, name, hollow(parameter))
-    return model
-
-
 def load_weights(
     model: nn.Module,
     weights: Weights,
     mesh: Mesh,
     seed: int,
     fresh: Callable[..., Tensor] | None = None,
+    own_layers: str = "",
 ) -> None:
     """Give a model on the meta device its values, a tensor at a time. Each rank keeps its shard.
 
     A layer that `weights` lacks comes from `fresh(name, shape, generator)`, the same on any ranks.
+    But one whose name the pattern `own_layers` does not match is a fork's, and starts as torch starts it.
     """
     make_room(model, mesh)
+    added = []
     for name, parameter in model.named_parameters():
         if not mesh.holds(name):
             continue
         value = stored_value(model, name, weights)
         make = first_adapter_value if ".lora_" in name else fresh
+        path, _, leaf = name.rpartition(".")
+        if value is None and ".lora_" not in name and not re.search(own_layers, name):
+            value = stock_value(model.get_submodule(path), leaf, seed_from(seed, path))
+            added.append(name)
         if value is None and make:
             value = make(name, parameter.shape, generator(seed, name))
         if value is None:
@@ -102,10 +91,15 @@ def load_weights(
             needed = list(parameter.shape)
             raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {needed}")
         assign(parameter, value)
-    left = left_over(model, weights)
-    if left:
-        problem = f"--model has {len(left)} tensors that this script has no use for"
-        warn(f"{problem}, such as {left[0]}. Is it a fork's?")
+    for name, buffer in saved_buffers(model).items():
+        if name in weights:
+            stored = weights[name]()
+            if stored.shape != buffer.shape:
+                raise UserError(f"--model: the buffer {name} is {list(stored.shape)}, and not {list(buffer.shape)}")
+            assign(buffer, stored)
+    if weights and added:
+        say(f"        not in --model, so new: {', '.join(added)}")
+    name_left_over(model, weights)
 
 
 def make_room(model: nn.Module, mesh: Mesh) -> None:
@@ -132,15 +126,35 @@ def put_back(model: nn.Module, name: str, value: Tensor) -> None:
 
 
 def left_over(model: nn.Module, weights: Weights) -> list[str]:
-    """Stored tensors of the model's blocks that none of its parameters answers to."""
+    """Stored tensors that nothing in the model answers to.
+
+    Published files have some to spare, such as a tied head, so there only those within the blocks count.
+    """
 
     def plain(name: str) -> str:
         return name.replace(".base_layer", "").replace(".packed", ".weight")
 
     blocks = set(getattr(model, "blocks", []))
     places = tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
-    used = {plain(name) for name, _ in model.named_parameters()}
-    return [name for name in weights if name.startswith(places) and plain(name) not in used]
+    names = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    known = {plain(name) for name, _ in names}
+    used = {read for name, read in weights.items() if plain(name) in known}
+    unused = {read: name for name, read in weights.items() if read not in used}  # one tensor may have two names
+    if not unused:
+        return []
+    ours = {folder for folder in set(map(folder_of, unused)) if folder and (folder / "trainer_state.json").exists()}
+    within = {read: name for name, read in weights.items() if name.startswith(places)}
+    return [within.get(read, name) for read, name in unused.items() if read in within or folder_of(read) in ours]
+
+
+def name_left_over(model: nn.Module, weights: Weights) -> None:
+    left = left_over(model, weights)
+    if not left:
+        return
+    folder = folder_of(weights[left[0]])
+    source = folder and folder.parent / "source"
+    advice = f"The code that it was trained with is in {source}" if source and source.is_dir() else "Is it a fork's?"
+    warn(f"--model has {len(left)} tensors that this script has no use for, and drops: {', '.join(left)}. {advice}")
 
 
 def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
@@ -198,20 +212,22 @@ def save_model(
 
     What did not train is copied from `frozen`, its files, since the model may hold it rounded.
     """
-    named = parameters(model)
+    buffers = saved_buffers(model)
+    named = parameters(model) | buffers
     ours = {name: name for name in named}  # the published name, and ours
     if adapter:
-        kept = [name for name in named if in_adapter(name, adapter)]
+        kept = [name for name in named if in_adapter(name, adapter) or name in buffers]
         ours = {f"base_model.model.{peft_name(model, name)}": name for name in kept}
 
     def fetch(published: str) -> Tensor:
         name = ours[published]
-        if name in frozen and not named[name].requires_grad:
+        if name in frozen and name not in buffers and not named[name].requires_grad:
             return frozen[name]()
         return mesh.whole(name, named[name]) if mesh else whole(named[name])
 
     prefix = "adapter_" if adapter else ""
     shapes = {published: torch.empty(named[name].shape, device="meta") for published, name in ours.items()}
+    shapes |= {published: buffers[name] for published, name in ours.items() if name in buffers}  # in their own types
     write_tensors(folder / f"{prefix}model.safetensors", shapes, fetch)
     if adapter:
         adapter = adapter | {"revision": hub.commit_of(str(adapter.get("base_model_name_or_path")))}
@@ -235,10 +251,12 @@ def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
             outer = layer.removesuffix(".base_layer")
             homes[f"{outer}.{leaf}"] = model.get_submodule(outer if leaf == "weight" else layer)
 
-    def fetch(name: str) -> Tensor:
-        return getattr(homes[name], name.rpartition(".")[2])
+    buffers = saved_buffers(model)
 
-    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes}
+    def fetch(name: str) -> Tensor:
+        return buffers[name] if name in buffers else getattr(homes[name], name.rpartition(".")[2])
+
+    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes} | buffers
     with atomic(folder / "model.safetensors") as partial:
         write_tensors(partial, shapes, fetch)
     write_json(folder / "config.json", config)

@@ -69,8 +69,8 @@ def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
             layers += model.ends[0]
         if stage.last:
             layers += model.ends[1]
-        for parameter in nn.ModuleList(layers).parameters():
-            holders.setdefault(parameter, set()).add(number % mesh.team.size)
+        for x in [*nn.ModuleList(layers).parameters(), *nn.ModuleList(layers).buffers()]:
+            holders.setdefault(x, set()).add(number % mesh.team.size)
 
     @functools.cache
     def group_of(*members: int) -> RankGroup:
@@ -78,6 +78,7 @@ def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
         return mesh.new_group(ranks, timedelta(seconds=args.timeout))
 
     mesh.homes = {name: group_of(*sorted(holders[x])) for name, x in model.named_parameters()}
+    mesh.homes |= {name: group_of(*sorted(holders[x])) for name, x in model.named_buffers() if x in holders}
 
 
 def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[int], mesh: Mesh) -> Tensor | None:

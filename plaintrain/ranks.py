@@ -15,7 +15,7 @@ import torch
 import torch.distributed as comm
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from plaintrain import backends, stopping
+from plaintrain import backends, debugging, stopping
 from plaintrain.cli import Args, unused
 from plaintrain.layers import DTYPES
 from plaintrain.messages import UserError, cleanup
@@ -93,6 +93,8 @@ def set_switches(args: Args, mesh: Mesh) -> None:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if args.compile_cache_dir:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(args.compile_cache_dir.resolve())
+    if mesh.size > 1:
+        debugging.keep_breakpoints_to_one_rank(mesh.rank, args.debug_rank)
     backends.switched_off = set()
     if not args.attention_kernel:
         backends.switched_off |= {"attention"}
@@ -152,7 +154,9 @@ def check_layout(args: Args, ranks: int) -> tuple[int, int, int]:
     if ranks % copies or (args.shard != "full" and copies != pipelines):
         raise UserError(f"--replication-factor must be {pipelines} here or, with --shard full, divide the ranks")
     if ranks == 1:
-        unused(args, "on one rank", "shard", "timeout")
+        unused(args, "on one rank", "shard", "timeout", "debug_rank")
+    elif args.debug_rank >= ranks:
+        raise UserError(f"--debug-rank {args.debug_rank}: the ranks are numbered 0 to {ranks - 1}")
     return team, ring, copies
 
 

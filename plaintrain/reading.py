@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from plaintrain.messages import UserError, naming, warn
+from plaintrain.messages import UserError, naming, raise_if_a_bug, warn
 
 if TYPE_CHECKING:
     from dist import Mesh
@@ -269,6 +269,7 @@ class Skips:
         try:
             yield
         except (UserError, OSError) as error:
+            raise_if_a_bug(error)
             self.reasons[where] = str(error)
 
     def share(self, mesh: Mesh) -> Skips:

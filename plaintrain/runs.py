@@ -8,6 +8,7 @@ import shlex
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,7 @@ class RunFolder:
     shared_files: Sequence[Path]
     last_lr_share: Callable[..., float]
     export: Any = None  # what `save` is given. Set before `start`, it lets a stop save in the midst of validation.
+    load_again: Any = None
     schedule_steps = 0  # see `schedule_step`
 
     def __init__(self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str) -> None:
@@ -47,8 +49,11 @@ class RunFolder:
         self.script = Path(script)
         self.kernels: Sequence[str] | None = None  # those that the model calls for, for `start` to say
         self.save_in_background = False  # if so, a mid-run checkpoint appears after `save` returns
+        self.aids: list[Any] = []  # see debugging.py
         self.writer = background.Writer(mesh.device)
-        self.identity = resuming.as_stored(identity | {"--seed": args.seed, "--optimizer": args.optimizer})
+        optimizer = args.optimizer.rpartition(":")[2]  # its file may move
+        self.identity = resuming.as_stored(identity | {"--seed": args.seed, "--optimizer": optimizer})
+        self.identity["--overfit"] = args.overfit
         new_name = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
         self.folder: Path = args.out_dir or Path("out", new_name)
         if args.compile_only:  # a run of one step that leaves nothing behind
@@ -166,6 +171,10 @@ class RunFolder:
         size = sum(parameter.numel() for parameter in trained(model).values())
         length = f"{self.steps:,} steps of {self.global_batch} samples"
         say(f"plan:   {length}, {size:,} weights trained, in {self.folder}")
+        sizes: Counter = Counter()
+        for param in getattr(self.optimizer, "param_states", {}).values():
+            sizes[param.method] += param.parameter.numel()
+        say("        " + ", ".join(f"{size:,} by {method}" for method, size in sizes.most_common()))
         if self.steps > (args.lr_decay_steps or math.inf) and not self.last_lr_share():
             warn(f"the rate is 0 after --lr-decay-steps {args.lr_decay_steps}; see --min-lr-ratio")
         if self.step == self.steps:
@@ -181,6 +190,7 @@ class RunFolder:
         hidden = not is_watched()
         bar = progress(None, "training", initial=self.step, total=self.steps, unit="step", disable=hidden)
         self.bar = cleanup.enter_context(bar)
+        cleanup.callback(setattr, self, "load_again", None)  # it refers to this run, and so would keep it in memory
         self.lap = Lap(self.step)
         self._end_validation()
         self.profiled_step = min(self.step + 3, self.steps) if self.args.profile else None
@@ -197,13 +207,11 @@ class RunFolder:
         self.step_began = time.monotonic()
         self.step += 1
         self.schedule_samples += self.global_batch
+        self.step_start = self.position
         self.position = min(self.position + self.global_batch, self.end)
-        # Dropout restarts from the step's own seed, so a checkpoint need not hold any random state.
-        seed = seed_from(self.args.seed, self.step, self.mesh.rank)
-        if self.mesh.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
+        self.seed_dropout(self.step)
+        for aid in self.aids:
+            aid.before_step()
         if self.step == self.profiled_step and self.mesh.rank == (self.args.profile_stage or 0):
             self.profiler = torch.profiler.profile(acc_events=True)
             self.profiler.start()
@@ -212,6 +220,14 @@ class RunFolder:
         if self.step_ended is not None:
             self.lap.paused += time.perf_counter() - self.step_ended
         self._end_validation()
+
+    def seed_dropout(self, step: int) -> None:
+        """It restarts from the step's own seed, so a checkpoint need not hold any random state."""
+        seed = seed_from(self.args.seed, step, self.mesh.rank)
+        if self.mesh.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
 
     def _end_validation(self) -> None:
         if self.eval_due:
@@ -226,6 +242,10 @@ class RunFolder:
 
     def due(self, every: int) -> bool:
         return self.step == self.steps or (every > 0 and self.step % every == 0)
+
+    @property
+    def log_due(self) -> bool:
+        return self.step == 1 or self.due(self.args.log_every)
 
     @property
     def save_due(self) -> bool:
@@ -264,12 +284,15 @@ class RunFolder:
         if deadline := stopping.watch.deadline:
             deadline.step_seconds = max(deadline.step_seconds, time.monotonic() - self.step_began)
         self.stopping = self.mesh.sum(stopping.watch.status() or self.writer.has_failed()) > 0
-        self._allow_stops()
         self.bar.update()
-        if self.step == 1 or self.due(self.args.log_every):
+        if self.log_due:
             parts = {"loss": loss, "tokens": self.tokens, **others}
             self.unread.append((self.step, {"lr": lr, "grad_norm": grad_norm}, parts))
-        if self.save_due or self.eval_due or (self.unread and self.due(self.args.sync_every)):
+        may_wait = self.save_due or self.eval_due or bool(self.unread and self.due(self.args.sync_every))
+        for aid in self.aids:
+            aid.after_step(grad_norm, may_wait)
+        self._allow_stops()
+        if may_wait:
             self._check_finite()  # which also waits for the device, before the clock is paused
             self._write_lines()
         self.step_ended = time.perf_counter()

@@ -21,7 +21,7 @@ from plaintrain import data_files, dialects, fields, fingerprints
 from plaintrain.caching import cached, content_hash, digest, stamp
 from plaintrain.cli import Args
 from plaintrain.forks import plumbing_files
-from plaintrain.messages import UserError, say
+from plaintrain.messages import UserError, raise_if_a_bug, say
 from plaintrain.mixtures import Subset, chosen_rows, subsets_of
 from plaintrain.order import split_off
 from plaintrain.reading import Skips, settings
@@ -135,6 +135,9 @@ class Packs(Sequence):
             return [self[number] for number in chosen]
         return list(self.samples[self.bounds[chosen] : self.bounds[chosen + 1]])
 
+    def where(self, number: int) -> str:
+        return "; ".join(sample.where for sample in self[number])
+
     def totals(self, per_sample: np.ndarray) -> np.ndarray:
         return np.add.reduceat(per_sample, self.bounds[:-1])
 
@@ -226,6 +229,7 @@ class SampleFile:
                 try:
                     sample = read_row(origin, chat, unused)
                 except (UserError, OSError) as error:
+                    raise_if_a_bug(error)
                     skips.reasons[where] = str(error)
                     if not isinstance(error, fields.Unfit):  # of those there may be very many
                         failed.append(json.loads(json.dumps(origin, default=str)))

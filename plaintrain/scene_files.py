@@ -42,6 +42,7 @@ def validation_prompts(args: Args) -> list[tuple[str, Path | None]]:
 
 def unused_names(folder: Path, count: int) -> list[Path]:
     """Without their endings. Earlier videos are never overwritten."""
+    folder.mkdir(parents=True, exist_ok=True)
     free = (n for n in itertools.count() if not any(folder.glob(f"video-{n}.*")))
     return [folder / f"video-{n}" for n in itertools.islice(free, count)]
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from plaintrain import hub, launchers, reading
+from plaintrain import hub, launchers, reading, torch_optimizers
 from plaintrain.checkpoints import newest_or_itself, resumed_flags, resumed_state, stored_flags
 from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, number, positive, warn_unused
 from plaintrain.layers import DTYPES
@@ -23,7 +23,7 @@ TRAINING_ONLY = """
     recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last
     min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
-    sync_every compile time_limit
+    sync_every compile time_limit overfit watch
 """
 
 
@@ -39,6 +39,7 @@ def declare(parser: Parser, optimizers: Iterable[str], team: str | None = None) 
     add_speed_flags(parser)
     add_rank_flags(parser, team)
     add_output_flags(parser)
+    add_debugging_flags(parser)
     add_upstream_switches(parser)
     parser.checks.append(check_shared_flags)
 
@@ -51,8 +52,8 @@ def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
     flag("--batch-size", "--per-device-train-batch-size", type=positive, help="samples per rank per micro-step")
     flag("--grad-accum", "--gradient-accumulation", "--gradient-accumulation-steps", type=positive, default=1,
          help="micro-steps per optimizer step")  # fmt: skip
-    flag("--optimizer", "--optim", type=optimizer_name, choices=list(optimizers), default="adamw",
-         metavar="adamw|muon|sgd|lamb", help="muon needs the fewest steps")  # fmt: skip
+    flag("--optimizer", "--optim", type=optimizer_name, choices=OptimizerNames(optimizers), default="adamw",
+         metavar="NAME", help="adamw, muon (fewest steps), sgd, lamb, torch.optim.NAME or FILE.py:NAME")  # fmt: skip
     flag(
         "--lr",
         "--learning-rate",
@@ -152,6 +153,13 @@ def add_output_flags(parser: Parser) -> None:
     flag("--sub-tracker-name", help="wandb run name (default: the folder's name)")
 
 
+def add_debugging_flags(parser: Parser) -> None:
+    flag = parser.section("debugging")
+    flag("--overfit", type=boolean, help="train on the first batch again and again, by default for 300 steps")
+    flag("--watch", type=boolean, help="each layer's output, gradient and update, in layers.jsonl and layers.png")
+    flag("--debug-rank", type=count, default=0, help="the one rank that stops at a breakpoint() (default: 0)")
+
+
 def add_upstream_switches(parser: Parser) -> None:
     parser.hidden("--enable-half-partials", type=boolean, default=None)
     parser.hidden("--auto-loss-scaling", type=boolean, default=None)
@@ -182,7 +190,14 @@ def add_team_flags(parser: Parser, team: str) -> None:
         parser.refuse("--pipeline-stages", "this model's memory goes to long rows, not depth; see --seq-parallel-size")
 
 
+class OptimizerNames(list):
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or torch_optimizers.is_named(str(name))
+
+
 def optimizer_name(text: str) -> str:
+    if torch_optimizers.is_named(text):
+        return text
     return re.sub("_torch(_fused)?$", "", text.lower())  # transformers names the implementation too
 
 
@@ -237,6 +252,10 @@ def check_shared_flags(args: Args) -> None:
     refuse_conflicts(args)
     if args.compile_only:
         args.compile = True
+    if args.overfit and not (args.steps or args.epochs):
+        args.steps = 300
+    if args.training and torch_optimizers.is_named(args.optimizer):
+        torch_optimizers.find(args.optimizer)  # so that a slip shows before the weights load
     if getattr(args, "bf16", None) is False and "dtype" not in args.given:
         args.dtype = "fp32"  # as transformers' Trainer reads it
     if not args.cache_dir:
@@ -283,6 +302,10 @@ def refuse_conflicts(args: Args) -> None:
     for report, package in REPORT_PACKAGES.items():
         if report in args.report_to and not importlib.util.find_spec(package):
             raise UserError(f"--report-to {report} needs a package that is missing: pip install {package}")
+    if args.watch and not importlib.util.find_spec("matplotlib"):
+        raise UserError("--watch needs a package that is missing: pip install matplotlib")
+    if torch_optimizers.is_named(args.optimizer) and (args.plan or args.offload_optimizer):
+        raise UserError(f"--plan and --offload-optimizer must know an optimizer's state, so not {args.optimizer}")
     if args.compile_only and (args.compile is False or not args.training):
         advice = "leave out --compile false, --eval-only and --prompt"
         raise UserError(f"--compile-only compiles a training step; {advice}")
@@ -308,7 +331,7 @@ def name_unused_flags(args: Args) -> None:
         (args.plan, "without --plan", "gpu_memory"),
         (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile kernels timeout"),
         (not args.plan, "with --plan", "deterministic loss_scaling dropout log_every eval_every save_every keep_last"),
-        (not args.plan, "with --plan", "device time_limit"),
+        (not args.plan, "with --plan", "device time_limit overfit watch"),
         (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )

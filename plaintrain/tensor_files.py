@@ -22,7 +22,9 @@ from plaintrain.caching import FORMAT_VERSION, atomic, digest, say_damaged
 from plaintrain.messages import UserError, is_first_rank, naming
 
 Weights = dict[str, Callable[[], Tensor]]  # tensors by name, each read from disk only when called
-DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+DTYPE_CODES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
+DTYPE_CODES |= {torch.bool: "BOOL", torch.complex64: "C64"}
 
 
 def local(x: Tensor) -> Tensor:
@@ -62,6 +64,12 @@ def read_tensors(*files: Path) -> Weights:
             raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from error
         weights |= {name: functools.partial(read, file, name) for name in names}
     return weights
+
+
+def folder_of(read: Callable) -> Path | None:
+    """Where one of `read_tensors`' tensors lies."""
+    file = getattr(read, "args", [None])[0]
+    return file.parent if isinstance(file, Path) else None
 
 
 def tensor_checksum(name: str, x: Tensor) -> int:
