@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import mmap
 import os
 import threading
@@ -69,10 +70,17 @@ def version_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+class SharedFile(io.FileIO):
+    """Nobody knows who reads it last, so it is meant to close when it is dropped."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 @functools.lru_cache(maxsize=OPEN_FILES)
 def handle(path: str, version: tuple[int, int]) -> tuple[BinaryIO, threading.Lock]:
     """It closes when it has dropped out of this cache, and the last thread is done with it."""
-    file = open(path, "rb", buffering=0)  # noqa: SIM115
+    file = SharedFile(path)
     if version_of(os.fstat(file.fileno())) != version:
         file.close()
         raise UserError(f"{path} has changed since the run began; put it back, and --resume")
