@@ -592,7 +592,7 @@ def read_source(files: Sequence[Path], flag: str, is_first: bool, vocabulary: Vo
     """The `parts` of one source. Their tokens stay on disk."""
     if corpus.is_tokens(files[0], args.dataset):
         return [(str(path), token_streams.unmapped(read_tokens(path, args))) for path in files]
-    where = f"{flag} {files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
+    where = corpus.name_of(files, flag)
     tokens = token_streams.unmapped(tokenize(files, vocabulary, args))
     if is_first:
         return [(where, tokens)]

@@ -43,6 +43,12 @@ def sources_of(files: Sequence[Path]) -> Sequence[Sequence[Path]]:
     return getattr(files, "sources", None) or ([files] if files else [])
 
 
+def name_of(files: Sequence[Path], flag: str) -> str:
+    """A source, as messages call it."""
+    others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
+    return f"{flag} {files[0]}{others}"
+
+
 def weights_of(files: Sequence[Path]) -> list[float] | None:
     return [source.weight for source in getattr(files, "sources", []) if source.weight] or None
 

@@ -59,9 +59,10 @@ def file_facts(file: Path, probe: Callable[[], dict], cache_dir: Path, *version:
     return remembered(note(*version), find_out)
 
 
-def of_media(files: Iterable[Path]) -> str:
-    """Of a long video, 1 MB is read."""
-    return short([spot_checksum(file, 1 << 20) if file.is_file() else None for file in files])
+def of_media(files: Sequence[Path]) -> str:
+    """Of a long video, 1 MB is read. A file that many rows name is read once."""
+    checksums = {file: spot_checksum(file, 1 << 20) for file in set(files) if file.is_file()}
+    return short([checksums.get(file) for file in files])
 
 
 def of_adapter(config: dict | None) -> dict | None:

@@ -57,15 +57,13 @@ class Metrics:
 
     def keep(self, rows: list[dict]) -> None:
         self.rows = rows
-        with atomic(self.path) as partial:
-            partial.write_text("".join(json.dumps(line) + "\n" for line in rows))
+        rewrite_lines(self.path, rows)
 
     def write(self, step: int, values: dict[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         line = {"step": step, **dict.fromkeys(values), **finite}  # JSON has no NaN: those are null
         self.rows.append(line)
-        with naming(self.path), open(self.path, "a") as file:
-            file.write(json.dumps(line) + "\n")
+        append_lines(self.path, [line])
         for tracker in self.trackers:
             tracker(step, finite)
 
@@ -84,6 +82,16 @@ class Metrics:
         axes.legend()
         with naming(picture := self.path.with_name("curves.png")):
             figure.savefig(picture)
+
+
+def append_lines(path: Path, rows: list[dict]) -> None:
+    with naming(path), open(path, "a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def rewrite_lines(path: Path, rows: list[dict]) -> None:
+    with atomic(path) as partial:
+        partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def lines_until(path: Path, step: int) -> list[dict]:

@@ -280,9 +280,9 @@ class RunFolder:
             self.tokens += tokens
             self.lap.tokens += tokens
             self.lap.flops += flops
-        # All ranks must stop after the same step. If a write has failed, the next `save` says so.
         if deadline := stopping.watch.deadline:
             deadline.step_seconds = max(deadline.step_seconds, time.monotonic() - self.step_began)
+        # All ranks must stop after the same step. If a write has failed, the next `save` says so.
         self.stopping = self.mesh.sum(stopping.watch.status() or self.writer.has_failed()) > 0
         self.bar.update()
         if self.log_due:

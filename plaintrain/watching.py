@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 from collections import defaultdict
 from pathlib import Path
@@ -14,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from plaintrain.caching import atomic
-from plaintrain.messages import cleanup, naming
-from plaintrain.metrics import lines_until
+from plaintrain.messages import cleanup
+from plaintrain.metrics import append_lines, lines_until, rewrite_lines
 from plaintrain.parameters import grad, trained
 from plaintrain.tensor_files import local
 from plaintrain.tracing import tensors_in
@@ -50,8 +49,7 @@ class Watcher:
         self.path = run.folder / "layers.jsonl"
         if run.mesh.rank == 0:
             self.rows = lines_until(self.path, run.step)
-            with atomic(self.path) as partial:
-                partial.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+            rewrite_lines(self.path, self.rows)
             cleanup.callback(self.draw)
 
     def before_step(self) -> None:
@@ -112,8 +110,7 @@ class Watcher:
 
     def write(self, rows: list[dict]) -> None:
         self.rows += rows
-        with naming(self.path), open(self.path, "a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+        append_lines(self.path, rows)
         if self.run.eval_due:
             self.draw()
 
