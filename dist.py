@@ -329,14 +329,16 @@ def prepare(
     steps: int = 0,
     frozen_blocks: Sequence[nn.Module] = (),
     dynamic: bool | None = None,
+    unrounded: Iterable = (),
 ) -> None:
     """Recompute, compile and shard each block, in that order. Parameter names stay as they are.
 
     `flops` and `steps` are those of the whole run, and tell whether compiling will pay for itself.
     `apart` are parameters that every rank keeps whole. `frozen_blocks` are only compiled.
-    With `dynamic`, one compilation serves sequences of any length.
+    With `dynamic`, one compilation serves sequences of any length. Frozen matrices are
+    held in the dtype of the matmuls, but for those that are `unrounded`.
     """
-    for parameter in model.parameters():
+    for parameter in set(model.parameters()) - set(unrounded):
         if not parameter.requires_grad and parameter.dtype == torch.float32 and parameter.ndim > 1:
             parameter.data = parameter.data.to(mesh.dtype)  # or autocast would round it at each use
 

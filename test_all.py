@@ -6,6 +6,8 @@ They lie in tests/, a file a subject:
     kernels, tuned_path, gpu     against float64; trainers through Triton and the compiler; on a card
     dist, layouts, plan          order and optimizers; every layout against one rank; --plan
     gpt2, vlm, cogvideox         each trainer against its library
+    scores, predictions          bits per byte, benchmarks, the best checkpoint, comparing runs; --predict and rewards
+    elsewhere                    models, adapters and tokenizers mean what they do in transformers and peft
     generation, pictures         batched sampling; resizing on a device
     rows, corpus, dialects       containers against the plain file; GPT-2's data; other trainers' conversations
     media                        videos, pictures and cameras, against a plain decode and what was stored

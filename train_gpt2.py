@@ -53,6 +53,7 @@ from plaintrain import (
     pipelines,
     reading,
     rows,
+    scoring,
     shared_flags,
     sources,
     token_formats,
@@ -87,7 +88,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--val-data", nargs="+", help="held-out data (default: the end of each source of --data)")
     flag("--model", help=f"a folder or hub id to load, or from scratch: {' '.join(PRESETS)}")
     flag("--arch", choices=["gpt2", "modern"], default="gpt2", help="modern learns faster")
-    flag("--tokenizer", help="gpt2, byte, char, a tokenizer.json or a hub id (default: the model's own, else gpt2)")
+    flag("--tokenizer", help="gpt2, byte, char, bpe:N, a tokenizer.json or a hub id (default: the model's, or gpt2)")
     flag("--seq-len", "--max-len", type=cli.positive, help="tokens a sequence (default: the model's context)")
 
     flag = parser.section("data")
@@ -181,6 +182,7 @@ class LanguageModel(nn.Module):
     ends: Any  # the layers before the blocks and those after them, for a pipeline to place
     loss_chunk: int | None = None
     padded_vocab_size: int | None = None
+    adapts_head = False  # only for the first release's adapters
 
     def forward(
         self,
@@ -295,7 +297,12 @@ class GPT2(LanguageModel):
 
     blocks = property(lambda self: self.transformer.h)
     final_norm = property(lambda self: self.transformer.ln_f)
-    head = property(lambda self: self.transformer.wte.weight)  # tied to the embedding
+
+    @property
+    def head(self) -> Tensor:
+        """Tied to the embedding. An adapter on that leaves the head as it was, as in peft."""
+        table = self.transformer.wte
+        return table.weight if self.adapts_head else lora.base_of(table).weight
 
     @property
     def ends(self) -> list[list[nn.Module]]:
@@ -426,6 +433,7 @@ def assemble(config: Config, adapter: dict | None, args: Args) -> LanguageModel:
     model = parameters.on_meta(lambda: architecture(config), args.seed)
     model.loss_chunk = args.loss_chunk
     model.padded_vocab_size = args.padded_vocab_size
+    model.adapts_head = args.adapts_head
     if adapter:
         lora.add_adapters(model, adapter)
     return model
@@ -684,7 +692,7 @@ def logits_after(model: LanguageModel, unseen: Tensor, caches: list, args: Args,
 def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Args, mesh: dist.Mesh) -> str:
     """Continue the prompt. All ranks draw the same tokens, so a sharded model stays in step."""
     room = model.config.n_positions
-    end = vocabulary.end_of_text
+    end, *other_ends = ends = vocabulary.stops
     opening = vocabulary.opening(prompt, model.config.vocab_size)
     context = mesh.move(torch.tensor(opening[-room:]))
     caches = [kernels.KVCache(room) for _ in model.blocks]
@@ -697,12 +705,12 @@ def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Ar
             caches = [kernels.KVCache(room) for _ in model.blocks]
         return logits_after(model, context[caches[0].length :], caches, args, mesh)
 
-    sampling = generation.Sampling(args.max_new_tokens, args.temperature, args.top_k, vocabulary.size, end)
+    sampling = generation.Sampling(args.max_new_tokens, args.temperature, args.top_k, vocabulary.size, end, other_ends)
     generator = order.generator(args.seed, "sample")
     with dist.inference(model, mesh):
         logits = logits_after(model, context, caches, args, mesh)
         (drawn,) = generation.draw(logits, advance, [generator], sampling, mesh)
-    tokens = [token for token in drawn if token != end]
+    tokens = [token for token in drawn if token not in ends]
     shown = opening[len(vocabulary.prefix) :] if prompt else []
     return vocabulary.decode(shown + tokens)
 
@@ -717,7 +725,9 @@ def validate(
 ) -> None:
     """Log the held-out loss, and write a sample that continues the held-out text."""
     if len(val):
-        run.log_validation(evaluate(model, val, args, mesh))
+        with scoring.counting_bits(model, vocabulary, mesh) as count:
+            val_loss = evaluate(model, val, args, mesh)
+        run.log_validation(val_loss, **count.bits_per_byte())  # which compares across tokenizers
     if not (args.training and args.max_new_tokens):
         return
     opening = vocabulary.tokenizer.decode(val.read(0, 16).tolist()) if len(val) else ""
@@ -737,23 +747,25 @@ def wikitext(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args
 
 
 def lambada(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: Args) -> Callable:
-    """Read the benchmark, and return what scores a model on it."""
     texts = documents(files, args.skip_limit)
-    passages = benchmarks.Lambada(files, texts, vocabulary, args.seq_len, config.vocab_size)
-
-    def score(model: LanguageModel, mesh: dist.Mesh) -> dict[str, float]:
-        def answer_logits(context: list[int], answer: list[int]) -> Tensor:
-            caches = [kernels.KVCache(len(context) + len(answer)) for _ in model.blocks]
-            pieces = torch.tensor(context + answer[:-1]).split([len(context)] + [1] * (len(answer) - 1))
-            return torch.cat([logits_after(model, piece, caches, args, mesh) for piece in pieces])
-
-        with dist.inference(model, mesh):
-            return passages.scores(answer_logits)
-
-    return score
+    task = benchmarks.Lambada(files, texts, vocabulary, args.seq_len, config.vocab_size)
+    return functools.partial(score_endings, task=task, args=args)
 
 
-EVAL_TASKS = {"wikitext": wikitext, "lambada": lambada}
+def hellaswag(files: Sequence[Path], vocabulary: Vocabulary, config: Config, args: Args) -> Callable:
+    task = benchmarks.HellaSwag(files, vocabulary, args.seq_len, config.vocab_size)
+    return functools.partial(score_endings, task=task, args=args)
+
+
+def score_endings(model: LanguageModel, mesh: dist.Mesh, task: benchmarks.Endings, args: Args) -> dict[str, float]:
+    """For a benchmark that asks how likely each of its endings is, after its context."""
+    with dist.inference(model, mesh), scoring.token_by_token(model):
+        batches = dist.held_out_batches(task.batch, len(task), args, mesh)
+        results = [(numbers, infer(model, Batch(*tensors), args, mesh)) for numbers, tensors in batches]
+    return task.scores(task.by_ending(results, mesh))
+
+
+EVAL_TASKS = {"wikitext": wikitext, "lambada": lambada, "hellaswag": hellaswag}
 
 
 # ---- Training ------------------------------------------------------------------------------------
@@ -784,7 +796,7 @@ def main(argv: list[str] | None = None) -> None:
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
     files, val_files, nanogpt_meta = corpus.choose_files(args)
     source = gpt2_files.open_unless_preset(args, PRESETS)
-    vocabulary = load_vocabulary(args, source, files + val_files, nanogpt_meta)
+    vocabulary = load_vocabulary(args, source, gpt2_flags.tokenizer_files(args, files, val_files), nanogpt_meta)
     if source:
         config = config_from_hf(source.config, args.model)
         weights = source.weights  # each is read from disk only in build_model
@@ -835,7 +847,7 @@ def main(argv: list[str] | None = None) -> None:
         shape = (args.batch_size, args.seq_len, config.n_embd)
         pipeline = pipelines.Pipeline(model, shape, args, mesh)
         make_batch = functools.partial(train.batch, at_least=args.batch_size)
-    run.export = lambda folder: gpt2_files.export(folder, model, vocabulary, adapter, mesh)
+    run.export = lambda folder: gpt2_files.export(folder, model, vocabulary, adapter, mesh, source)
     run.start(model, optimizer)
     debugging.attach(run, model, lambda batch, step: model(mesh.put(batch)), train.where, pipeline)
     if run.eval_due:

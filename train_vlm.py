@@ -24,6 +24,7 @@ H heads, D head size, V vocabulary.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -54,6 +55,7 @@ from plaintrain import (
     lora,
     order,
     parameters,
+    predictions,
     quantized,
     rewards,
     sample_cache,
@@ -71,7 +73,7 @@ from plaintrain.conversations import Placeholder, Turn
 from plaintrain.features import ImageFeatures
 from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, widen
 from plaintrain.messages import UserError, entrypoint, say
-from plaintrain.sample_cache import Packs, Sample, Samples
+from plaintrain.samples import Packs, Sample, Samples
 from plaintrain.sources import Source
 from plaintrain.tensor_files import Weights
 from plaintrain.tiling import Media
@@ -132,6 +134,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag = parser.section("sampling")
     flag("--image", type=Path, nargs="+", action="extend", default=[], help="pictures for --prompt")
     flag("--video", type=Path, nargs="+", action="extend", default=[], help="or folders of frames")
+    flag("--predict", type=cli.boolean, help="validation also answers every held-out question, and scores that")
     flag("--max-new-tokens", type=cli.count, default=100, help="longest answer; 0 for no samples")
     flag("--temperature", type=cli.amount, help="0 takes the likeliest token (default: 0; GRPO: 1)")
     flag("--top-k", type=cli.count, default=50, help="draw from so many likeliest tokens; 0 for all")
@@ -390,6 +393,10 @@ def assemble(config: dict, adapter: dict | None, args: Args) -> tuple[SmolVLM, l
         quantized.quantize_linears(model.model.text_model, kind, args.double_quant)
     if adapter:
         lora.add_adapters(model, adapter)
+    elif args.tied_head and args.training:
+        model.lm_head.weight = model.model.text_model.embed_tokens.weight
+    if args.stage in ("dpo", "grpo"):  # they compare log-probabilities, which dropout would make differ by chance
+        vlm_parts.switch_dropout_off(model)
     vlm_parts.freeze(model, args, adapted=bool(adapter))
     frozen = list(itertools.takewhile(lambda stage: not parameters.trained(stage), model.stages))
     model.frozen_stages = len(frozen)
@@ -405,12 +412,17 @@ def build_model(
     mesh: dist.Mesh,
     flops: float = 0,
     steps: int = 0,
+    like: SmolVLM | None = None,
 ) -> SmolVLM:
-    """The values are filled in last, so that each rank makes room for only its shard."""
+    """The values are filled in last, so that each rank makes room for only its shard.
+
+    A frozen copy must round its weights `like` the model that it is compared with.
+    """
     model, apart = assemble(config, adapter, args)
     whole = nn.ModuleList(apart).parameters()
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
-    dist.prepare(model, model.blocks, args, mesh, flops, whole, steps, frozen_blocks, dynamic=True)
+    unrounded = vlm_parts.tables_trained_in(like, model) if like else []
+    dist.prepare(model, model.blocks, args, mesh, flops, whole, steps, frozen_blocks, dynamic=True, unrounded=unrounded)
     parameters.load_weights(model, weights, mesh, args.seed, own_layers=vlm_files.OWN_LAYERS)
     return model
 
@@ -553,7 +565,10 @@ class Chat:
 
     def read(self, where: str, row: dict, folder: Path, folder_rate: float = 1, ask: bool = False) -> Sample:
         """A row of the data. Its media are planned from their sizes, and no pixel is loaded."""
-        turns: list[Turn] = [(role, conversations.copy_of(parts)) for role, parts in parse_turns(row)]
+        return self.read_turns(where, parse_turns(row), folder, folder_rate, ask)
+
+    def read_turns(self, where: str, turns: list[Turn], folder: Path, folder_rate: float, ask: bool) -> Sample:
+        turns = [(role, conversations.copy_of(parts)) for role, parts in turns]
         sample_cache.check_length(turns, self.args.seq_len)
         side = self.vision.image_size
         for parts, index in conversations.places_of(Placeholder, turns):
@@ -586,6 +601,12 @@ class Chat:
                 raise sample_cache.TooLong(f"with --max-new-tokens, it could grow past {limit}")
             return prompt._replace(trained=np.zeros_like(prompt.trained), row=row)
         return self.read(where, row, folder, folder_rate)
+
+    def read_question(self, where: str, row: dict, folder: Path, folder_rate: float) -> Sample:
+        """For --predict: a conversation up to its last answer, which it may lack. Both are in the sample's `row`."""
+        turns, answer = conversations.split_off_answer(row, self.args.stage, parse_turns)
+        prompt = self.read_turns(where, turns, folder, folder_rate, ask=True)
+        return prompt._replace(trained=np.zeros_like(prompt.trained), row={"turns": turns, "answer": answer})
 
     def question(self, prompt: str, images: Sequence[Path] = (), videos: Sequence[Path] = ()) -> Sample:
         row = {
@@ -801,7 +822,7 @@ def grpo_loss(model: SmolVLM, batch: Batch, reference: Reference | None, args: A
     # Beyond the paper (arXiv 1912.09729): a bad token that has grown likely cannot swamp the step.
     most_ratio = 3
     losses = torch.where(advantage < 0, losses.minimum(-most_ratio * advantage), losses)
-    per_token = {"loss": losses, "clipped": ratio != clipped}
+    per_token = {"loss": losses, "clipped": advantage * (ratio - clipped) > 0}  # where the clip stops the gradient
     if reference_logp is not None:
         per_token["kl"] = kl_estimate(logp, reference_logp)
         per_token["loss"] = losses + args.kl_weight * per_token["kl"]
@@ -811,9 +832,10 @@ def grpo_loss(model: SmolVLM, batch: Batch, reference: Reference | None, args: A
 def group_advantages(scores: Tensor, group_size: int) -> Tensor:
     """How far each answer's reward lies above its group's mean, in standard deviations."""
     groups = rearrange(scores, "(prompt answer) -> prompt answer", answer=group_size)
+    groups = groups - groups[:, :1]  # equal rewards are now exactly 0; their mean might have been rounded
     above = groups - groups.mean(1, keepdim=True)
     deviation = (above.square().sum(1, keepdim=True) / (group_size - 1)).sqrt()
-    return (above / (deviation + 1e-6)).flatten()
+    return (above / (deviation + 1e-4)).flatten()
 
 
 def kl_estimate(logp: Tensor, reference_logp: Tensor) -> Tensor:
@@ -837,7 +859,8 @@ class Reference:
             return
         frozen = vlm_flags.for_a_frozen_copy(args)
         config = vlm_files.stretch_context(source.config, args.seq_len)
-        self.model = build_model(config, source.weights, source.adapter, frozen, mesh)
+        self.model = build_model(config, source.weights, source.adapter, frozen, mesh, like=model)
+        vlm_parts.round_where_sharded(model, self.model, mesh.dtype)
         if args.ref_model:  # its tower may see differently
             self.images = ImageFeatures(self.model, frozen, mesh)
         else:  # what is frozen in the model is shared with it
@@ -907,6 +930,25 @@ def answer_question(
     return chat.tokenizer.decode(answer).strip()
 
 
+def answer_batch(
+    model: SmolVLM,
+    loader: Loader,
+    prompts: Batch,
+    count: int,
+    sampling: generation.Sampling,
+    step: int | None = None,
+) -> list[list[int]]:
+    """`count` answers to each of a loader's prompts. Every rank must call."""
+    # A rank that has no prompts answers an empty one, since the others may need its shards.
+    asked = prompts.samples or [NO_SAMPLE]
+    generators = [order.generator(loader.args.seed, step, prompt.row_number) for prompt in asked]
+    questions = collate(prompts.samples, loader.chat.image)._replace(loaded=prompts.loaded)
+    questions = loader.images.look(questions, alone=True)
+    answers = answer_all(model, questions, count, generators, sampling, loader.images.mesh)
+    stopping.check()  # a rank that was asked to stop in mid-answer waits for the others here
+    return answers[: count * len(prompts.samples)]
+
+
 def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Batch], step: int | None) -> list[Batch]:
     """GRPO's batch builder: each prompt becomes a group of the model's own answers, with rewards.
 
@@ -915,27 +957,19 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
     chat = loader.chat
     args = loader.args
     mesh = loader.images.mesh
-
-    def answers_to(prompts: Batch) -> list[list[int]]:
-        # A rank that has no prompts answers an empty one, since the others may need its shards.
-        asked = prompts.samples or [NO_SAMPLE]
-        generators = [order.generator(args.seed, step, prompt.row_number) for prompt in asked]
-        questions = collate(prompts.samples, chat.image)._replace(loaded=prompts.loaded)
-        questions = loader.images.look(questions, alone=True)
-        sampling = sampling_for(chat, args, top_k=0)
-        answers = answer_all(model, questions, args.group_size, generators, sampling, mesh)
-        stopping.check()  # a rank that was asked to stop in mid-answer waits for the others here
-        return answers
+    sampling = sampling_for(chat, args, top_k=0)
 
     def build(prompts: Batch) -> Batch:
         samples = []
         scores = []
         asked = [prompt for prompt in prompts.samples for _ in range(args.group_size)]
-        for prompt, answer in zip(asked, answers_to(prompts), strict=False):
+        answers = answer_batch(model, loader, prompts, args.group_size, sampling, step)
+        for prompt, answer in zip(asked, answers, strict=True):
             tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
             is_answer = np.arange(len(tokens)) >= len(prompt.tokens)
             samples.append(prompt._replace(tokens=tokens, trained=is_answer))
-            text = chat.tokenizer.decode(answer).strip()
+            said = [token for token in answer if token != chat.end]
+            text = chat.tokenizer.decode(said, skip_special_tokens=False).strip()  # such as <think>
             scores.append(reward(text, prompt.row) if prompt.row else 0)
         pixels = dict(prompts.loaded)
         loaded = [(media, pixels[media]) for sample in samples for media in sample.media]
@@ -981,6 +1015,32 @@ def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: Args, 
     return mesh.sum(mine.sum().item()) / (mesh.sum(len(mine)) or math.nan)
 
 
+def held_out_scores(
+    model: SmolVLM,
+    val: Loader,
+    reference: Reference | None,
+    reward: Callable | None,
+    args: Args,
+    mesh: dist.Mesh,
+) -> dict[str, float]:
+    if reward:  # GRPO's loss is near 0 however good the answers are, so the reward stands in
+        mean = held_out_reward(model, val, reward, args, mesh)
+        return {"val_loss": 0.0 - mean, "val_reward": mean}
+    if args.stage == "sft":  # plain cross-entropy, whatever a fork makes of `sft_loss`
+        return {"val_loss": evaluate(model, val, args, mesh)}
+    loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
+    return held_out_means(model, val, loss, args, mesh)
+
+
+def predict(model: SmolVLM, questions: Loader, run: dist.Run, args: Args, mesh: dist.Mesh) -> dict[str, float]:
+    """Answer every question with the likeliest tokens. Write the answers down, and return their scores."""
+    greedy = dataclasses.replace(sampling_for(questions.chat, args, top_k=0), temperature=0)
+    with predictions.report(run, questions.chat, len(questions.packs)) as report:
+        for batch in dist.held_out_batches(questions, len(questions.packs), args, mesh):
+            report.add(batch.samples, answer_batch(model, questions, batch, 1, greedy))
+    return report.scores()
+
+
 def validate(
     model: SmolVLM,
     val: Loader,
@@ -993,16 +1053,16 @@ def validate(
     """Log the held-out scores, and write the model's own last answer to one conversation."""
     if not val.packs:
         return
-    if reward:  # GRPO's loss is near 0 however good the answers are, so the reward stands in
-        mean = held_out_reward(model, val, reward, args, mesh)
-        run.log_validation(val_loss=0.0 - mean, val_reward=mean)
-    elif args.stage == "sft":  # plain cross-entropy, whatever a fork makes of `sft_loss`
-        run.log_validation(evaluate(model, val, args, mesh))
-    else:
-        loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
-        run.log_validation(**held_out_means(model, val, loss, args, mesh))
+    answered = val
+    predicted = {}
+    if args.predict:
+        with_answers, questions = predictions.parts_of(val)  # under --eval-only, a row need not have one
+        answered = Loader(with_answers, val.chat, val.images, args)
+        predicted = predict(model, Loader(questions, val.chat, val.images, args), run, args, mesh)
+    if answered.packs:
+        run.log_validation(**held_out_scores(model, answered, reference, reward, args, mesh), **predicted)
     if args.training and args.max_new_tokens:
-        write_sample(model, val, run, args)
+        write_sample(model, answered, run, args)
 
 
 def write_sample(model: SmolVLM, val: Loader, run: dist.Run, args: Args) -> None:
@@ -1140,7 +1200,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     costs = flops.of_packs(packs) if args.balance_samples else None  # to even the ranks' work
     # GRPO trains on the model's own answers: before a step, `roll_out` adds them to the prompts.
-    rollouts = functools.partial(roll_out, model, train, reward) if reward else None
+    rollouts = rewards.minding_ties(functools.partial(roll_out, model, train, reward), args, mesh) if reward else None
     for batches in run.batches(train, costs, rollouts, args.steps_per_rollout):  # one step
         # Ranks hold unequal numbers of answer tokens, so a mean of their means would be skewed.
         my_weight = sum(batch.weights.sum().item() for batch in batches)

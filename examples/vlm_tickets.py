@@ -10,7 +10,6 @@ Each draws tickets, tunes LoRA adapters on some, and scores the others before an
 import argparse
 import json
 import random
-import re
 import sys
 import time
 from pathlib import Path
@@ -18,20 +17,16 @@ from pathlib import Path
 from PIL import Image, ImageColor, ImageDraw
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import dist
 import train_vlm
-from plaintrain import vlm_flags
-from plaintrain.features import ImageFeatures
-from plaintrain.messages import progress
-from plaintrain.sources import open_model
 
 GATES = {"north": "circle", "south": "triangle", "east": "square", "west": "cross"}
 QUESTION = "Which gate: north, south, east or west? Answer in one word."
 RECIPES = {
-    "sft": "--lr 1e-3 --epochs 6 --batch-size 4",
+    "sft": "--lr 1e-3 --epochs 6 --batch-size 4 --predict --max-new-tokens 20",
     "dpo": "--lr 1e-3 --epochs 2 --batch-size 4 --dpo-beta 0.5 --max-new-tokens 0",
     "grpo": "--lr 5e-4 --epochs 1 --batch-size 2 --group-size 6 --max-new-tokens 4",
 }
+SCORES = {"sft": "val_exact_match", "dpo": "val_reward_accuracy", "grpo": "val_reward"}
 
 
 def draw_ticket(path: Path, shape: str, rng: random.Random) -> None:
@@ -59,38 +54,16 @@ def rows_for(stage: str, gate: str) -> list[dict]:
     return [{"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": gate}]}]
 
 
-def draw_tickets(folder: Path, name: str, count: int, stage: str) -> dict[Path, str]:
-    """Write `name`.json and its pictures. Returns each picture's gate."""
-    rng, gates, rows = random.Random(name), {}, []
+def draw_tickets(folder: Path, name: str, count: int, stage: str) -> None:
+    """Write `name`.json and its pictures."""
+    rng = random.Random(name)
+    rows = []
     for number in range(count):
-        path, gate = folder / f"{name}-{number}.png", list(GATES)[number % len(GATES)]
+        path = folder / f"{name}-{number}.png"
+        gate = list(GATES)[number % len(GATES)]
         draw_ticket(path, GATES[gate], rng)
         rows += [{"image": path.name} | row for row in rows_for(stage, gate)]
-        gates[path] = gate
     (folder / f"{name}.json").write_text(json.dumps(rows, indent=1))
-    return gates
-
-
-def ask(flags: list[str], pictures: list[Path]) -> list[str]:
-    """What `train_vlm.py --prompt` does, for many pictures with one loading of the model."""
-    args = train_vlm.parse_args([*flags, "--max-new-tokens", "20", "--prompt", QUESTION])
-    mesh, source = dist.setup(args), open_model(args.model)
-    vlm_flags.choose_defaults(args, source)
-    model = train_vlm.build_model(source.config, source.weights, source.adapter, args, mesh)
-    chat, images = train_vlm.Chat(source, args), ImageFeatures(model, args, mesh)
-    questions = [chat.question(QUESTION, [picture]) for picture in pictures]
-    return [train_vlm.answer_question(model, q, chat, images, args, mesh) for q in progress(questions, "asking")]
-
-
-def compare_answers(gates: dict[Path, str], run: Path) -> None:
-    before, after = (ask(["--image-target-size", "512", *model], list(gates)) for model in ([], ["--model", str(run)]))
-    print(f"\n{'ticket':<17}{'shape':<10}{'gate':<7}{'before':<24}after")
-    for (path, gate), old, new in zip(gates.items(), before, after, strict=True):
-        print(f"{path.name:<17}{GATES[gate]:<10}{gate:<7}{old!r:<24}{new!r}")
-    for when, answers in ("before", before), ("after", after):
-        named = [re.findall("|".join(GATES), answer.lower())[:1] for answer in answers]
-        right = sum(name == [gate] for name, gate in zip(named, gates.values(), strict=True))
-        print(f"held-out accuracy {when}: {right} of {len(gates)}")
 
 
 def main() -> None:
@@ -101,17 +74,13 @@ def main() -> None:
     folder, stage = options.out_dir, options.stage
     folder.mkdir(parents=True, exist_ok=True)
     draw_tickets(folder, "train", 32, stage)
-    gates = draw_tickets(folder, "held-out", 20, stage)
+    draw_tickets(folder, "held-out", 20, stage)
 
     flags = f"--stage {stage} {RECIPES[stage]} --lora-rank 16 --image-target-size 512 --log-every 4".split()
     paths = {"--data": "train.json", "--val-data": "held-out.json", "--cache-dir": "cache", "--out-dir": "run"}
     train_vlm.main([*flags, *(word for flag, name in paths.items() for word in (flag, str(folder / name)))])
-    if stage == "sft":
-        return compare_answers(gates, folder / "run")
-    name = "val_reward_accuracy" if stage == "dpo" else "val_reward"
-    rows = [
-        row for line in (folder / "run/metrics.jsonl").read_text().splitlines() if name in (row := json.loads(line))
-    ]
+    name = SCORES[stage]
+    rows = [row for row in map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()) if name in row]
     print(f"{name}: {rows[0][name]:.2f} before, {rows[-1][name]:.2f} after")
 
 

@@ -1,21 +1,26 @@
-"""WikiText and LAMBADA: their files, and their scores as they are published."""
+"""WikiText, LAMBADA and HellaSwag: their files, and their scores as they are published."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from plaintrain.corpus import holds_rows
-from plaintrain.messages import UserError, progress
-from plaintrain.reading import Skips, read_text
-from plaintrain.rows import read_rows
+from plaintrain.messages import UserError
+from plaintrain.reading import Skips, is_text, read_text
+from plaintrain.rows import read_rows, unquoted
 from plaintrain.vocabularies import Vocabulary
+
+if TYPE_CHECKING:
+    from dist import Mesh
 
 # WikiText has spaces around punctuation, which a model of ordinary text does not expect.
 WIKITEXT_SPACING = [
@@ -69,8 +74,75 @@ class WikiText:
         return {"val_loss": loss, "perplexity": perplexity(loss), "word_perplexity": perplexity(by_word)}
 
 
-class Lambada:
-    """The last word of each passage is to be guessed, a token at a time, given the true ones before."""
+class Ending(NamedTuple):
+    """How a model took one, given the true token before each of its own."""
+
+    loss: float  # summed
+    length: int
+    last_is_guessed: bool
+    all_are_guessed: bool
+
+
+class Endings:
+    """Contexts with an ending each. They are batched by length, longest first, so that little is padding."""
+
+    scores: Callable[[list[Ending]], dict[str, float]]
+
+    def __init__(self, vocabulary: Vocabulary, seq_len: int, vocab_size: int) -> None:
+        self.vocabulary = vocabulary
+        self.seq_len = seq_len
+        self.vocab_size = vocab_size
+        self.sequences: list[tuple[list[int], int]] = []  # the tokens, and how many of them are the ending
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def add(self, where: str, start: str, end: str) -> None:
+        """A context that is too long loses its start."""
+        context, ending = self.vocabulary.encode_joined(where, start, " " + end)
+        if not (context and ending) or max(context + ending) >= self.vocab_size:
+            raise UserError(f"{where}: a passage needs two words or more, in tokens that --model can read")
+        if len(ending) > self.seq_len:
+            raise UserError(f"{where}: its ending has {len(ending)} tokens, more than --seq-len {self.seq_len}")
+        tokens = self.vocabulary.prefix + context + ending
+        self.sequences.append((tokens[-self.seq_len - 1 :], len(ending)))
+
+    @functools.cached_property
+    def longest_first(self) -> list[int]:
+        return sorted(range(len(self)), key=lambda number: -len(self.sequences[number][0]))
+
+    def batch(self, places: list[int]) -> tuple[list[int], list[Tensor]]:
+        """The sequences' numbers, and the fields of a `Batch`. Only the endings have any weight."""
+        numbers = [self.longest_first[place] for place in places]
+        chosen = [self.sequences[number] for number in numbers] or [([0, 0], 0)]  # others may need this rank's shards
+        T = max(len(tokens) for tokens, _ in chosen) - 1
+        windows = torch.zeros(len(chosen), T + 1, dtype=torch.long)
+        weights = torch.zeros(len(chosen), T)
+        for index, (tokens, length) in enumerate(chosen):
+            windows[index, : len(tokens)] = torch.tensor(tokens)
+            weights[index, len(tokens) - 1 - length : len(tokens) - 1] = 1
+        positions = torch.arange(T).repeat(len(chosen), 1)
+        return numbers, [windows[:, :-1], windows[:, 1:], weights, positions]
+
+    def by_ending(self, results: Iterable[tuple[list[int], Tensor | None]], mesh: Mesh) -> list[Ending]:
+        """From each batch's numbers, and what `scoring.token_by_token` made of it. Every rank must call."""
+        mine = {}
+        for numbers, result in results:
+            if result is None or not numbers:
+                continue
+            lengths = [self.sequences[number][1] for number in numbers]
+            for number, (losses, guessed) in zip(numbers, result.cpu().split(lengths, dim=1), strict=True):
+                mine[number] = Ending(losses.double().sum().item(), len(losses), bool(guessed[-1]), bool(guessed.all()))
+        everyones = {number: ending for part in mesh.gather(mine) for number, ending in part.items()}
+        return [everyones[number] for number in range(len(self))]
+
+
+def mean_loss(endings: Sequence[Ending]) -> float:
+    return sum(ending.loss for ending in endings) / sum(ending.length for ending in endings)
+
+
+class Lambada(Endings):
+    """The last word of each passage is to be guessed."""
 
     def __init__(
         self,
@@ -80,35 +152,60 @@ class Lambada:
         seq_len: int,
         vocab_size: int,
     ) -> None:
-        self.passages = []
+        super().__init__(vocabulary, seq_len, vocab_size)
         for where, text in read_passages(files, documents):
             start, _, word = text.strip().rpartition(" ")
-            context, answer = vocabulary.encode_parts([(where, start), (where, " " + word)])
-            if not context or len(answer) > seq_len or max(context + answer) >= vocab_size:
-                raise UserError(f"{where}: a passage needs two words or more, in tokens that --model can read")
-            room = seq_len + 1 - len(answer)
-            self.passages.append(((vocabulary.prefix + context)[-room:], answer))
-        if not self.passages:
+            self.add(where, start, word)
+        if not self:
             raise UserError(f"--val-data {files[0]} holds no passages")
 
-    def scores(self, answer_logits: Callable[[list[int], list[int]], Tensor]) -> dict[str, float]:
-        """`answer_logits(context, answer)` gives the logits for each token of the answer."""
-        loss = 0.0
-        last_right = 0
-        all_right = 0
-        for context, answer in progress(self.passages, "LAMBADA"):
-            logits = answer_logits(context, answer).cpu()
-            loss += F.cross_entropy(logits, torch.tensor(answer), reduction="sum").item()
-            guesses = logits.argmax(1).tolist()
-            last_right += guesses[-1] == answer[-1]
-            all_right += guesses == answer
-        count = len(self.passages)
+    def scores(self, words: list[Ending]) -> dict[str, float]:
         return {
-            "val_loss": loss / sum(len(answer) for _, answer in self.passages),
-            "word_perplexity": perplexity(loss / count),
-            "last_token_accuracy": last_right / count,
-            "word_accuracy": all_right / count,
+            "val_loss": mean_loss(words),
+            "word_perplexity": perplexity(fmean(word.loss for word in words)),
+            "last_token_accuracy": fmean(word.last_is_guessed for word in words),
+            "word_accuracy": fmean(word.all_are_guessed for word in words),
         }
+
+
+class HellaSwag(Endings):
+    """Of each context's endings, the right one should be the likeliest. The scores are llm.c's."""
+
+    def __init__(self, files: Sequence[Path], vocabulary: Vocabulary, seq_len: int, vocab_size: int) -> None:
+        super().__init__(vocabulary, seq_len, vocab_size)
+        self.questions: list[tuple[slice, int]] = []  # its endings among all of them, and the right one's number
+        skips = Skips(limit=0)
+        for where, row in (entry for file in files for entry in read_rows(file, skips)):
+            context, endings, label = parse_question(where, row)
+            self.questions.append((slice(len(self), len(self) + len(endings)), label))
+            for ending in endings:
+                self.add(where, context, ending)
+        skips.report(good=0)  # with a row missing, the score would not be the published one
+        if not self:
+            raise UserError(f"--val-data {files[0]} holds no rows")
+
+    def scores(self, endings: list[Ending]) -> dict[str, float]:
+        def accuracy(cost: Callable[[Ending], float]) -> float:
+            costs = np.array([cost(ending) for ending in endings])
+            return fmean(costs[span].argmin() == label for span, label in self.questions)
+
+        return {
+            "val_loss": mean_loss([endings[span][label] for span, label in self.questions]),
+            "acc": accuracy(lambda ending: ending.loss),
+            "acc_norm": accuracy(lambda ending: ending.loss / ending.length),
+        }
+
+
+def parse_question(where: str, row: dict) -> tuple[str, list[str], int]:
+    """The hub's copy has each label as text, and the authors' as a number."""
+    endings = unquoted(row.get("endings"))
+    if not (is_text(row.get("ctx")) and isinstance(endings, list) and len(endings) > 1 and all(map(is_text, endings))):
+        raise UserError(f'{where} needs a "ctx" and a list of "endings"; its fields are {list(row)[:9]}')
+    label = str(row.get("label")).strip().removesuffix(".0")
+    if label not in map(str, range(len(endings))):
+        advice = "HellaSwag's test split has none, so give the validation split"
+        raise UserError(f'{where} needs a "label" from 0 to {len(endings) - 1}; {advice}')
+    return row["ctx"], endings, int(label)
 
 
 def read_passages(files: Sequence[Path], documents: Iterable) -> Iterator[tuple[str, str]]:

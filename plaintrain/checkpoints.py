@@ -1,17 +1,18 @@
-"""Checkpoint folders: finding them, telling whole ones from damaged ones, and sealing new ones."""
+"""Checkpoint folders: finding them, telling whole ones from damaged ones, sealing new ones and deleting old."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from plaintrain.caching import FORMAT_VERSION, checksum, flush
 from plaintrain.cli import Args
-from plaintrain.messages import UserError, raise_if_a_bug, warn
+from plaintrain.messages import UserError, raise_if_a_bug, say, warn
 from plaintrain.reading import read_json, write_json
 
 
@@ -44,10 +45,16 @@ def stored_flags(folder: Path) -> dict:
     return flags if isinstance(flags, dict) else {}
 
 
+def resumed_checkpoint(args: Args) -> Path | None:
+    """The newest of the run that --resume goes on with, unchecked."""
+    folders = [*checkpoints(args.out_dir), args.out_dir] if args.resume else []
+    return next(filter(stored_flags, folders), None)
+
+
 def resumed_state(args: Args) -> dict:
     """That of the run that --resume goes on with; none for a new run."""
-    folders = [*checkpoints(args.out_dir), args.out_dir] if args.resume else []
-    return next((stored_state(folder) for folder in folders if stored_flags(folder)), {})
+    folder = resumed_checkpoint(args)
+    return stored_state(folder) if folder else {}
 
 
 def resumed_flags(args: Args) -> dict:
@@ -112,10 +119,54 @@ def publish(partial: Path, path: Path, state: dict, keep_last: int) -> None:
         flush(written)
     partial.rename(path)
     flush(path.parent)
-    if keep_last:
-        for old in checkpoints(path.parent)[keep_last:]:
-            # Renamed first, so that a half-deleted one is never taken for whole.
-            shutil.rmtree(old.rename(partial))
+    Keeper(path.parent, dict, keep_last).delete_old()
+
+
+@dataclasses.dataclass
+class Keeper:
+    """Which of a run's checkpoints stay: the newest few and, with `keep_best`, that of least held-out loss."""
+
+    folder: Path
+    val_losses: Callable[[], dict[int, float]]  # by step
+    keep_last: int  # 0 keeps all
+    keep_best: bool = False
+    can_link: bool = True
+
+    def scores(self) -> dict[Path, float]:
+        """Of those whose step was validated, newest first."""
+        scores = {self.folder / f"checkpoint-{step}": loss for step, loss in self.val_losses().items()}
+        return {path: scores[path] for path in checkpoints(self.folder) if path in scores}
+
+    def best(self) -> Path | None:
+        scores = self.scores() if self.keep_best else {}
+        return min(scores, key=scores.__getitem__, default=None)
+
+    def tidy(self) -> None:
+        self.link_best()  # first, so that the link never leads nowhere
+        self.delete_old()
+
+    def delete_old(self) -> None:
+        best = self.best()
+        for old in checkpoints(self.folder)[self.keep_last :] if self.keep_last else []:
+            if old != best:  # renamed first, so that a half-deleted one is never taken for whole
+                shutil.rmtree(old.rename(self.folder / ".checkpoint.partial"))
+
+    def link_best(self) -> None:
+        link = self.folder / "best"
+        best = self.best()
+        if link.is_symlink() and not (best and link.resolve() == best.resolve()):
+            link.unlink()
+        if best and self.can_link and not link.is_symlink():
+            try:
+                link.symlink_to(best.name, target_is_directory=True)  # relative, so that the run can be moved
+            except OSError as error:  # some disks have no links, and some ways of copying turn one into a folder
+                warn(f"{link} cannot be made a link ({error.strerror}). The best checkpoint is kept all the same")
+                self.can_link = False
+
+    def say_best(self, last: Path | None) -> None:
+        best = self.best()
+        if best and best != last:
+            say(f"best: {best}, with a val_loss of {self.scores()[best]:.4f}")
 
 
 @contextmanager

@@ -51,6 +51,10 @@ class Args(argparse.Namespace):
         "balance_tiles": False,
         "overfit": False,
         "watch": False,
+        "keep_best": False,
+        "predict": False,
+        "adapts_head": False,  # see `gpt2_files.settle_head`
+        "tied_head": False,  # see `vlm_files.open_source`
         "debug_rank": 0,
         "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
         "patience": 5,  # steps in a row that are not finite, before the run stops

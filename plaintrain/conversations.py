@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -48,6 +48,11 @@ def first_given(row: dict, keys: Sequence[str]) -> Any:
 def places_of(kind: type, turns: list[Turn]) -> list[tuple[list, int]]:
     """Each (parts, i) for which parts[i] is of this kind."""
     return [(parts, i) for _, parts in turns for i, part in enumerate(parts) if isinstance(part, kind)]
+
+
+def text_of(parts: Sequence) -> str:
+    """A turn as one would type it."""
+    return "".join(part if isinstance(part, str) else f"<{part.kind}>" for part in parts)
 
 
 # ---- Turns ---------------------------------------------------------------------------------------
@@ -217,7 +222,7 @@ def unpack_inline(address: str, path: Path) -> Path:
     return path
 
 
-# ---- Rows for DPO and GRPO -----------------------------------------------------------------------
+# ---- Rows for DPO, GRPO and --predict ------------------------------------------------------------
 
 
 def with_answer(row: dict, key: str) -> dict:
@@ -251,3 +256,20 @@ def without_answer(row: dict) -> dict:
     if isinstance(answer, list) and all(isinstance(x, dict) and x.get("type") == "text" for x in answer):
         answer = "".join(text for part in answer for text in parse_part(part, "assistant"))
     return row | {"conversations": turns, "answer": answer}
+
+
+def split_off_answer(row: dict, stage: str, parse: Callable[[dict], list[Turn]]) -> tuple[list[Turn], str | None]:
+    """The turns before a row's last answer, and that answer if it has one. Of a pair, it is the chosen one."""
+    if stage == "grpo":
+        row = without_answer(row)
+    elif stage == "dpo" and "chosen" in row:
+        row = with_answer(row, "chosen")
+    is_unanswered = first_given(row, ANSWER_KEYS) is None
+    turns = list(parse(row | {"answer": ""} if is_unanswered else row))
+    answer = text_of(turns.pop()[1]) if turns[-1][0] == "assistant" else ""
+    if not turns:
+        raise UserError("it has an answer, but no question")
+    beside = None if answer else without_answer(row)["answer"]
+    if isinstance(beside, str | int | float):
+        answer = str(beside)
+    return turns, answer.strip() or None

@@ -37,7 +37,8 @@ class Sampling:
     temperature: float  # 0 takes the likeliest token
     top_k: int  # 0 keeps them all
     vocab_size: int  # logits past this belong to an embedding's padding
-    end: int  # the token that ends an answer
+    end: int  # the token that ends an answer,
+    other_ends: Sequence[int] = ()  # and any others that do
 
 
 def draw(
@@ -47,13 +48,14 @@ def draw(
     sampling: Sampling,
     mesh: Mesh,
 ) -> list[list[int]]:
-    """Each row's answer. It ends in the end token, unless it was cut short.
+    """Each row's answer. It ends in an end token, unless it was cut short.
 
     `logits` (R, V) are for the first tokens, and `advance(tokens)` reads one token a row and gives the next logits.
     """
     count = len(logits) // len(generators)
     look_every = 1 if logits.is_cpu else STRETCH  # on a CPU, looking costs nothing
     drawn = logits.new_empty((len(logits), sampling.max_new_tokens), dtype=torch.long)
+    ends = [sampling.end, *sampling.other_ends]
     length = 0
     with mesh.autocast(cache=True):  # the weights stand still, so each is cast once and not for every token
         while length < sampling.max_new_tokens:
@@ -66,14 +68,19 @@ def draw(
             is_last = length == sampling.max_new_tokens
             if length % look_every == 0 and not is_last:
                 stopping.poll()
-                if all_ended(drawn[:, :length], sampling.end, mesh):
+                if all_ended(drawn[:, :length], ends, mesh):
                     break
-    rows = drawn[:, :length].tolist()
-    return [row[: row.index(sampling.end) + 1] if sampling.end in row else row for row in rows]
+    return [up_to_end(row, ends) for row in drawn[:, :length].tolist()]
 
 
-def all_ended(drawn: Tensor, end: int, mesh: Mesh) -> bool:
-    goes_on = not (drawn == end).any(1).all()
+def up_to_end(tokens: list[int], ends: Sequence[int]) -> list[int]:
+    length = next((place + 1 for place, token in enumerate(tokens) if token in ends), len(tokens))
+    return tokens[:length]
+
+
+def all_ended(drawn: Tensor, ends: Sequence[int], mesh: Mesh) -> bool:
+    is_end = torch.stack([drawn == end for end in ends]).any(0)  # (R, tokens so far)
+    goes_on = not is_end.any(1).all()
     if mesh.shards:  # while any rank goes on, it needs everyone's shards
         return mesh.sum(goes_on) == 0
     return not goes_on

@@ -6,11 +6,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from plaintrain import fingerprints
+from plaintrain.checkpoints import resumed_flags, stored_flags
 from plaintrain.cli import Args, unused
-from plaintrain.messages import UserError, is_first_rank
+from plaintrain.messages import UserError, is_first_rank, warn
 from plaintrain.parameters import save_model
-from plaintrain.sources import Source, open_given_model
+from plaintrain.reading import read_json
+from plaintrain.sources import Source, open_given_model, read_weights
 from plaintrain.tensor_files import Weights
 from plaintrain.vocabularies import Vocabulary
 
@@ -56,6 +60,11 @@ HF_FIXED: dict[str, dict] = {  # what transformers can vary and these models do 
         "attention_bias": False,
     },
 }
+HF_DEFAULTS: dict[str, dict] = {  # what a config.json means by leaving these out, where that is not Config's default
+    "gpt2": {},
+    "modern": {"rms_norm_eps": 1e-6, "final_logit_softcapping": 15.0},
+}
+TABLE = "transformer.wte"
 
 
 def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
@@ -63,11 +72,41 @@ def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
         unused(args, "as --model is not an adapter", "load_base_model")
         return None
     try:
-        return open_given_model(args, weights=not args.plan)
+        source = open_given_model(args, weights=not args.plan)
     except UserError as error:
         if "/" in args.model:
             raise
         raise UserError(f"{error}\nThe models that start from scratch are: {' '.join(presets)}") from error
+    if source.config.get("model_type") == "gpt2":
+        check_head(source, args.model)
+        if source.adapter and read_json(source.folders[0] / "adapter_config.json").get("target_parameters"):
+            problem = f"--model {args.model} has target_parameters, which this trainer does not honour"
+            raise UserError(f"{problem}; merge it with peft first")
+        settle_head(source, args)
+    return source
+
+
+def check_head(source: Source, name: str) -> None:
+    """GPT-2's head is its embedding here. Elsewhere a file or an adapter can part the two."""
+    weights = under_our_names(source.weights)
+    table = weights.get(f"{TABLE}.base_layer.weight") or weights.get(f"{TABLE}.weight")
+    heads = [read for key, read in weights.items() if key.startswith("lm_head.")]
+    adapter = source.adapter or {}
+    if not heads and any(part.endswith("wte") for part in adapter.get("modules_to_save") or []):
+        heads = [under_our_names(read_weights(source.folders[-1]))[f"{TABLE}.weight"]]  # peft leaves it the base's
+    if table and not all(torch.equal(read().float(), table().float()) for read in heads):
+        raise UserError(f"--model {name} has an lm_head that differs from its wte, and this GPT-2 ties the two")
+    if adapter.get("ensure_weight_tying") and f"{TABLE}.lora_A.weight" in weights:
+        raise UserError(f"--model {name} adapts wte under ensure_weight_tying, which this trainer does not honour")
+
+
+def settle_head(source: Source, args: Args) -> None:
+    """The first release let an adapter on the embedding change the head too. What it trained keeps that meaning."""
+    earlier = resumed_flags(args) or (stored_flags(source.folders[0]) if source.adapter else {})
+    args.adapts_head = bool(earlier) and earlier.get("adapts_head", True)
+    targets = (source.adapter or {}).get("target_modules") or args.lora_target_modules or []
+    if args.adapts_head and any("wte" in name for name in targets):
+        warn("this adapter of the first release's also changes the tied head, so peft will get other results from it")
 
 
 def config_fields(stored: dict, where: object) -> dict:
@@ -77,6 +116,7 @@ def config_fields(stored: dict, where: object) -> dict:
         if stored.get(name, value) != value:
             raise UserError(f"--model {where} has {name} = {stored[name]}; this trainer needs {value}")
     names = HF_FIELDS[arch]
+    stored = HF_DEFAULTS[arch] | stored
     fields = {ours: stored[theirs] for ours, theirs in names.items() if stored.get(theirs) is not None}
     missing = {"vocab_size", "n_layer", "n_head", "n_embd", "n_positions"} - set(fields)
     if missing:
@@ -98,6 +138,7 @@ def config_to_hf(config: Config, end_of_text: int | None) -> dict:
     stored["architectures"] = [HF_CLASSES[config.arch]]
     if config.arch == "gpt2":
         stored |= dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout)
+        stored["n_ctx"] = config.n_positions  # its older name, which llama.cpp's converter asks for
     else:
         stored["final_logit_softcapping"] = config.softcap or None
         stored["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rope_theta}
@@ -117,12 +158,15 @@ def export(
     vocabulary: Vocabulary,
     adapter: dict | None,
     mesh: Mesh | None = None,
+    source: Source | None = None,
 ) -> None:
     end = vocabulary.end_of_text if vocabulary.end_of_text < model.config.vocab_size else None
     config = config_to_hf(model.config, end)
     if vocabulary.prefix:
         config["bos_token_id"] = vocabulary.prefix[0]
-    save_model(folder, model, config, adapter, frozen={}, mesh=mesh)
+    config |= vocabulary.settings.token_ids
+    frozen = under_our_names(source.weights) if source and adapter else {}
+    save_model(folder, model, config, adapter, frozen, mesh)
     if is_first_rank():
         vocabulary.save(folder)
 

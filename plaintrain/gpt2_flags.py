@@ -13,6 +13,7 @@ from plaintrain.pipelines import check_pipeline_flags
 from plaintrain.reading import settings
 from plaintrain.sources import find_folder
 from plaintrain.token_streams import held_out_sizes
+from plaintrain.vocabularies import bpe_size
 
 if TYPE_CHECKING:
     from train_gpt2 import Config, Windows
@@ -56,7 +57,7 @@ def settle(args: Args, presets: Container[str]) -> None:
         (args.model in presets, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
         (args.prompt is None, "with --prompt", f"out_dir {LOSS_FLAGS} {DATA_FLAGS}"),
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
-        (args.eval_task != "lambada", "on LAMBADA's passages", f"batch_size {DATA_FLAGS}"),
+        (args.eval_task in (None, "wikitext"), f"with --eval-task {args.eval_task}", DATA_FLAGS),
         (args.dataset != "generated", "with --dataset generated", "data"),
         (not args.val_data, "with --val-data", "val_num"),
         (args.val_num is None, "with --val-num", "val_fraction"),
@@ -64,6 +65,11 @@ def settle(args: Args, presets: Container[str]) -> None:
         (not args.plan, "with --plan", "doc_attention stride val_num"),
         (not args.eval_task, "with --eval-task", "data doc_attention"),
     )
+
+
+def tokenizer_files(args: Args, files: list[Path], val_files: list[Path]) -> list[Path]:
+    """Characters must cover the held-out text too. A BPE covers any text, and should learn nothing from that."""
+    return files if bpe_size(args.tokenizer) else files + val_files
 
 
 def recall_lr(args: Args) -> None:
@@ -131,7 +137,7 @@ def report_sizes(train: Windows, val: Windows, training: bool) -> None:
 
 def kernels_used(args: Args) -> list[str]:
     """Sequences of one document, and dropout, are left to PyTorch's attention."""
-    if args.eval_task == "lambada":
+    if args.eval_task in ("lambada", "hellaswag"):
         return []
     has_dropout = args.training and args.dropout
     if args.doc_attention and not has_dropout and not args.eval_task:

@@ -89,6 +89,10 @@ class LoRA(nn.Module):
         return (y + (gain - 1) * plain + gain * update).to(y.dtype)
 
 
+def base_of(layer: Any) -> Any:
+    return layer.base_layer if isinstance(layer, LoRA) else layer
+
+
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Within this block the model is its base again."""
@@ -107,12 +111,13 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 def adapter_config(args: Args, source: Source | None, default_targets: list[str]) -> dict | None:
     """The adapter that --model already has, a new one from the flags, or None."""
-    flags = ["lora_alpha", "lora_dropout", "lora_target_modules"]
+    flags = ["lora_alpha", "lora_target_modules"]
     if source and source.adapter:
         unused(args, "as --model is an adapter, which keeps its own shape", "lora_rank", *flags)
-        return source.adapter | {"base_model_name_or_path": source.name}
+        dropout = {"lora_dropout": args.lora_dropout} if "lora_dropout" in args.given else {}
+        return source.adapter | {"base_model_name_or_path": source.name} | dropout
     if not args.lora_rank or not args.training:
-        unused(args, "without --lora-rank", *flags)
+        unused(args, "without --lora-rank", "lora_dropout", *flags)
         return None
     if source is None:
         raise UserError("--lora-rank adapts a trained model; give --model a folder or hub id")

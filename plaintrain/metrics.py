@@ -67,6 +67,9 @@ class Metrics:
         for tracker in self.trackers:
             tracker(step, finite)
 
+    def val_losses(self) -> dict[int, float]:
+        return {row["step"]: row["val_loss"] for row in self.rows if row.get("val_loss") is not None}
+
     def _plot_after_validation(self, step: int, values: dict) -> None:
         if "val_loss" in values:
             self.plot()
@@ -94,7 +97,7 @@ def rewrite_lines(path: Path, rows: list[dict]) -> None:
         partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def lines_until(path: Path, step: int) -> list[dict]:
+def lines_until(path: Path, step: float) -> list[dict]:
     """Steps after the checkpoint will be done again, and a kill may have cut the last line."""
     if not path.exists():
         return []

@@ -212,11 +212,17 @@ def save_model(
 
     What did not train is copied from `frozen`, its files, since the model may hold it rounded.
     """
+
+    def came_with_adapter(name: str) -> bool:
+        """peft may store a frozen table beside the factors, when it is not the base's."""
+        origin = folder_of(frozen[name]) if name in frozen else None
+        return bool(origin and (origin / "adapter_config.json").exists())
+
     buffers = saved_buffers(model)
     named = parameters(model) | buffers
     ours = {name: name for name in named}  # the published name, and ours
     if adapter:
-        kept = [name for name in named if in_adapter(name, adapter) or name in buffers]
+        kept = [name for name in named if in_adapter(name, adapter) or name in buffers or came_with_adapter(name)]
         ours = {f"base_model.model.{peft_name(model, name)}": name for name in kept}
 
     def fetch(published: str) -> Tensor:

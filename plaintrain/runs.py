@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from plaintrain import backends, background, forks, hub, ranks, resuming, stopping
-from plaintrain.checkpoints import checkpoints, publish, stored_flags, writing_checkpoint
+from plaintrain.checkpoints import Keeper, checkpoints, publish, stored_flags, writing_checkpoint
 from plaintrain.cli import Args
 from plaintrain.interrupts import handling_signals, interrupt
 from plaintrain.messages import UserError, cleanup, is_watched, naming, progress, say, warn
@@ -124,6 +124,8 @@ class RunFolder:
         for partial in [*self.folder.glob(".*.partial"), *self.folder.glob("s*/**/.*.partial")]:
             partial.unlink()
         self.metrics = Metrics(self.folder, self.step, self.args)
+        self.keeper = Keeper(self.folder, self.metrics.val_losses, self.args.keep_last, self.args.keep_best)
+        self.keeper.link_best()
         forks.keep_source(self.folder / "source", [self.script, *self.shared_files], self.step)
         return {line["step"] for line in self.metrics.rows if "val_loss" in line}
 
@@ -329,6 +331,8 @@ class RunFolder:
         values = {"val_loss": val_loss, **others}
         if self.mesh.rank == 0:
             self.metrics.write(self.step, values)
+            if self.checkpoint and self.step == self.saved_step:
+                self.writer.submit(self.keeper.tidy)  # in its turn, as that checkpoint may not be written yet
         say(f"step {self.step}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items()))
 
     def sample_path(self, suffix: str) -> Path:
@@ -368,7 +372,8 @@ class RunFolder:
 
         def seal() -> None:
             with writing_checkpoint(partial, path):
-                publish(partial, path, state | {"checksums": snapshot.write()}, self.args.keep_last)
+                publish(partial, path, state | {"checksums": snapshot.write()}, keep_last=0)
+                self.keeper.tidy()
             if deadline := stopping.watch.deadline:
                 deadline.save_seconds = max(deadline.save_seconds, time.monotonic() - began)
 
@@ -416,6 +421,8 @@ class RunFolder:
         if self.args.compile_only:
             say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
         else:
+            if self.mesh.rank == 0:
+                self.keeper.say_best(last=self.checkpoint)
             forks.say_done(self.checkpoint, self.script, *flags)
 
 

@@ -1,8 +1,4 @@
-"""Conversations, tokenised once into a file.
-
-Memory holds only a few facts about each, which is all that shuffling, packing and balancing need.
-So a large data set starts as quickly as a small one.
-"""
+"""Conversations, tokenised once into a file, from which each is fetched when it is needed."""
 
 from __future__ import annotations
 
@@ -13,11 +9,11 @@ import sys
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plaintrain import data_files, dialects, fields, fingerprints
+from plaintrain import cli, data_files, dialects, fields, fingerprints
 from plaintrain.caching import cached, content_hash, digest, stamp
 from plaintrain.cli import Args
 from plaintrain.forks import plumbing_files
@@ -25,14 +21,17 @@ from plaintrain.messages import UserError, raise_if_a_bug, say
 from plaintrain.mixtures import Subset, chosen_rows, subsets_of
 from plaintrain.order import split_off
 from plaintrain.reading import Skips, settings
+from plaintrain.samples import FACTS, Samples, facts_of
+from plaintrain.samples import Packs as Packs
+from plaintrain.samples import Sample as Sample
 from plaintrain.tiling import Media
 from plaintrain.token_streams import unmapped
 
 if TYPE_CHECKING:
     from train_vlm import Chat
 
-FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
 MOST_WATCHED = 4096  # media files, each of which is looked at at every start
+UNANSWERED = "it is only a question"  # a key of the `row` of such a sample
 SHAPING = (  # the flags that a sample's tokens depend on
     "stage image_target_size video_target_size fps max_frames frames_per_clip "
     "add_media_intro_outro seq_len mask_user_tokens mask_system_tokens data_folder encoding columns data_version"
@@ -48,98 +47,6 @@ def check_length(turns: list, seq_len: int) -> None:
     size = sum(len(part) for _, parts in turns for part in parts if isinstance(part, str))
     if size > 256 * seq_len:
         raise TooLong(f"its {size:,} characters are far more than --seq-len {seq_len} holds")
-
-
-class Sample(NamedTuple):
-    where: str  # such as "chats.json, row 7"
-    tokens: np.ndarray
-    trained: np.ndarray  # for each token, whether the model is taught to predict it; or its turn's weight
-    media: list[Media]
-    rejected: Sample | None = None  # for DPO: the same prompt with the worse answer
-    row: dict | None = None  # for GRPO: what rewards are given; the tokens are then only a prompt
-    number: int | None = None  # its place among the data's rows, from 1
-
-    @property
-    def last_answer(self) -> int:
-        """Where the last run of trained tokens starts."""
-        rises = np.flatnonzero(np.diff(self.trained.astype(bool).astype(int)) > 0)
-        return int(rises[-1]) + 1
-
-    @property
-    def tiles(self) -> int:
-        return sum(media.tiles for media in self.media)
-
-    @property
-    def row_number(self) -> str:
-        """What seeds its random draws: the same in every container, and another in each shard."""
-        return str(self.number or self.where.rpartition(" ")[2])
-
-
-def facts_of(place: int, sample: Sample) -> tuple:
-    tokens = sample.tokens
-    if sample.rejected:
-        tokens = np.concatenate([tokens, sample.rejected.tokens])
-    return place, len(tokens), sample.tiles, hashlib.sha256(tokens.data).digest()
-
-
-class Samples(Sequence):
-    """A list of samples, each fetched from its place by `read` only when it is asked for."""
-
-    def __init__(self, facts: np.ndarray, read: Callable[[int], Sample], contents: dict | None = None) -> None:
-        self.facts = facts
-        self.read = read
-        self.contents = contents or {}  # what a resume must match, besides their tokens
-
-    @classmethod
-    def of(cls, samples: Sequence[Sample]) -> Samples:
-        if isinstance(samples, Samples):
-            return samples
-        facts = [facts_of(place, sample) for place, sample in enumerate(samples)]
-        return cls(np.array(facts, FACTS), samples.__getitem__)
-
-    def __len__(self) -> int:
-        return len(self.facts)
-
-    def __getitem__(self, index: Any) -> Any:
-        """One sample by its number or, by a slice or a list of numbers, a shorter list."""
-        chosen = self.facts[index]
-        if chosen.ndim:
-            return Samples(chosen, self.read, self.contents)
-        return self.read(int(chosen["place"]))
-
-
-class Packs(Sequence):
-    """What an epoch shuffles: lists of samples. Pack i is samples[bounds[i] : bounds[i + 1]]."""
-
-    def __init__(self, samples: Samples, bounds: np.ndarray) -> None:
-        self.samples = samples
-        self.bounds = bounds
-
-    @classmethod
-    def of_one_each(cls, samples: Samples) -> Packs:
-        return cls(samples, np.arange(len(samples) + 1))
-
-    @staticmethod
-    def samples_in(packs: Sequence[list]) -> Samples:
-        """Of these, or of a program's own lists."""
-        if isinstance(packs, Packs):
-            return packs.samples
-        return Samples.of([sample for pack in packs for sample in pack])
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def __getitem__(self, index: Any) -> Any:
-        chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return [self[number] for number in chosen]
-        return list(self.samples[self.bounds[chosen] : self.bounds[chosen + 1]])
-
-    def where(self, number: int) -> str:
-        return "; ".join(sample.where for sample in self[number])
-
-    def totals(self, per_sample: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(per_sample, self.bounds[:-1])
 
 
 # ---- The file ------------------------------------------------------------------------------------
@@ -266,6 +173,16 @@ class SampleFile:
         fresh = try_reading(origin, self.chat, Skips()) or sample  # the loader will name a bad one
         return fresh._replace(number=sample.number)
 
+    def ask(self, place: int) -> Sample:
+        """Its row as a question. Few are ever needed so, and those are not stored."""
+        origin, sample, _ = self.record(place)
+        try:
+            question = read_as(self.chat.read_question, origin, self.chat, set())
+        except (UserError, OSError) as error:
+            raise_if_a_bug(error)
+            return sample._replace(row=None)
+        return question._replace(row={"given": origin[1], "place": place, **(question.row or {})})
+
     def is_stale(self, failed: list) -> bool:
         """Whether a spot check finds changed media, or a bad row has been mended."""
         places = self.facts["place"][:: max(1, len(self.facts) // 64)].tolist()
@@ -276,13 +193,30 @@ class SampleFile:
 
 def read_row(origin: Sequence, chat: Chat, unused: set[str]) -> Sample:
     """`unused` gains the names of the fields that the sample does without."""
+    try:
+        sample = read_as(chat.read_for_stage, origin, chat, unused)
+    except UserError as error:
+        if isinstance(error, fields.Unfit) or not takes_questions(chat.args):
+            raise
+        return read_as(chat.read_question, origin, chat, unused)._replace(row={UNANSWERED: True})
+    if sample.row and settings.data_version > 1:
+        return sample._replace(row=origin[1] | sample.row)  # a reward sees the null fields too
+    return sample
+
+
+def takes_questions(args: Args) -> bool:
+    """Whether a row may lack its answer."""
+    return args.predict and args.eval_only
+
+
+def read_as(read: Callable[..., Sample], origin: Sequence, chat: Chat, unused: set[str]) -> Sample:
     where, given, folder, folder_rate = origin
     if settings.data_version < 2:
-        return chat.read_for_stage(where, given, Path(folder), folder_rate)
+        return read(where, given, Path(folder), folder_rate)
     stage = chat.args.stage
     row = dialects.prepare(given)
     try:
-        sample = chat.read_for_stage(where, dialects.translate(row, stage), Path(folder), folder_rate)
+        sample = read(where, dialects.translate(row, stage), Path(folder), folder_rate)
     except UserError:
         fields.check_unread(row, stage)  # which may well be the cause
         raise
@@ -290,7 +224,7 @@ def read_row(origin: Sequence, chat: Chat, unused: set[str]) -> Sample:
     has_own_reward = stage == "grpo" and any(":" in name for name in chat.args.reward)  # it may read any field
     if not has_own_reward and len(unused) < 1000:
         unused.update(name for name, _ in fields.unread(row))
-    return sample._replace(row=sample.row and given | sample.row)  # a reward sees the null fields too
+    return sample
 
 
 def try_reading(origin: Sequence, chat: Chat, skips: Skips, unused: set[str] | None = None) -> Sample | None:
@@ -308,6 +242,8 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     shaping: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision), chat.vocab_size]
     if args.stage == "grpo":
         shaping += [args.reward, args.max_new_tokens]
+    if takes_questions(args):
+        shaping.append(UNANSWERED)
     shards = [shard for subset in subsets for shard in subset.shards]
     name = digest(path, shards, Path.cwd(), shaping, content_hash(Path(str(chat.file))))
     file = args.cache_dir / "samples" / f"{name}.bin"
@@ -327,7 +263,7 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     fields.name_unused(notes["unused"])
     if not len(stored.facts):
         raise UserError(f"{flag} {path} holds no conversations")
-    return Samples(stored.facts, stored.read, notes["contents"])
+    return Samples(stored.facts, stored.read, notes["contents"], stored.ask)
 
 
 def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | None = None) -> list[Sample]:
@@ -361,6 +297,8 @@ def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     sizes = f"{np.count_nonzero(tiles):,} with pictures or video; "
     sizes += f"{tiles.sum():,} tiles, {train.facts['tokens'].sum():,} tokens"
     say(f"data:   {len(train):,} conversations ({sizes}), {len(val):,} held out")
+    if not len(val):
+        cli.unused(args, "as nothing is held out; see --val-data and --val-fraction", "predict")
     return train, val
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from plaintrain import hub, launchers, reading, torch_optimizers
 from plaintrain.checkpoints import newest_or_itself, resumed_flags, resumed_state, stored_flags
-from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, number, positive, warn_unused
+from plaintrain.cli import Args, Parser, amount, boolean, count, fill_defaults, fraction, number, positive, warn_unused
 from plaintrain.layers import DTYPES
 from plaintrain.messages import UserError, cleanup, remedies
 
@@ -23,7 +23,7 @@ TRAINING_ONLY = """
     recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last
     min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
-    sync_every compile time_limit overfit watch
+    sync_every compile time_limit overfit watch keep_best
 """
 
 
@@ -145,6 +145,8 @@ def add_output_flags(parser: Parser) -> None:
     flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, default=500, help="0: at the end")
     flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
     flag("--keep-last", "--checkpointing-limit", type=count, default=3, help="checkpoints to keep; 0 keeps all")
+    advice = "spare the one of least val_loss, and link it as `best` (default: unless --keep-last is typed)"
+    flag("--keep-best", type=boolean, default=None, help=advice)
     advice = "save and stop in time for this: minutes, H:MM:SS, D-HH:MM:SS, or @ and a Unix time"
     flag("--time-limit", type=time_limit, help=advice)
     flag("--sync-every", "--device-iterations", type=positive, default=1, help="rows wait for a multiple of this step")
@@ -252,6 +254,7 @@ def check_shared_flags(args: Args) -> None:
     refuse_conflicts(args)
     if args.compile_only:
         args.compile = True
+    fill_defaults(args, keep_best="keep_last" not in args.given)
     if args.overfit and not (args.steps or args.epochs):
         args.steps = 300
     if args.training and torch_optimizers.is_named(args.optimizer):
@@ -331,7 +334,8 @@ def name_unused_flags(args: Args) -> None:
         (args.plan, "without --plan", "gpu_memory"),
         (not args.plan, "with --plan", "out_dir steps epochs lr resume report_to profile compile kernels timeout"),
         (not args.plan, "with --plan", "deterministic loss_scaling dropout log_every eval_every save_every keep_last"),
-        (not args.plan, "with --plan", "device time_limit overfit watch"),
+        (not args.plan, "with --plan", "device time_limit overfit watch keep_best"),
+        (not args.compile_only, "with --compile-only", "keep_best"),
         (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )

@@ -16,9 +16,18 @@ from plaintrain.reading import read_json
 from plaintrain.tensor_files import Weights, read_tensors, weight_files
 
 MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "*model*.safetensors")
-# Settings of peft's that change what an adapter means, and those that only choose its layers.
-EXOTIC = ["lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens", "use_qalora"]
+# peft's settings. Any other that is switched on changes what the adapter means, or may, and is refused.
+HONOURED = "r lora_alpha lora_dropout bias use_rslora use_dora rank_pattern alpha_pattern modules_to_save"
 LAYER_CHOOSERS = ["exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"]
+HARMLESS = """
+    peft_version auto_mapping base_model_name_or_path revision inference_mode target_modules fan_in_fan_out
+    megatron_config megatron_core qalora_group_size runtime_config eva_config ensure_weight_tying
+"""  # the last is for the trainers to check, which know what is tied
+ALLOWED_VALUES: dict[str, list] = {
+    "peft_type": ["LORA"],
+    "task_type": ["CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"],  # the others have a head of their own
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal", "nora"],  # the others change the base, or what trains
+}
 
 
 @dataclasses.dataclass
@@ -91,11 +100,11 @@ def lasting_name(name: str, folder: Path) -> str:
 
 def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:
     """peft has many ways to choose layers. The tensors say which they came to."""
-    is_lora = config.get("peft_type", "LORA") == "LORA"
-    changes_base = re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights")))
-    if not is_lora or changes_base or any(config.get(name) for name in EXOTIC):
-        problem = f"{where} is a kind of adapter other than plain LoRA or DoRA"
-        raise UserError(f"{problem}; merge it with peft first")
+    known = [*HONOURED.split(), *LAYER_CHOOSERS, *HARMLESS.split()]
+    for name, value in config.items():
+        if value and name not in known and value not in ALLOWED_VALUES.get(name, []):
+            problem = f"{where} is a kind of adapter other than plain LoRA or DoRA: it has {name} = {value!r:.80}"
+            raise UserError(f"{problem}; merge it with peft first")
     ending = ".lora_A.weight"
     layers = sorted(name.removesuffix(ending) for name in weights if name.endswith(ending))
     return config | dict.fromkeys(LAYER_CHOOSERS) | {"target_modules": layers}

@@ -14,14 +14,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from plaintrain.caching import cached, digest, stamp
-from plaintrain.corpus import JSON_ENDINGS, holds_rows, is_tokens
+from plaintrain.corpus import JSON_ENDINGS, holds_rows, is_tokens, sources_of
 from plaintrain.legacy import SAME_READERS
-from plaintrain.messages import UserError, progress
+from plaintrain.messages import UserError, progress, warn
 from plaintrain.mixtures import take
 from plaintrain.reading import read_text, settings
-from plaintrain.vocabularies import Vocabulary, char_tokenizer
+from plaintrain.vocabularies import Vocabulary, char_tokenizer, train_bpe
 
 LONGEST_PIECE = 1 << 20  # characters; while it works, the library holds some 100 bytes for each
+MOST_FOR_BPE = 1 << 30  # characters that merges are learnt from, since every distinct word is held in memory
 
 
 class Text(NamedTuple):
@@ -70,18 +71,53 @@ class TokenCache:
 
     def characters(self, files: Sequence[Path]) -> Vocabulary:
         """A token for each character that these files have."""
-        if not files or any(map(is_tokens, files)):
-            raise UserError("--tokenizer char takes its characters from text; give text as --data")
 
-        def build(path: Path) -> dict:
+        def learn() -> Tokenizer:
             seen: set[str] = set()
             for _, pieces in self.documents(files, self.skip_limit):
                 for piece in pieces:
                     seen.update(piece)
-            path.write_text(char_tokenizer(sorted(seen)).to_str(), encoding="utf-8")
+            return char_tokenizer(sorted(seen))
+
+        return self.learnt(f"{name_for(files)}.chars", files, learn, "--tokenizer char takes its characters")
+
+    def bpe(self, files: Sequence[Path], size: int) -> Vocabulary:
+        sources = sources_of(files)
+
+        def texts() -> Iterator[str]:
+            for source in sources:
+                read = 0
+                for text in self.texts_of(source):
+                    yield text
+                    read += len(text)
+                    if read > MOST_FOR_BPE // len(sources):
+                        break
+
+        def learn() -> Tokenizer:
+            tokenizer = train_bpe(progress(texts(), "training the tokenizer", unit=" texts"), size)
+            if tokenizer.get_vocab_size() < size:
+                warn(f"--tokenizer bpe:{size}: --data has only enough text for {tokenizer.get_vocab_size()} tokens")
+            return tokenizer
+
+        parts = [(len(source), getattr(source, "strategy", "all")) for source in sources]
+        name = name_for(files, str(size), str(parts))
+        return self.learnt(f"{name}.bpe", files, learn, f"--tokenizer bpe:{size} learns its tokens")
+
+    def texts_of(self, source: Sequence[Path]) -> Iterator[str]:
+        chosen = take(lambda: self.documents(source, self.skip_limit), getattr(source, "strategy", "all"))
+        for _, (_, pieces) in chosen:
+            yield from whole_words(short_pieces(pieces))
+
+    def learnt(self, name: str, files: Sequence[Path], learn: Callable[[], Tokenizer], need: str) -> Vocabulary:
+        """A tokenizer that is made from these files, once."""
+        if not files or any(map(is_tokens, files)):
+            raise UserError(f"{need} from text; give text as --data")
+
+        def build(path: Path) -> dict:
+            path.write_text(learn().to_str(), encoding="utf-8")
             return {}
 
-        path = self.folder / "tokens" / f"{name_for(files)}.chars"
+        path = self.folder / "tokens" / name
         with self.entry(path, files, build):
             return Vocabulary(Tokenizer.from_file(str(path)))
 

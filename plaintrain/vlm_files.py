@@ -24,8 +24,8 @@ from plaintrain.forks import say_done
 from plaintrain.messages import UserError, is_first_rank
 from plaintrain.parameters import save_merged, save_model
 from plaintrain.reading import as_config, read_json, settings, write_json
-from plaintrain.sample_cache import Packs
-from plaintrain.sources import Source, open_given_model, open_model
+from plaintrain.samples import Packs
+from plaintrain.sources import Source, open_given_model, open_model, read_weights
 from plaintrain.tensor_files import weight_files
 
 if TYPE_CHECKING:
@@ -33,11 +33,27 @@ if TYPE_CHECKING:
 
 FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
 EMBEDDING = "model.text_model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 OWN_LAYERS = (  # see `load_weights`
     r"(lm_head|embed_tokens|_embedding|layer_?norm[12]?|text_model\.norm|projection\.proj"
     r"|self_attn\.([qkvo]|out)_proj|mlp\.(fc[12]|(gate|up|down)_proj))\.(base_layer\.)?\w+$"
 )
 LAYOUT_TOKEN = re.compile(r"<(image|end_of_utterance|fake_token_around_image|global-img|row_\d+_col_\d+)>")
+# What transformers can vary and this model does not. The first value is the usual one.
+TOWER_FIXED: dict[str, list] = {"hidden_act": ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], "num_channels": [3]}
+DECODER_FIXED: dict[str, list] = {
+    "model_type": ["llama", "vllama3", "mistral"],
+    "hidden_act": ["silu", "swish"],
+    "attention_bias": [False],
+    "mlp_bias": [False],
+    "sliding_window": [None],
+}
+PIXELS_FIXED: dict[str, list] = {
+    "image_mean": [[0.5] * 3, 0.5],
+    "image_std": [[0.5] * 3, 0.5],
+    "do_normalize": [True],
+    "do_rescale": [True],
+}
 PROCESSOR_FILES = [
     "tokenizer*.json",
     "*token*_map.json",
@@ -91,15 +107,23 @@ def check_model_type(config: dict) -> None:
         raise UserError(f"--model is a {config.get('model_type')} model; this trainer is for SmolVLM")
 
 
+def check_fixed(stored: dict, fixed: dict[str, list], where: str) -> None:
+    for name, values in fixed.items():
+        if stored.get(name, values[0]) not in values:
+            raise UserError(f"--model has {name} = {stored[name]} in its {where}; this trainer needs {values[0]}")
+
+
 def tower_config(config: dict) -> TowerConfig:
     check_model_type(config)
     stored = {"scale_factor": config.get("scale_factor", 2)} | config["vision_config"]
+    check_fixed(stored, TOWER_FIXED, "vision_config")
     return as_config(TowerConfig, stored)
 
 
 def decoder_config(config: dict) -> DecoderConfig:
     check_model_type(config)
     stored = config["text_config"]
+    check_fixed(stored, DECODER_FIXED, "text_config")
     rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "linear"):
@@ -131,11 +155,30 @@ def stretch_context(config: dict, seq_len: int) -> dict:
 def open_source(args: Args) -> Source:
     needs_weights = not (args.preview or args.plan)
     source = open_given_model(args, needs_weights)
+    check_fixed(processor_settings(source), PIXELS_FIXED, "processor's config")
+    args.tied_head = give_tied_head(source)
     if source.adapter and EMBEDDING in source.weights:
         source.config = with_vocab_size(source.config, len(source.weights[EMBEDDING]()))
     if args.downcast_to_bf16:
         source.weights = {name: functools.partial(via_bf16, read) for name, read in source.weights.items()}
     return source
+
+
+def give_tied_head(source: Source) -> bool:
+    """Whether the head is the embedding. As in transformers, it is not if the files hold a head of its own.
+
+    The head gets the base's table, which is what it stays in peft when an adapter changes the embedding.
+    """
+    base = read_weights(source.folders[-1])
+    if not source.config.get("tie_word_embeddings") or HEAD in base:
+        return False
+    adapter = source.adapter or {}
+    names = [*adapter.get("target_modules", []), *(adapter.get("modules_to_save") or [])]
+    if adapter.get("ensure_weight_tying") and any(name.endswith(("embed_tokens", "lm_head")) for name in names):
+        raise UserError(f"{source.folders[0]} has ensure_weight_tying, which this trainer does not honour; merge it")
+    if EMBEDDING in base:
+        source.weights = {HEAD: base[EMBEDDING]} | source.weights
+    return True
 
 
 def with_vocab_size(config: dict, size: int) -> dict:
@@ -208,6 +251,7 @@ def open_reference(source: Source, adapter: dict | None, args: Args) -> Source |
         other = open_model(args.ref_model, "--ref-model", weights=not (args.plan or args.preview))
         if input_sizes(other.config) != input_sizes(source.config):
             raise UserError(f"--ref-model {args.ref_model} has other tiles or another vocabulary than --model")
+        give_tied_head(other)
         return other
     only_adapters = adapter and not adapter.get("modules_to_save") and adapter.get("bias", "none") == "none"
     if args.eval_only and not only_adapters:
@@ -225,14 +269,21 @@ def input_sizes(config: dict) -> tuple[int, int, int]:
 # ---- Saving --------------------------------------------------------------------------------------
 
 
+def as_saved(config: dict, is_tied: bool) -> dict:
+    if config.get("tie_word_embeddings") and not is_tied:  # or some versions of transformers would drop the head
+        untied = {"tie_word_embeddings": False}
+        config = config | untied | {"text_config": config["text_config"] | untied}
+    return config | FULL_PRECISION
+
+
 def export(folder: Path, model: SmolVLM, config: dict, adapter: dict | None, source: Source, args: Args) -> None:
-    save_model(folder, model, config | FULL_PRECISION, adapter, frozen=source.weights)
+    save_model(folder, model, as_saved(config, args.tied_head), adapter, frozen=source.weights)
     if is_first_rank():
         save_processor(folder, source, args.image_target_size)
 
 
 def export_merged(model: SmolVLM, config: dict, source: Source, args: Args, script: str) -> None:
-    save_merged(args.out_dir, model, config | FULL_PRECISION)
+    save_merged(args.out_dir, model, as_saved(config, is_tied=False))
     save_processor(args.out_dir, source, args.image_target_size)
     say_done(args.out_dir, script, "--model", str(args.out_dir), "--prompt", "Hello")
 

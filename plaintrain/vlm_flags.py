@@ -9,13 +9,15 @@ import numpy as np
 
 from plaintrain.checkpoints import remember_flags
 from plaintrain.cli import Args, Parser, boolean, fill_defaults, positive, warn_unused
+from plaintrain.conversations import text_of
+from plaintrain.forks import from_here
 from plaintrain.messages import UserError
 from plaintrain.ranks import sequence_size
 from plaintrain.sources import Source
 from plaintrain.vlm_files import decoder_config, processor_settings, tower_config
 
 if TYPE_CHECKING:
-    from plaintrain.sample_cache import Samples
+    from plaintrain.samples import Sample, Samples
 
 MEDIA_FLAGS = "image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro"
 
@@ -83,6 +85,10 @@ def check_job(args: Args) -> None:
         raise UserError("--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one")
     if (args.image or args.video) and not (jobs or args.data):
         raise UserError("--image and --video need a --prompt: the question")
+    if args.predict and args.training and not args.data:
+        raise UserError("--predict without --data needs --eval-only, and the questions as --val-data")
+    if args.predict and not args.max_new_tokens:
+        raise UserError("--predict needs --max-new-tokens above 0")
     if args.training and not (args.data or args.plan):
         raise UserError("give --data a file of conversations; examples/vlm_tickets.py draws some to try")
     if args.merge and (not args.out_dir or any(args.out_dir.glob("*"))):
@@ -126,6 +132,9 @@ def name_unused_flags(args: Args, ranks: int) -> None:
         (args.prompt is not None, "without --prompt", "image video"),
         (args.prompt is None, "with --prompt", "out_dir data_folder packed mask_user_tokens mask_system_tokens stage"),
         (args.training, "when nothing is trained", "loss_reduction dynamic_batching tune_vision_tower log_tps"),
+        ((args.training or args.eval_only) and not (args.plan or args.preview), "without validation", "predict"),
+        (not args.eval_only or is_grpo, "with --eval-only; --predict takes the likeliest token", "temperature"),
+        (not (args.lora_dropout and (is_dpo or is_grpo)), "as dropout is off under DPO and GRPO", "lora_dropout"),
         (args.training, "when nothing is trained", "vision_tower_lr connector_lr language_model_lr"),
         (args.dynamic_batching, "without --dynamic-batching", "max_seq_len dynamic_batch_buffer_size"),
         (args.bits == 4, "without --bits 4", "quant_type double_quant"),
@@ -213,9 +222,31 @@ def kernels_used(args: Args) -> list[str]:
 
 
 def example_flags(samples: Samples) -> list[str]:
-    """For trying the result on one of its own pictures."""
+    """For trying the result on one of these samples, best one with a picture, and its own first question."""
+    numbers = np.argsort(samples.facts["tiles"] == 0, kind="stable")[:20]
+    candidates = [flags_that_ask(question) for question in samples[numbers].as_questions() if question.row]
+    typable = [flags for flags in candidates if flags and is_typable(flags[-1])]
+    if typable:
+        return min(typable, key=lambda flags: ("--image" not in flags, "--video" not in flags, "\n" in flags[-1]))
     for sample in samples[np.flatnonzero(samples.facts["tiles"])[:20]]:
         for media in sample.media:
             if not media.frames:
                 return ["--image", str(media.files[0]), "--prompt", "What is this?"]
     return ["--prompt", "Hello"]
+
+
+def flags_that_ask(question: Sample) -> list[str] | None:
+    assert question.row is not None
+    parts: list = next((parts for role, parts in question.row["turns"] if role == "user"), [])
+    flags = []
+    for media in question.media[: sum(not isinstance(part, str) for part in parts)]:
+        if len(media.files) > 1:
+            return None  # a list of frames
+        flags += ["--video" if media.frames else "--image", from_here(media.files[0])]
+    is_one_leading = len(flags) == 2 and not isinstance(parts[0], str)  # where --prompt would put it anyway
+    text = text_of(parts[1:] if is_one_leading else parts)
+    return [*flags, f"--prompt={text}"] if text.startswith("-") else [*flags, "--prompt", text]
+
+
+def is_typable(text: str) -> bool:
+    return 0 < len(text) <= 500 and text.replace("\n", "").isprintable()

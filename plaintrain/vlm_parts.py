@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from plaintrain.cli import Args, unused
 from plaintrain.lora import adapter_config, matching_layers
 from plaintrain.messages import UserError
-from plaintrain.parameters import trained
+from plaintrain.parameters import parameters, trained
 from plaintrain.sources import Source
 
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -47,6 +48,27 @@ def freeze(model: nn.Module, args: Args, adapted: bool) -> None:
             parameter.requires_grad_(False)
     if not trained(model):
         raise UserError("every part is frozen; give --connector-lr or --language-model-lr a rate above 0")
+
+
+def switch_dropout_off(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+
+
+def tables_trained_in(model: nn.Module, copy: nn.Module) -> list[torch.Tensor]:
+    """The copy's embeddings, where the model trains its own. Autocast rounds a matmul's weights, but never those."""
+    names = trained(model)
+    tables = [(name, layer) for name, layer in copy.named_modules() if isinstance(layer, nn.Embedding)]
+    return [layer.weight for name, layer in tables if f"{name}.weight" in names]
+
+
+def round_where_sharded(model: nn.Module, copy: nn.Module, dtype: torch.dtype) -> None:
+    """FSDP rounds all that it gathers, gains and biases too. A copy's tower is frozen, and so is never sharded."""
+    sharded = {name for name, x in parameters(model).items() if isinstance(x, DTensor)}
+    for name, x in parameters(copy).items():
+        if name in sharded and x.is_floating_point() and not isinstance(x, DTensor):
+            x.copy_(x.to(dtype))
 
 
 def choose_adapter(build: Callable[[], nn.Module], source: Source, args: Args) -> dict | None:

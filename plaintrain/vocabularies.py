@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from plaintrain import reading
-from plaintrain.checkpoints import stored_flags
+from plaintrain import reading, tokenizer_settings
+from plaintrain.checkpoints import resumed_checkpoint, stored_flags
 from plaintrain.cli import Args
+from plaintrain.corpus import is_tokens
 from plaintrain.messages import UserError, warn
 from plaintrain.pickles import unpickle
-from plaintrain.reading import read_json, write_json
 from plaintrain.sources import Source, find_folder
+from plaintrain.tokenizer_settings import Settings
 
 END_OF_TEXT = "<|endoftext|>"
+END_NAMES = re.compile(r"(?i)<\|?(eos|eot|end_?of_?text)\|?>|\[eos\]")  # in a tokenizer that does not say which it is
+BPE_SIZES = range(257, 2**20 + 1)  # the least has just the bytes and the end-of-text
 
 
 class Vocabulary:
@@ -30,6 +36,8 @@ class Vocabulary:
         known = [name for name in names if tokenizer.token_to_id(name) is not None]
         self.tokenizer = tokenizer
         self.end = known[0] if known else END_OF_TEXT
+        self.end_is_new = not known
+        self.settings = Settings()  # of the files that it came from
         tokenizer.add_special_tokens([self.end])
         self.end_of_text: int = tokenizer.token_to_id(self.end) or 0
         self.size: int = max(tokenizer.get_vocab().values()) + 1
@@ -54,6 +62,38 @@ class Vocabulary:
         """The same for parts of a document, which have nothing around them."""
         return [tokens[len(self.prefix) : len(tokens) - len(self.suffix)] for tokens in self.encode(texts)]
 
+    def encode_joined(self, where: str, start: str, end: str) -> tuple[list[int], list[int]]:
+        """The tokens of each of two texts that follow each other.
+
+        Some tokenizers open every text with a space, which `end` must not get. Then they are encoded as one.
+        """
+        first, second, whole = self.encode_parts([(where, start), (where, end), (where, start + end)])
+        if self.decode(first + second) == self.decode(whole):
+            return first, second
+        shared = next((n for n, token in enumerate(first) if whole[n : n + 1] != [token]), len(first))
+        return whole[:shared], whole[shared:]
+
+    @property
+    def stops(self) -> list[int]:
+        """The tokens that end a sample."""
+        return [self.end_of_text, *self.settings.stops]
+
+    @functools.cached_property
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes of UTF-8 each token stands for, after another. A special token stands for none."""
+        tokenizer = self.tokenizer
+        names = [tokenizer.id_to_token(number) or "" for number in range(self.size)]
+        if "ByteLevel" in f"{tokenizer.pre_tokenizer} {tokenizer.decoder}":  # a character a byte
+            sizes = np.array([len(name) for name in names])
+        else:  # what decoding a token adds to a text, such as the space before a word
+            before = len(self.decode([self.end_of_text]).encode())
+            texts = tokenizer.decode_batch([[self.end_of_text, number] for number in range(self.size)], False)
+            sizes = np.array([len(text.encode()) - before for text in texts])
+            sizes[[bool(re.fullmatch(r"<0x[0-9A-F]{2}>", name)) for name in names]] = 1  # SentencePiece's bytes
+        for number, token in tokenizer.get_added_tokens_decoder().items():
+            sizes[number] = 0 if token.special else len(token.content.encode())
+        return sizes
+
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
@@ -69,13 +109,8 @@ class Vocabulary:
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), encoding="utf-8")
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self.tokenizer.id_to_token(self.prefix[0]) if self.prefix else self.end,
-            "eos_token": self.end,
-            "clean_up_tokenization_spaces": False,
-        }
-        write_json(folder / "tokenizer_config.json", settings)
+        start = self.tokenizer.id_to_token(self.prefix[0]) if self.prefix else None
+        self.settings.save(folder, start, self.end)
 
 
 def frame_of(tokenizer: Tokenizer, known: str) -> tuple[list[int], list[int]]:
@@ -85,8 +120,10 @@ def frame_of(tokenizer: Tokenizer, known: str) -> tuple[list[int], list[int]]:
     return framed.ids[:at], framed.ids[at + 1 :]
 
 
-class CountsCharacters(Protocol):
+class LearnsTokens(Protocol):
     def characters(self, files: Sequence[Path]) -> Vocabulary: ...
+
+    def bpe(self, files: Sequence[Path], size: int) -> Vocabulary: ...
 
 
 def choose_vocabulary(
@@ -94,59 +131,95 @@ def choose_vocabulary(
     source: Source | None,
     files: Sequence[Path],
     meta: Path | None,
-    cache: CountsCharacters,
+    cache: LearnsTokens,
 ) -> Vocabulary:
     """As --tokenizer says; else the model's own; else that of nanoGPT's `meta`; else GPT-2's."""
-    own = own_vocabulary(source, args.tokenizer) if source else None
+    resumed = resumed_checkpoint(args)
+    end = Settings.read([resumed]).end if resumed else None  # a run keeps the one that it began with
+    own = own_vocabulary(source, args.tokenizer, end) if source else None
     if own:
         return own
     if meta and args.tokenizer in (None, "char"):
         return nanogpt_vocabulary(meta)
-    if args.training and not (args.tokenizer or files):  # random tokens need GPT-2's size alone
-        return Vocabulary(Tokenizer(models.WordLevel({str(n): n for n in range(50256)}, "0")))
+    if args.training and not (args.tokenizer or files):
+        return made_up_vocabulary()
     name = args.tokenizer or ("byte" if args.demo and not source else "gpt2")
     if name == "byte":
         return byte_vocabulary()
     if name == "char":
         return cache.characters(files)
-    return stored_vocabulary("openai-community/gpt2" if name == "gpt2" else name)
+    if size := bpe_size(name):
+        if resumed and stored_flags(resumed).get("tokenizer") == name:  # whatever has become of the cache
+            return stored_vocabulary(str(resumed))
+        return cache.bpe(files, size)
+    vocabulary = stored_vocabulary("openai-community/gpt2" if name == "gpt2" else name, end)
+    if vocabulary.end_is_new and any(is_tokens(file, args.dataset) for file in files[:1]):
+        problem = f"--tokenizer {name} names no end token. The data cannot hold the new {END_OF_TEXT}"
+        warn(f'{problem}, so samples will not stop; give "eos_token" in a tokenizer_config.json beside it')
+    return vocabulary
 
 
-def own_vocabulary(source: Source, wanted: str | None) -> Vocabulary | None:
-    """A model's characters are its own, too, and not those of today's data."""
-    file = source.file("tokenizer.json")
-    if file and wanted in (None, "char"):
-        vocabulary = stored_vocabulary(str(file))
-        if wanted and vocabulary.tokenizer.pre_tokenizer:
-            raise UserError("--tokenizer char: --model was trained on other tokens; leave the flag out")
-        return vocabulary
-    if wanted:
+def bpe_size(name: str | None) -> int | None:
+    """The N of bpe:N."""
+    kind, _, size = (name or "").partition(":")
+    if kind.lower() != "bpe" or Path(str(name)).exists():
         return None
+    if not size.isdecimal() or int(size) not in BPE_SIZES:
+        raise UserError(f"--tokenizer {name}: give bpe:N, with N from {BPE_SIZES[0]} to {BPE_SIZES[-1]} tokens")
+    return int(size)
+
+
+def own_vocabulary(source: Source, wanted: str | None, end: str | None = None) -> Vocabulary | None:
+    """A model's characters or merges are its own, too, and not those of today's data."""
+    is_learnt = wanted == "char" or bpe_size(wanted)
+    if wanted and not is_learnt:
+        return None
+    settings = Settings.read(source.folders, are_a_models=True)
+    file = source.file("tokenizer.json")
     words = source.file("vocab.json")
     merges = source.file("merges.txt")
-    if words and merges:  # the older layout
-        return byte_level(models.BPE.from_file(str(words), str(merges)), split_words=True)
-    warn("--model has no tokenizer files, so GPT-2's is used; give --tokenizer if that is wrong")
-    return None
+    if file:
+        vocabulary = stored_vocabulary(str(file), end)
+    elif words and merges:
+        vocabulary = Vocabulary(tokenizer_settings.from_older_layout(words, merges), end or settings.end)
+    else:
+        if not wanted:
+            warn("--model has no tokenizer files, so GPT-2's is used; give --tokenizer if that is wrong")
+        return None
+    if wanted and not is_of_kind(vocabulary, wanted, source):
+        raise UserError(f"--tokenizer {wanted}: --model was trained on other tokens; leave the flag out")
+    vocabulary.settings = settings
+    return vocabulary
 
 
-def stored_vocabulary(name: str) -> Vocabulary:
+def is_of_kind(vocabulary: Vocabulary, wanted: str, source: Source) -> bool:
+    if wanted == "char":
+        return not vocabulary.tokenizer.pre_tokenizer
+    return vocabulary.size == bpe_size(wanted) or stored_flags(source.folders[-1]).get("tokenizer") == wanted
+
+
+def stored_vocabulary(name: str, end: str | None = None) -> Vocabulary:
     path = Path(name)
     if not path.is_file():
-        path = find_folder(name, "--tokenizer", ["tokenizer*.json"]) / "tokenizer.json"
+        path = find_folder(name, "--tokenizer", tokenizer_settings.FILES) / "tokenizer.json"
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library has no narrower class
         raise UserError(f"--tokenizer {name}: cannot read {path} as a tokenizer.json ({error})") from error
-    settings = path.with_name("tokenizer_config.json")
-    end = read_json(settings).get("eos_token") if settings.exists() else None
-    if isinstance(end, dict):
-        end = end.get("content")
+    settings = Settings.read([path.parent])
+    end = end or settings.end or guess_end(tokenizer)
     vocabulary = Vocabulary(tokenizer, end)
     if (vocabulary.prefix or vocabulary.suffix) and was_trained_unframed(path.parent):
         tokenizer.post_processor = None
-        return Vocabulary(tokenizer, end)
+        vocabulary = Vocabulary(tokenizer, end)
+    vocabulary.settings = settings
     return vocabulary
+
+
+def guess_end(tokenizer: Tokenizer) -> str | None:
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    usual = [name for name in (END_OF_TEXT, "</s>") if tokenizer.token_to_id(name) is not None]
+    return next(iter(usual + list(filter(END_NAMES.fullmatch, added))), None)
 
 
 def was_trained_unframed(folder: Path) -> bool:
@@ -164,10 +237,24 @@ def byte_vocabulary() -> Vocabulary:
 
 
 def byte_level(model: models.BPE, split_words: bool) -> Vocabulary:
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split_words)
-    tokenizer.decoder = decoders.ByteLevel()
-    return Vocabulary(tokenizer)
+    return Vocabulary(tokenizer_settings.on_bytes(model, split_words))
+
+
+def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+    """GPT-2's kind: it splits words off, and then merges the commonest pair of tokens until there are `size`."""
+    tokenizer = tokenizer_settings.on_bytes(models.BPE(), split_words=True)
+    every_byte = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=every_byte, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer
+
+
+def made_up_vocabulary() -> Vocabulary:
+    """Random tokens need GPT-2's size alone."""
+    vocabulary = Vocabulary(Tokenizer(models.WordLevel({str(n): n for n in range(50256)}, "0")))
+    vars(vocabulary)["token_bytes"] = np.zeros(vocabulary.size, int)
+    return vocabulary
 
 
 def char_tokenizer(characters: Sequence[str]) -> Tokenizer:

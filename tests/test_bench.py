@@ -57,6 +57,11 @@ def test_bench_stands_beside_the_first_release(script, figure, count):
     assert len(re.findall(figure, printed)) == count
 
 
+@slow
+def test_bench_predict_stands_beside_generate():
+    assert re.search(r"the same answer to 8 of 8.*x as fast", python(ROOT / "bench/predict.py", SMALL), re.DOTALL)
+
+
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20))))
 def test_bench_a_card_is_busy_while_any_stream_is(spans):
     import feeding

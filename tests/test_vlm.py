@@ -1,5 +1,6 @@
 """train_vlm.py: the model against transformers, conversations, the loop, DPO and GRPO."""
 
+import json
 import math
 import os
 import random
@@ -129,6 +130,25 @@ def test_vlm_released_model_matches_transformers(released, tmp_path, case):
         train_vlm.answer_question(ours.model, sample, ours.chat, ours.images, ours.args, dist.Mesh())
         == processor.decode(answer, skip_special_tokens=True).strip()
     )
+
+
+@slow
+def test_vlm_released_model_predicts_as_transformers_on_any_ranks_and_batches(released, scratch, tmp_path):
+    ours, theirs, processor = released
+    ours.args.image_target_size = 512
+    asked = [("What animal is this? One word.", [photo("chelsea.png")]), ("What is 2 + 2?", []), ("Name a tree.", [])]
+    data = write_rows(tmp_path / "asked.jsonl", [{"question": q, "images": list(map(str, x))} for q, x in asked])
+    expected = []
+    for text, images in asked:
+        inputs = their_vlm_inputs(sample := ours.chat.question(text, images)) | {"use_cache": True}
+        answer = theirs.generate(**inputs, max_new_tokens=6, do_sample=False)[0, len(sample.tokens) :]
+        expected.append(processor.decode(answer, skip_special_tokens=True).strip())
+    flags = "--eval-only --predict --dtype fp32 --image-target-size 512 --max-new-tokens 6 --cache-dir", scratch
+    for ranks, size in (1, 3), (2, 1):
+        argv = words(*flags, "--val-data", data, "--batch-size", size, "--out-dir", out := tmp_path / str(ranks))
+        run_ranks(ranks, train_vlm, argv)
+        lines = (out / "predictions.jsonl").read_text().splitlines()
+        assert [json.loads(line)["prediction"] for line in lines] == expected
 
 
 @slow
@@ -712,23 +732,22 @@ def test_vlm_grpo_loss_and_gradient_match_the_formula_in_float64(vlm, tiny_vlm, 
     for steps in 1, 2:
         train_vlm.main(vlm(tmp_path / str(steps), flags, "--steps", steps))
     theirs, start = (their_vlm(folder).double() for folder in (final(tmp_path / "1"), tiny_vlm))
-    samples, chat, losses, ratios = seen[-1].samples, open_vlm(tiny_vlm).chat, [], []
-    scores = [
-        sum(map(ord, chat.tokenizer.decode(x.tokens[x.trained]).strip())) % 5 + len(x.row["answer"]) for x in samples
-    ]
+    samples, chat, losses, stopped = seen[-1].samples, open_vlm(tiny_vlm).chat, [], []
+    said = [chat.tokenizer.decode(x.tokens[x.trained], False).removesuffix("<end_of_utterance>") for x in samples]
+    scores = [sum(map(ord, text.strip())) % 5 + len(x.row["answer"]) for text, x in zip(said, samples, strict=True)]
     for number, sample in enumerate(samples):  # the second step's answers were drawn before the first update
         group = scores[number // 3 * 3 :][:3]
-        A = (scores[number] - np.mean(group)) / (np.std(group, ddof=1) + 1e-6)
+        A = (scores[number] - np.mean(group)) / (np.std(group, ddof=1) + 1e-4)
         logp, old = their_logprobs(theirs, sample, 0.7), their_logprobs(start, sample, 0.7).detach()
         for q in (logp - old).exp():
             gain = min(A * q, A * q.clamp(0.8, 1.2))
             losses.append(-max(gain, 3 * A * q**0) if A < 0 else -gain)
             losses[-1] = losses[-1] + 0.3 * (1 / q + q.log() - 1).clamp(max=10)
-            ratios.append(q.item())
+            stopped.append(bool((q < 0.8 and A < 0) or (q > 1.2 and A > 0)))
     assert_sgd_step(final(tmp_path / "2"), theirs, loss := torch.stack(losses).mean(), 0.1)
     assert metric(tmp_path / "2")[1] == pytest.approx(loss.item(), rel=1e-4) and len(samples) == 12
     assert metric(tmp_path / "2", "reward")[1] == pytest.approx(np.mean(scores))
-    assert 0 < metric(tmp_path / "2", "clipped")[1] == pytest.approx(np.mean(np.abs(np.subtract(ratios, 1)) > 0.2))
+    assert 0 < metric(tmp_path / "2", "clipped")[1] == pytest.approx(np.mean(stopped))
 
 
 @pytest.mark.parametrize(("answer", "exact", "form"), [
