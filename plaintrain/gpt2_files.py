@@ -79,10 +79,9 @@ def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
         raise UserError(f"{error}\nThe models that start from scratch are: {' '.join(presets)}") from error
     if source.config.get("model_type") == "gpt2":
         check_head(source, args.model)
-        if source.adapter and read_json(source.folders[0] / "adapter_config.json").get("target_parameters"):
-            problem = f"--model {args.model} has target_parameters, which this trainer does not honour"
-            raise UserError(f"{problem}; merge it with peft first")
         settle_head(source, args)
+        if source.adapter:
+            check_adapter(source.folders[0], args)
     return source
 
 
@@ -96,8 +95,21 @@ def check_head(source: Source, name: str) -> None:
         heads = [under_our_names(read_weights(source.folders[-1]))[f"{TABLE}.weight"]]  # peft leaves it the base's
     if table and not all(torch.equal(read().float(), table().float()) for read in heads):
         raise UserError(f"--model {name} has an lm_head that differs from its wte, and this GPT-2 ties the two")
-    if adapter.get("ensure_weight_tying") and f"{TABLE}.lora_A.weight" in weights:
-        raise UserError(f"--model {name} adapts wte under ensure_weight_tying, which this trainer does not honour")
+
+
+def check_adapter(folder: Path, args: Args) -> None:
+    """Settings that peft applies to GPT-2's tied table, or to its transposed weights, in another way than we would."""
+    stored = read_json(folder / "adapter_config.json")
+    saves_table = any(part.endswith(("wte", "lm_head")) for part in stored.get("modules_to_save") or [])
+    adapts_table = f"{TABLE}.lora_A.weight" in under_our_names(read_weights(folder))
+    refused = {
+        "target_parameters": stored.get("target_parameters"),
+        "ensure_weight_tying": stored.get("ensure_weight_tying") and adapts_table,
+        "wte in modules_to_save": saves_table and args.training and not args.adapts_head,
+    }
+    for name, applies in refused.items():
+        if applies:
+            raise UserError(f"{folder} has {name}, which this trainer does not honour; merge it with peft first")
 
 
 def settle_head(source: Source, args: Args) -> None:

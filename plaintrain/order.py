@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -82,7 +83,7 @@ def prefetch(work: Callable[[Any], T], jobs: Iterable, workers: int) -> Iterator
     if not workers:
         yield from map(work, jobs)
         return
-    with ThreadPoolExecutor(workers) as pool:
+    with loader_threads(workers) as pool:
         ahead: deque = deque()
         for job in jobs:
             ahead.append(pool.submit(work, job))
@@ -90,6 +91,22 @@ def prefetch(work: Callable[[Any], T], jobs: Iterable, workers: int) -> Iterator
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+@contextmanager
+def loader_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Each keeps torch to one thread: with more threads than cores, OpenMP's fall asleep after every operator."""
+
+    def keep_to_one() -> None:
+        torch.get_num_threads()  # a thread's first use of torch would undo the next line
+        torch.set_num_threads(1)
+
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(count, initializer=keep_to_one) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)  # which is also what new threads start with
 
 
 def my_share(jobs: Sequence[T], what: str, mesh: Mesh) -> Iterator[T]:

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import dist
 import train_gpt2
 import train_vlm
-from plaintrain import background, features
+from plaintrain import background, features, order
 from plaintrain.checkpoints import checked_state, checkpoints
 from plaintrain.features import ImageFeatures
 from plaintrain.messages import UserError
@@ -182,3 +182,11 @@ def test_background_spare_memory_heeds_a_containers_limit(tmp_path, files, free)
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert background.spare_memory(tmp_path) == free // 3
+
+
+def test_background_loader_threads_keep_torch_to_one_thread_and_leave_ours_alone():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    seen = [(theirs, torch.get_num_threads()) for theirs in order.prefetch(lambda _: torch.get_num_threads(), "abc", 2)]
+    torch.set_num_threads(before)
+    assert seen == [(1, 2)] * 3

@@ -87,7 +87,7 @@ def save_adapter(base, folder, save_embedding_layers="auto", **options):
     {"rank_pattern": {"h.0.attn.c_attn": 3}, "alpha_pattern": {"^transformer.h.1.attn.c_attn": 3}, "bias": "all"},
     {"layers_to_transform": [1], "modules_to_save": ["ln_f", "wpe"]}, {"save_embedding_layers": True},
     {"target_modules": ["wte"], "save_embedding_layers": True}, {"init_lora_weights": "nora"},
-    {"init_lora_weights": "orthogonal"}, {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+    {"init_lora_weights": "orthogonal"},
 ], ids=str)  # fmt: skip
 def test_elsewhere_pefts_adapters_score_the_same_here_and_there_again(chat_gpt2, tune, tmp_path, options):
     adapter = save_adapter(chat_gpt2, tmp_path / "adapter", **options)
@@ -102,11 +102,12 @@ def test_elsewhere_pefts_adapters_score_the_same_here_and_there_again(chat_gpt2,
     ({"target_modules": ["wte"], "ensure_weight_tying": True}, "ensure_weight_tying"),
     ({"init_lora_weights": "pissa"}, "init_lora_weights = 'pissa'"), ({"init_lora_weights": "mica"}, "mica"),
     ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+    ({"modules_to_save": ["lm_head"], "ensure_weight_tying": True}, "wte in modules_to_save"),
     ({"target_modules": [], "target_parameters": ["attn.c_proj.weight"]}, "target_parameters"),
 ], ids=str)  # fmt: skip
 def test_elsewhere_adapters_that_would_differ_are_refused(chat_gpt2, tune, tmp_path, capsys, options, name):
     adapter = save_adapter(chat_gpt2, tmp_path / "adapter", **options)
-    assert name in refusal(capsys, train_gpt2, tune(adapter, "out", "--eval-only"))
+    assert name in refusal(capsys, train_gpt2, tune(adapter, "out"))
 
 
 def test_elsewhere_every_setting_of_pefts_is_honoured_or_refused_when_it_is_on():
