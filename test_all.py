@@ -8,6 +8,7 @@ They lie in tests/, a file a subject:
     gpt2, vlm, cogvideox         each trainer against its library
     scores, predictions          bits per byte, benchmarks, the best checkpoint, comparing runs; --predict and rewards
     elsewhere                    models, adapters and tokenizers mean what they do in transformers and peft
+    clips, steering              a video trainer's folders, rates, buckets and bits; cameras, depth and video DPO
     generation, pictures         batched sampling; resizing on a device
     rows, corpus, dialects       containers against the plain file; GPT-2's data; other trainers' conversations
     media                        videos, pictures and cameras, against a plain decode and what was stored

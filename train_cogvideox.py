@@ -1,10 +1,13 @@
 """Teach CogVideoX to follow a camera (RealCam-I2V, arXiv 2502.10059), or tune it by LoRA or in full.
 
+    python train_cogvideox.py --data my_clips --training-type lora --fps 16 --bits 4 --recompute
     python train_cogvideox.py --model CogVideoX1.5-5B-I2V --data clips.npz --precompute
     python train_cogvideox.py --model out/RUN --image room.jpg --prompt "A room" --camera orbit-left
+    python train_cogvideox.py --image room.jpg --depth room.npy --camera orbit-left    a path's preview
     torchrun --nproc-per-node 8 train_cogvideox.py --data clips.npz --recompute
 
-Data is RealCam-Vid's .npz, or JSON lines with its fields. `lora` and `sft` need only the first two:
+Data is a folder of clip.mp4 beside clip.txt, RealCam-Vid's .npz, or rows with its fields. Only the camera
+branch needs the last two. For DPO, a row has a "chosen" and a "rejected" video in place of the first.
 
     {"video_path": "a.mp4", "long_caption": "...",
      "camera_intrinsics": [fx, fy, cx, cy], "camera_extrinsics": [a 4 x 4 matrix a frame]}
@@ -39,26 +42,30 @@ else:  # installed from a wheel
 
 from plaintrain import (
     cli,
+    clip_index,
     clip_lists,
+    clips,
     cogvideox_files,
     cogvideox_flags,
-    data_files,
     debugging,
     frozen,
     legacy,
     lora,
     order,
     parameters,
+    point_clouds,
     pose_files,
+    quantized,
     scene_files,
     shared_flags,
     stopping,
 )
 from plaintrain.cli import Args
-from plaintrain.clip_lists import Clip, Crop, TooShort
+from plaintrain.clips import Clip, Crop
+from plaintrain.clips import TooShort as TooShort  # for a fork's `read_clip` to raise
 from plaintrain.cogvideox_files import Pipeline, TransformerConfig
 from plaintrain.latent_cache import LatentCache
-from plaintrain.layers import LayerNorm, group
+from plaintrain.layers import LayerNorm, group, switch_dropout_off
 from plaintrain.messages import UserError, entrypoint, progress, say
 from plaintrain.vae import Codec, VaeConfig
 
@@ -72,16 +79,21 @@ def parse_args(argv: list[str] | None = None) -> Args:
     parser = cli.Parser(__doc__)
     flag = parser.section("everyday")
     flag("--model", "--model-path", default="zai-org/CogVideoX1.5-5B-I2V", help="a diffusers folder, hub id or run")
-    flag("--data", "--metadata-path", type=Path, help="the list of clips, as .npz or .jsonl")
+    flag("--data", "--metadata-path", type=Path, help="a folder of clips, or a list of them")
     flag("--val-data", type=Path, help="held-out clips (default: a few from --data)")
     flag("--data-root", type=Path, help="what the list's paths start from (default: beside the list)")
     advice = "default: controlnetxs, the camera branch; or lora with --lora-rank"
     flag("--training-type", choices=["controlnetxs", "lora", "sft"], help=advice)
-    options: dict = {"type": cogvideox_flags.resolution, "metavar": "FxHxW"}
-    flag("--train-resolution", "--resolution", **options, help="default: the model's own")
+    options: dict = {"type": cogvideox_flags.resolution, "nargs": "+", "metavar": "FxHxW"}
+    flag("--train-resolution", "--resolution", **options, help="a clip takes the nearest (default: the model's own)")
+    flag("--fps", type=cli.number(float, 1e-3, 1000), help="frames taken a second (default: every frame)")
+    flag("--bits", type=int, choices=[4, 8, 16], default=16, help="4 or 8 quantises the frozen blocks")
+    flag("--stage", choices=["sft", "dpo"], default="sft", help="learn from clips, or from pairs of them")
     flag("--precompute", type=cli.boolean, help="fill the cache of latents and embeddings, and stop")
 
     flag = parser.section("data")
+    flag("--windows", type=cli.positive, default=1, help="the most clips to cut from one video")
+    flag("--caption-dropout", type=cli.fraction, default=0.0, help="the share of clips that are shown no caption")
     flag("--keep-aspect-ratio", type=cli.boolean, default=True, help="crop the middle; false stretches")
     flag("--allow-switch-hw", type=cli.boolean, help="portrait and landscape clips each stay so")
     flag("--enable-align-factor", type=cli.boolean, help="scale each camera path by it, to metres")
@@ -92,7 +104,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--time-sampling-type", **options, help=advice)
     flag("--time-sampling-mean", type=cli.fraction, default=0.8, help="a share of the 1000 timesteps")
     flag("--time-sampling-std", type=cli.number(float, 1e-6), default=0.075, help="likewise")
-    flag("--camera-condition-start-timestep", type=cli.number(int, 0, 1000), default=0, help="no camera below this")
+    advice = "no camera below this (default: 600 under the truncated normal, else 0)"
+    flag("--camera-condition-start-timestep", type=cli.number(int, 0, 1000), help=advice)
     flag("--image-latent-scale", type=cli.amount, help="of the first frame (default: as diffusers')")
     flag("--control-layers", type=cli.positive, help="the branch's blocks (default: the base's / 3)")
     flag("--control-width", type=cli.positive, default=128, help="its width, a multiple of 16")
@@ -106,6 +119,11 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--camera-scale", type=cli.amount, default=1.0, help="how far --camera moves")
     flag("--focal-length", type=cli.number(float, 1e-3), default=0.5, help="a share of the long side")
     flag("--adapter", type=Path, help="a LoRA or camera checkpoint for --model, or RealCam-I2V's .pt")
+    flag("--lora-scale", "--lora-strength", type=cli.amount, default=1.0, help="how strongly a LoRA acts")
+    flag("--depth", type=Path, help="--image's, as .npy or a 16-bit PNG: its preview then steers the first steps")
+    flag("--depth-scale", type=cli.number(float, 1e-9), help="metres a unit (default: 1, or 0.001 for whole numbers)")
+    flag("--shape-until", type=cli.number(int, 0, 1001), default=900, help="the last timestep that it steers")
+    flag("--preview", type=cli.boolean, help="write only that preview, with no weights loaded")
     flag("--negative-prompt", default="", help="what guidance steers away from")
     flag("--guidance-scale", type=cli.amount, default=6.0, help="1 turns it off, and halves the work")
     flag("--sampling-steps", type=cli.number(int, 1, 1001), default=25, help="of the DPM solver")
@@ -115,7 +133,15 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--validation-prompts", type=Path, help="a prompt a line (default: held-out clips' own)")
     flag("--validation-images", type=Path, help="a picture's path a line, one for each prompt")
 
+    flag = parser.section("DPO")
+    flag("--ref-model", help="what the model is held close to (default: --model as it starts)")
+    flag("--dpo-beta", type=cli.number(float, 1e-12), default=0.1, help="higher stays closer to it")
+    flag("--dpo-weight-alpha", type=cli.amount, default=0.0, help="above 0, pairs of rare scores weigh more")
+    flag("--dpo-weight-beta", type=cli.number(float, 1e-9), help="the frequency that weighs 1 (default: the largest)")
+
     flag = parser.section("speed and memory")
+    flag("--quant-type", choices=["nf4", "fp4"], default="nf4", help="the 4-bit code")
+    flag("--double-quant", type=cli.boolean, default=True, help="quantise the 4-bit scales too")
     flag("--enable-slicing", type=cli.boolean, help="the VAE and camera encoder take a clip at a time")
     flag("--enable-tiling", type=cli.boolean, help="and a patch at a time; results change a little")
 
@@ -178,11 +204,15 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    at_once = 8192  # tokens. The inner layer is the widest tensor there is, and backward needs two more like it.
+
     def __init__(self, C: int) -> None:
         super().__init__()
         self.net = group(**{"0": group(proj=nn.Linear(C, 4 * C)), "2": nn.Linear(4 * C, C)})
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1] > self.at_once:
+            return torch.cat([self.forward(part) for part in x.split(self.at_once, dim=1)], dim=1)
         inner = F.gelu(self.net["0"].proj(x), approximate="tanh")
         return self.net["2"](inner)
 
@@ -668,10 +698,16 @@ def assemble(pipe: Pipeline, adapter: dict | None, args: Args) -> Denoiser:
         return Denoiser(Transformer(pipe.config), control)
 
     model = parameters.on_meta(build, args.seed)
+    if args.bits < 16:  # the blocks are nearly all of the weights
+        kind = args.quant_type if args.bits == 4 else "int8"
+        quantized.quantize_linears(model.transformer.transformer_blocks, kind, args.double_quant)
     if adapter:
         lora.add_adapters(model.transformer, adapter)
+    if args.stage == "dpo":  # or model and reference would differ by chance
+        switch_dropout_off(model)
     if not args.training:
         model.requires_grad_(False)
+        lora.rescale(model, args.lora_scale)
     elif args.control:
         model.transformer.requires_grad_(False)
     return model
@@ -700,10 +736,10 @@ def build_model(
     return model
 
 
-def count_tokens(pipe: Pipeline, args: Args) -> tuple[int, float]:
+def count_tokens(pipe: Pipeline, args: Args, shape: Sequence[int] | None = None) -> tuple[int, float]:
     """A clip's video tokens, and the FLOPs of the base's forward and backward pass over it."""
     config = pipe.config
-    frames, height, width = args.train_resolution
+    frames, height, width = shape or args.train_resolution
     per_frame = height * width // (pipe.vae.shrink * config.patch_size) ** 2
     N = math.ceil(latent_frames(frames) / (config.patch_size_t or 1)) * per_frame
     tokens = N + config.max_text_seq_length
@@ -716,31 +752,31 @@ def count_tokens(pipe: Pipeline, args: Args) -> tuple[int, float]:
 
 
 def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Clip:
-    """One row of the list. Its first F frames are the ones that train."""
-    frames = args.train_resolution[0]
+    """One row of the list. Unless --fps or --windows say otherwise, its first F frames are the ones that train."""
     video = clip_lists.video_of(row, root)
     caption = clip_lists.caption_of(row)
-    poses = torch.eye(4).repeat(frames, 1, 1)
     lens = torch.ones(4)  # fx, fy, cx, cy, as shares of the video's width and height
+    path = None  # a pose for each of the video's frames
     if args.control:
         lens, extrinsics = pose_files.camera_of(row, root, lenient=cache.is_old_run)
         scale = pose_files.align_factor_of(row) if args.enable_align_factor else 1
-        poses = relative_poses(extrinsics, scale)
-    if len(poses) < frames:
-        raise TooShort(f"{video.name} has {len(poses)} poses, fewer than the {frames} frames of --train-resolution")
+        path = relative_poses(extrinsics, scale)
     facts = cache.video_facts(video)
-    if facts["frames"] < frames:
-        raise TooShort(f"{video.name} has {facts['frames']} frames, fewer than the {frames} of --train-resolution")
-    crop = Crop.plan(facts["size"], args)
+    crop, frames = clips.cut(video, facts, path, row, args)
+    poses = torch.eye(4).repeat(len(frames), 1, 1)
+    if path is not None:  # the world is the camera of the clip's own first frame
+        poses = path[frames[0]].inverse() @ path[frames]
     return Clip(
         where=where,
         video=video,
         caption=caption,
         crop=crop,
         content=facts["content"],
-        poses=poses[:frames].float().numpy(),
+        poses=poses.float().numpy(),
         intrinsics=crop.intrinsics(lens).float().numpy(),
-        was_misread=cache.was_misread(video, facts["content"]),
+        was_misread=cache.was_misread(video, facts["content"], frames),
+        frames=frames,
+        rate=facts.get("rate"),
     )
 
 
@@ -750,7 +786,7 @@ class Batch(NamedTuple):
     texts: Tensor  # (B, L, C)
     poses: Tensor  # (B, F, 4, 4)
     intrinsics: Tensor  # (B, 4)
-    numbers: list[int]  # of the clips; empty if the batch is only padding
+    numbers: list[int]  # of the clips, and each twice for DPO's pairs; empty if the batch is only padding
 
 
 class Cache(LatentCache):
@@ -764,7 +800,8 @@ class Cache(LatentCache):
 
     def batch(self, clips: Sequence[Clip], numbers: list[int]) -> Batch:
         """With no numbers, one clip of weight 0: this rank must still take part in the step."""
-        chosen = [clips[number] for number in numbers or [0]]
+        # A pair lies side by side: chosen, then rejected.
+        chosen = [side for number in numbers or [0] for side in clips[number].sides]
         stored = [self.stored(clip) for clip in chosen]
         return Batch(
             latents=torch.stack([tensors["latent"] for tensors in stored]),
@@ -772,27 +809,32 @@ class Cache(LatentCache):
             texts=torch.stack([self.text(clip.caption) for clip in chosen]),
             poses=torch.from_numpy(np.stack([clip.poses for clip in chosen])),
             intrinsics=torch.from_numpy(np.stack([clip.intrinsics for clip in chosen])),
-            numbers=numbers,
+            numbers=np.repeat(numbers, len(chosen[0].sides)).tolist(),
         )
 
 
-def load_data(cache: Cache, args: Args, mesh: dist.Mesh) -> tuple[list[Clip], list[Clip], list[Scene]]:
+def load_data(cache: Cache, args: Args, mesh: dist.Mesh) -> tuple[Sequence[Clip], Sequence[Clip], list[Scene]]:
     """Training clips, held-out clips, and the scenes to make when validating, all of them cached."""
     scenes = listed_scenes(cache.pipe, args)
-    train = clip_lists.read_list(args.data, "--data", read_clip, cache, args, mesh)
-    val_data = data_files.val_data_of(args)
-    val = clip_lists.read_list(val_data, "--val-data", read_clip, cache, args, mesh)
-    if not val_data:
-        train, val = order.split_off(train, args.val_fraction, 32, args.training)
-    texts = [clip.caption for clip in train + val]
+    texts = [""] if args.caption_dropout else []  # besides the captions
     if args.do_validation:
         texts += [args.negative_prompt, *(scene.prompt for scene in scenes)]
-    cache.fill_texts(texts)
+    train, val = clip_index.open_data(read_clip, cache, texts)
+    if len(clip_index.count_shapes(train, val)) > 1:
+        cogvideox_flags.take_one_clip_at_a_time(args)
     if args.do_validation and not scenes:
         scenes = [scene_of(clip, cache) for clip in (val or train)[: mesh.dp_size]]
-    size = "x".join(map(str, args.train_resolution))
-    say(f"data:   {len(train):,} clips of {size}, {len(val):,} held out, cached in {args.cache_dir}")
+    say(f"data:   {clip_index.describe(train, val, args)}")
     return train, val, scenes
+
+
+def drop_captions(batch: Batch, blank: Tensor, share: float, *seed: Any) -> Batch:
+    """Guidance compares with what the model makes of no caption, so that is trained too (arXiv 2207.12598)."""
+    texts = batch.texts.clone()
+    for text, number in zip(texts, batch.numbers, strict=False):
+        if torch.rand((), generator=order.generator(*seed, number, "caption")) < share:
+            text.copy_(blank)
+    return batch._replace(texts=texts)
 
 
 # ---- Diffusion -----------------------------------------------------------------------------------
@@ -825,6 +867,11 @@ def draw_timestep(generator: torch.Generator, args: Args) -> int:
     return int((1000 * share).clamp(args.camera_condition_start_timestep, 999))
 
 
+def generators_of(batch: Batch, *seed: Any) -> Generators:
+    """The two clips of a pair have one number, and so get the same timestep and noise."""
+    return [order.generator(*seed, number) for number in batch.numbers or [0] * len(batch.latents)]
+
+
 class Diffusion:
     """What training and sampling share: the noise levels, and how the first frame is shown."""
 
@@ -839,7 +886,7 @@ class Diffusion:
     def denoising_losses(self, model: Denoiser, batch: Batch, *seed: Any) -> Tensor:
         """Each clip's mean squared error on v. Its noise depends on `seed` and its number alone."""
         mesh = self.mesh
-        generators = [order.generator(*seed, number) for number in batch.numbers or [0]]
+        generators = generators_of(batch, *seed)
         t = torch.tensor([draw_timestep(generator, self.args) for generator in generators])
         a = self.a[t].view(-1, 1, 1, 1, 1)
         signal = mesh.move(a.sqrt().float())
@@ -878,7 +925,7 @@ class Diffusion:
         args = self.args
         mesh = self.mesh
         vae = self.pipe.vae
-        f = latent_frames(args.train_resolution[0])
+        f = latent_frames(len(scene.poses))
         h, w = (side // vae.shrink for side in scene.image.shape[1:])
         shape = (1, f + -f % (model.config.patch_size_t or 1), vae.latent_channels, h, w)
         picture = self.condition(mesh.move(scene.image[None]) / 127.5 - 1, shape, [generator])
@@ -895,17 +942,52 @@ class Diffusion:
             v = model(inputs, texts, times, steering, **self.sharing)
             return v[:1] + args.guidance_scale * (v[-1:] - v[:1])
 
-        x = dpm_solve(predict, lambda: noise_on(mesh, shape, [generator]), self.a, args.sampling_steps)
+        steer = self.shaping(scene.preview) if scene.preview else None
+        x = dpm_solve(predict, lambda: noise_on(mesh, shape, [generator]), self.a, args.sampling_steps, steer)
         return x[:, -f:].transpose(1, 2) / vae.scaling_factor
 
+    def shaping(self, preview: point_clouds.Preview) -> Callable[[Tensor, int], Tensor]:
+        """RealCam-I2V's noise shaping: while the layout is settled, x is the noised preview where that is known."""
+        assert self.encode is not None
+        mesh = self.mesh
+        config = self.pipe.config
+        generators = [order.generator(self.args.seed, "shaping")]
+        moments = self.encode(mesh.move(preview.pixels[None]) / 127.5 - 1)
+        known = pad_front(draw_latent(moments, generators, mesh) * self.pipe.vae.scaling_factor, config)
+        mask = pad_front(mesh.move(covered_cells(preview.covered, self.pipe.vae.shrink)), config)
 
-def dpm_solve(predict: Callable, draw_noise: Callable, shares: Tensor, steps: int) -> Tensor:
-    """DPM-Solver++ (2M, SDE; arXiv 2211.01095). `predict(x, t)` gives v, and `shares` are the a's."""
+        def steer(x: Tensor, t: int) -> Tensor:
+            if t < self.args.shape_until:
+                return x
+            a = self.a[t]
+            noisy = a.sqrt() * known + (1 - a).sqrt() * noise_on(mesh, known.shape, generators)
+            return torch.where(mask, noisy, x)
+
+        return steer
+
+
+def covered_cells(covered: Tensor, shrink: int) -> Tensor:
+    """Pixels (F, H, W) -> the latent's cells (1, f, 1, h, w) that lie well within them. The picture gives frame 0."""
+    holes = F.max_pool2d((~covered)[:, None].float(), 5, stride=1, padding=2)  # widened, as their rims are ragged
+    by_frame = 1 - F.avg_pool2d(holes, shrink)  # (F, 1, h, w)
+    later = rearrange(by_frame[1:], "(f dt) c h w -> f dt c h w", dt=4).mean(1)
+    return torch.cat([torch.zeros_like(by_frame[:1]), later])[None] > 0.9
+
+
+def dpm_solve(
+    predict: Callable, draw_noise: Callable, shares: Tensor, steps: int, steer: Callable | None = None
+) -> Tensor:
+    """DPM-Solver++ (2M, SDE; arXiv 2211.01095). `predict(x, t)` gives v, and `shares` are the a's.
+
+    `steer(x, t)` may change x before each step.
+    """
     x = draw_noise()
     stride = 1000 // steps
     last_clean = last_a = None
     for t in progress([round(1000 - i * 1000 / steps) - 1 for i in range(steps)], "sampling"):
         stopping.poll()  # a run that is asked to stop does not wait for its sample
+        if steer:
+            x = steer(x, t)
         a = shares[t]
         # As in diffusers, this is not quite the next t's if `steps` does not divide 1000.
         next_a = shares[t - stride] if t >= stride else shares.new_ones(())
@@ -924,6 +1006,62 @@ def dpm_solve(predict: Callable, draw_noise: Callable, shares: Tensor, steps: in
     return x
 
 
+# ---- Losses --------------------------------------------------------------------------------------
+# An objective gives sums over its batch: "loss", and whatever else is to be logged. The loop divides
+# them all by the step's clips.
+
+Objective = Callable[..., dict[str, Tensor]]  # of (batch, *seed)
+DPO_SCALE = 2000  # MindSpeed-MM's, from a mean error to something like a log-probability
+
+
+def dpo_loss(errors: Tensor, reference_errors: Tensor, t: Tensor, beta: float) -> dict[str, Tensor]:
+    """Denoise each pair's chosen clip better than the rejected one, against the reference (arXiv 2311.12908)."""
+    rewards = -beta * DPO_SCALE * t * (errors - reference_errors)
+    chosen, rejected = rearrange(rewards, "(pair side) -> side pair", side=2)
+    margin = chosen - rejected
+    return {"loss": -F.logsigmoid(margin), "reward_accuracy": margin > 0, "reward_margin": margin}
+
+
+def pair_weights(pairs: Sequence[Clip], args: Args) -> Tensor:
+    """Pairs whose scores are rare weigh more (arXiv 2412.14167). At an alpha of 0, all weigh 1."""
+    frequencies = torch.from_numpy(clip_index.score_frequencies(pairs)).float()  # (pairs, 2)
+    usual = args.dpo_weight_beta or frequencies.max()
+    return (usual / frequencies.prod(1).sqrt().clamp(min=1e-3)) ** args.dpo_weight_alpha
+
+
+def make_objective(
+    model: Denoiser,
+    diffusion: Diffusion,
+    reference: Denoiser | None = None,
+    weights: Tensor | None = None,
+) -> Objective:
+    """Under DPO with no `reference`, that is the model with its adapters off."""
+    args = diffusion.args
+    mesh = diffusion.mesh
+
+    def sft(batch: Batch, *seed: Any) -> dict[str, Tensor]:
+        return {"loss": diffusion.denoising_losses(model, batch, *seed).sum()}
+
+    def dpo(batch: Batch, *seed: Any) -> dict[str, Tensor]:
+        team = mesh.team.size  # each member has worked out all of this, and logs its share
+        with dist.inference(reference or model, mesh), lora.adapters_off(model):
+            reference_errors = team * diffusion.denoising_losses(reference or model, batch, *seed)
+        errors = team * diffusion.denoising_losses(model, batch, *seed)
+        t = torch.tensor([draw_timestep(generator, args) for generator in generators_of(batch, *seed)])
+        per_pair = dpo_loss(errors, reference_errors, mesh.move(t), args.dpo_beta)
+        if weights is not None and batch.numbers:
+            per_pair["loss"] = per_pair["loss"] * mesh.move(weights[batch.numbers[::2]])
+        scale = 2 / team if batch.numbers else 0  # a pair is two clips, and padding none
+        return {name: scale * x.sum() for name, x in per_pair.items()}
+
+    return dpo if args.stage == "dpo" else sft
+
+
+def build_reference(pipe: Pipeline, args: Args, mesh: dist.Mesh) -> Denoiser:
+    args = cogvideox_flags.for_a_frozen_copy(pipe, args)
+    return build_model(pipe, cogvideox_files.plan_adapter(pipe, args), args, mesh)
+
+
 # ---- Evaluation and sampling ---------------------------------------------------------------------
 
 
@@ -934,17 +1072,22 @@ class Scene(NamedTuple):
     image: Tensor  # (3, H, W) in 8 bits; for a text-to-video model it only gives the size
     poses: Tensor
     intrinsics: Tensor
+    preview: point_clouds.Preview | None = None  # with --depth: the picture alone, as seen along the path
 
 
-def plan_scenes(prompt: str, picture: Path | None, pipe: Pipeline, args: Args) -> list[Scene]:
+def plan_scenes(prompt: str, picture: Path | None, pipe: Pipeline | None, args: Args) -> list[Scene]:
     """One for each --camera. A picture does not say what lens took it, so --focal-length does."""
     frames, height, width = args.train_resolution
-    image = scene_files.opening_picture(picture, pipe.config.takes_image, (width, height))
+    image = scene_files.opening_picture(picture, not pipe or pipe.config.takes_image, (width, height))
     crop = Crop.plan(image.size, args)
     focal = args.focal_length * max(image.size)
     intrinsics = crop.intrinsics(torch.tensor([focal / image.width, focal / image.height, 0.5, 0.5]))
     paths = [poses_along(camera, frames, args.camera_scale) for camera in args.camera]
-    return [Scene(prompt, crop.pixels(image), poses, intrinsics) for poses in paths]
+    scenes = [Scene(prompt, crop.pixels(image), poses, intrinsics) for poses in paths]
+    if not args.depth or args.training or args.eval_only:
+        return scenes
+    depth = point_clouds.cropped_depth(args.depth, args.depth_scale, image.size, crop)
+    return [x._replace(preview=point_clouds.render(x.image, depth, intrinsics, x.poses)) for x in scenes]
 
 
 def listed_scenes(pipe: Pipeline, args: Args) -> list[Scene]:
@@ -978,28 +1121,37 @@ def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: 
 def validate(
     model: Denoiser,
     diffusion: Diffusion,
-    val: list[Clip],
+    val: Sequence[Clip],
     scenes: list[Scene],
     cache: Cache,
     run: dist.Run,
+    reference: Denoiser | None = None,
 ) -> None:
     """Log the held-out loss, at the same noise and timesteps each time, and make the scenes."""
     mesh = diffusion.mesh
     if val:
-        losses = []
+        objective = make_objective(model, diffusion, reference)
         make_batch = functools.partial(cache.batch, val)
         with dist.inference(model, mesh):
-            for batch in dist.held_out_batches(make_batch, len(val), diffusion.args, mesh):
-                losses.append(diffusion.denoising_losses(model, mesh.put(batch), "validation").sum())
-        run.log_validation(mesh.sum_losses(losses) / len(val))
+            batches = dist.held_out_batches(make_batch, len(val), diffusion.args, mesh)
+            sums = [objective(mesh.put(batch), "validation") for batch in batches]
+        count = len(val) * len(val[0].sides)
+        run.log_validation(**{f"val_{name}": mesh.sum_losses([x[name] for x in sums]) / count for name in sums[0]})
     names = [run.sample_path(f"-{number}") for number in range(len(scenes))]
     generate(model, diffusion, scenes, cache.text, names)
 
 
-def answer_prompt(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
+def start_videos(pipe: Pipeline | None, args: Args, mesh: dist.Mesh) -> tuple[list[Scene], list[Path]]:
+    """The scenes that the flags ask for, and their names. Any previews are written at once."""
     scenes = plan_scenes(args.prompt, args.image, pipe, args)
     folder = (args.out_dir or Path("out")) / "samples"
     names = mesh.first(lambda: scene_files.unused_names(folder, len(scenes)))
+    mesh.first(lambda: scene_files.save_previews(names, scenes, args.gen_fps))
+    return scenes, names
+
+
+def answer_prompt(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
+    scenes, names = start_videos(pipe, args, mesh)
     embed = frozen.load_t5(pipe, mesh)
     texts = {prompt: embed(prompt) for prompt in (args.negative_prompt, args.prompt)}
     del embed  # T5 is nearly as large as the model
@@ -1012,30 +1164,39 @@ def answer_prompt(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.M
 # ---- Training ------------------------------------------------------------------------------------
 
 
+def work_in(batches: Sequence[Batch], pipe: Pipeline, args: Args) -> tuple[int, float]:
+    """Their video tokens and FLOPs."""
+    shapes = [(batch.poses.shape[1], *batch.images.shape[2:]) for batch in batches for _ in batch.numbers]
+    counts = [count_tokens(pipe, args, shape) for shape in shapes]
+    return sum(tokens for tokens, _ in counts), sum(flops for _, flops in counts)
+
+
 def plan(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
     config = pipe.config
-    B = args.batch_size
-    frames, H, W = args.train_resolution
+    B = args.batch_size * (2 if args.stage == "dpo" else 1)
+    frames, H, W = largest = max(clips.shapes_of(args), key=lambda shape: count_tokens(pipe, args, shape))
+    reference = cogvideox_files.open_reference(pipe, args)
 
     def build(args: Args) -> tuple[Denoiser, list[nn.Module]]:
-        vaes: list[nn.Module] = []
+        apart: list[nn.Module] = []  # frozen, and whole on every rank
         if config.takes_image:
             with torch.device("meta"):
-                vae = Codec(pipe.vae, "encoder", args.enable_slicing, args.enable_tiling)
-            vaes.append(vae.to(mesh.dtype).requires_grad_(False))
-        return assemble(pipe, adapter, args), vaes
+                apart.append(Codec(pipe.vae, "encoder", args.enable_slicing, args.enable_tiling))
+        if reference:
+            apart.append(assemble(reference, None, cogvideox_flags.for_a_frozen_copy(reference, args)))
+        return assemble(pipe, adapter, args), [part.to(mesh.dtype).requires_grad_(False) for part in apart]
 
-    def step(model: Denoiser, vaes: list[nn.Module], mesh: dist.Mesh) -> Tensor:
-        pixels = torch.zeros(B, 3, 1, H, W)
-        for vae in vaes:
-            vae(pixels)
+    def step(model: Denoiser, apart: list[nn.Module], mesh: dist.Mesh) -> Tensor:
+        if config.takes_image:
+            apart[0](torch.zeros(B, 3, 1, H, W))
         size = (H // pipe.vae.shrink, W // pipe.vae.shrink)
         latent = torch.zeros(B, latent_frames(frames), config.in_channels, *size)
         text = torch.zeros(B, config.max_text_seq_length, config.text_embed_dim, dtype=mesh.dtype)
         camera = Camera(torch.zeros(B, frames, 4, 4), torch.ones(B, 4), [torch.Generator()] * B)
         return model(pad_front(latent, config), text, torch.zeros(B), camera, mesh).square().mean()
 
-    say(f"micro-batch: {B} x {count_tokens(pipe, args)[0]:,} video tokens")
+    say(f"micro-batch: {B} x {count_tokens(pipe, args, largest)[0]:,} video tokens")
+    frozen.say_cache_estimate(pipe, largest, args, mesh)
     dist.plan(build, step, args, mesh)
 
 
@@ -1044,6 +1205,9 @@ def main(argv: list[str] | None = None) -> None:
     # Everything is checked before the transformer's weights load.
     args = parse_args(argv)
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
+    if args.preview:
+        start_videos(None, args, mesh)
+        return None
     pipe = cogvideox_files.open_given_pipeline(args)  # diffusers' word; --adapter is laid over it
     cogvideox_flags.choose_defaults(args, pipe)
     adapter = cogvideox_files.plan_adapter(pipe, args)  # the LoRA's config, if there is one
@@ -1055,52 +1219,60 @@ def main(argv: list[str] | None = None) -> None:
         return answer_prompt(pipe, adapter, args, mesh)
 
     # The data, and the run over it. Under --resume, `run` finds the checkpoint.
+    reference_pipe = cogvideox_files.open_reference(pipe, args)  # if DPO needs a frozen copy
     cache = Cache(pipe, args, mesh)
     train, val, scenes = load_data(cache, args, mesh)  # scenes: videos to make when validating
     if args.precompute:
         return None
     say(f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers")
-    identity = cogvideox_files.identity(pipe, adapter, train, args)  # what a resume must match
+    identity = cogvideox_files.identity(pipe, adapter, train, args, reference_pipe)  # what a resume must match
     run = dist.Run(args, mesh, len(train), identity, __file__)  # it keeps a copy of this file
     run.kernels = []  # dense attention is left to PyTorch
     run.save_in_background = True
 
     # The model and its optimizer. The work that is left only tells whether compiling will pay.
     resumed = cogvideox_files.add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
-    clip_tokens, clip_flops = count_tokens(pipe, args)
-    run_flops = clip_flops * (run.end - run.position)
+    run_flops = count_tokens(pipe, args)[1] * (run.end - run.position)
     model = build_model(resumed, adapter, args, mesh, run_flops, run.steps - run.step)
+    reference = build_reference(reference_pipe, args, mesh) if reference_pipe else None
     diffusion = Diffusion(pipe, args, mesh)
     if args.eval_only:
         run.start(model)
-        return validate(model, diffusion, val, scenes, cache, run)
+        return validate(model, diffusion, val, scenes, cache, run, reference)
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
     gradients = dist.Gradients(model, mesh)
     gradients.auto_reduce = False  # the loop calls all_reduce itself
     run.export = lambda folder: cogvideox_files.export(folder, model, pipe, adapter, args)
     run.start(model, optimizer)
     if run.eval_due:
-        validate(model, diffusion, val, scenes, cache, run)
+        validate(model, diffusion, val, scenes, cache, run, reference)
 
-    def clip_losses(batch: Batch, step: int) -> Tensor:
+    objective = make_objective(model, diffusion, reference, pair_weights(train, args) if args.stage == "dpo" else None)
+    blank = cache.text("") if args.caption_dropout else None
+
+    def step_sums(batch: Batch, step: int) -> dict[str, Tensor]:
         """The seed, the step and the clip decide the noise, not the rank. To overfit, it must stand still."""
-        return diffusion.denoising_losses(model, mesh.put(batch), args.seed, 1 if args.overfit else step)
+        seed = (args.seed, 1 if args.overfit else step)
+        if blank is not None:
+            batch = drop_captions(batch, blank, args.caption_dropout, *seed)
+        return objective(mesh.put(batch), *seed)
 
-    debugging.attach(run, model, lambda batch, step: clip_losses(batch, step).sum(), lambda n: train[n].where)
+    debugging.attach(run, model, lambda batch, step: step_sums(batch, step)["loss"], lambda n: train[n].where)
     make_batch = functools.partial(cache.batch, train)
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
         # The data's last batch is short, so a mean of the ranks' means would favour some clips.
         my_clips = sum(len(batch.numbers) for batch in batches)
         all_clips = mesh.sum_dp(my_clips)
 
-        step_loss = torch.zeros((), device=mesh.device)
+        means: dict[str, Any] = {}  # what is to be logged
         for batch in batches:
             with mesh.autocast():
-                losses = clip_losses(batch, run.step)
-            loss = losses.sum() / all_clips
+                sums = step_sums(batch, run.step)
+            loss = sums["loss"] / all_clips
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=batch is batches[-1])
-            step_loss += loss.detach()
+            for name, x in sums.items():
+                means[name] = means.get(name, 0) + x.detach() / all_clips
         gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
         lr_share = dist.schedule(run.schedule_step, run.schedule_steps, args)
@@ -1108,11 +1280,12 @@ def main(argv: list[str] | None = None) -> None:
 
         # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         lr = optimizer.lr * lr_share
-        run.log_step(step_loss, grad_norm, lr, clip_tokens * my_clips, clip_flops * my_clips)
+        tokens, flops = work_in(batches, pipe, args)
+        run.log_step(means.pop("loss"), grad_norm, lr, tokens, flops, **means)
         if run.save_due:  # before validating, so that a fault there costs nothing
             run.save(run.export)
         if run.eval_due:
-            validate(model, diffusion, val, scenes, cache, run)
+            validate(model, diffusion, val, scenes, cache, run, reference)
     example = cogvideox_flags.example_flags((val or train)[0], pipe, args)
     run.finish("--model", str(run.checkpoint), *example)
 

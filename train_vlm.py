@@ -71,7 +71,7 @@ from plaintrain import (
 from plaintrain.cli import Args
 from plaintrain.conversations import Placeholder, Turn
 from plaintrain.features import ImageFeatures
-from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, widen
+from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, switch_dropout_off, widen
 from plaintrain.messages import UserError, entrypoint, say
 from plaintrain.samples import Packs, Sample, Samples
 from plaintrain.sources import Source
@@ -396,7 +396,7 @@ def assemble(config: dict, adapter: dict | None, args: Args) -> tuple[SmolVLM, l
     elif args.tied_head and args.training:
         model.lm_head.weight = model.model.text_model.embed_tokens.weight
     if args.stage in ("dpo", "grpo"):  # they compare log-probabilities, which dropout would make differ by chance
-        vlm_parts.switch_dropout_off(model)
+        switch_dropout_off(model)
     vlm_parts.freeze(model, args, adapted=bool(adapter))
     frozen = list(itertools.takewhile(lambda stage: not parameters.trained(stage), model.stages))
     model.frozen_stages = len(frozen)

@@ -10,6 +10,7 @@ Ours recomputes all but attention (--keep-attention), which diffusers has no set
 import argparse
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import harness
@@ -33,21 +34,28 @@ def size(options: argparse.Namespace) -> tuple[int, int, int]:
     return (17, 32, 32) if options.small else (17, 480, 512)  # 6 padded latent frames of 60 x 64
 
 
-def write_inputs(folder: Path, options: argparse.Namespace) -> None:
+def write_pipeline(folder: Path, changes: dict) -> None:
     from safetensors.torch import save_file
     from tokenizers import Tokenizer, models
 
     import train_cogvideox as cog
 
-    stored = CONFIG | ({"num_attention_heads": 2} if options.small else {})
+    stored = CONFIG | changes
     vae = {"block_out_channels": [4, 4, 4, 4], "layers_per_block": 1, "norm_num_groups": 1}
-    t5 = {"vocab_size": 3, "d_model": 4096, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    t5 = {
+        "vocab_size": 3,
+        "d_model": transformer_config(stored).text_embed_dim,
+        "d_kv": 8,
+        "d_ff": 8,
+        "num_layers": 1,
+        "num_heads": 1,
+    }
     for name, model, config in [
         ("transformer", cog.Transformer(transformer_config(stored)), stored),
         ("vae", Codec(vae_config(vae), "encoder"), vae),
         ("text_encoder", T5(t5), t5),
     ]:
-        (folder / name).mkdir()
+        (folder / name).mkdir(parents=True)
         save_file(model.bfloat16().state_dict(), folder / name / "diffusion_pytorch_model.safetensors")
         write_json(folder / name / "config.json", config)
     for name in "tokenizer", "scheduler":
@@ -55,8 +63,16 @@ def write_inputs(folder: Path, options: argparse.Namespace) -> None:
     Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "?": 2}, "?")).save(str(folder / "tokenizer/tokenizer.json"))
     scheduler = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
     write_json(folder / "scheduler/scheduler_config.json", scheduler)
-    write_video(folder / "clip.mp4", np.random.default_rng(0).integers(256, size=(*size(options), 3), dtype="u1"), 8)
+
+
+def write_clip(folder: Path, shape: Sequence[int], fps: int = 16) -> None:
+    write_video(folder / "clip.mp4", np.random.default_rng(0).integers(256, size=(*shape, 3), dtype="u1"), fps)
     (folder / "clips.jsonl").write_text(json.dumps({"video_path": "clip.mp4", "caption": "noise"}))
+
+
+def write_inputs(folder: Path, options: argparse.Namespace) -> None:
+    write_pipeline(folder, {"num_attention_heads": 2} if options.small else {})
+    write_clip(folder, size(options))
 
 
 def flags(options: argparse.Namespace, folder: Path) -> list:

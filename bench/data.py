@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import cogvideox
 import harness
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,7 @@ import vlm
 from PIL import Image
 from pyarrow import parquet
 
+from plaintrain.decoding import write_video
 from plaintrain.reading import Skips
 from plaintrain.rows import read_rows
 
@@ -76,6 +78,20 @@ def write_pictures(path: Path, count: int) -> None:
     write_rows(path, [{"images": [picture], "texts": texts} for picture in pictures])
 
 
+def write_clips(path: Path, count: int) -> None:
+    """As RealCam-Vid's rows, with 300 poses each. The videos are tiny, and no two files are the same."""
+    write_video(path.with_name("clip.mp4"), np.zeros((9, 16, 16, 3), np.uint8), 16)
+    video = path.with_name("clip.mp4").read_bytes()
+    poses = np.tile(np.eye(4), (300, 1, 1))
+    with open(path, "w") as file:
+        for number in range(count):
+            padding = (16).to_bytes(4, "big") + b"free" + number.to_bytes(8, "big")  # a box that players skip
+            path.with_name(f"{number}.mp4").write_bytes(video + padding)
+            poses[:, :3, 3] = np.random.default_rng(number).normal(size=(300, 3))
+            camera = {"camera_intrinsics": [0.5, 0.5, 0.5, 0.5], "camera_extrinsics": poses.tolist()}
+            print(json.dumps({"video_path": f"{number}.mp4", "caption": f"clip {number}", **camera}), file=file)
+
+
 class Work(NamedTuple):
     what: str
     endings: str
@@ -90,13 +106,18 @@ WORK = [
     Work("documents", "jsonl parquet", write_documents, 3000, "gpt2"),
     Work("conversations", "jsonl parquet", write_chats, 10_000, "vlm"),
     Work("pictures", "jsonl parquet", write_pictures, 2000, "vlm"),
+    Work("clips", "jsonl", write_clips, 1000, "cogvideox"),
 ]
 
 
 def start(trainer: str, model: Path, data: Path, cache: str) -> tuple[float, int]:
     """One command's seconds and peak bytes."""
-    own = {"gpt2": ["--model", "tiny", "--tokenizer", "byte"], "vlm": ["--model", str(model), "--image-target-size=64"]}
-    flags = "--steps", 1, "--val-fraction", 0, "--max-new-tokens", 0, "--data", data, "--cache-dir", cache
+    own: dict[str, list] = {
+        "gpt2": ["--model", "tiny", "--tokenizer", "byte", "--max-new-tokens", 0],
+        "vlm": ["--model", model, "--image-target-size", 64, "--max-new-tokens", 0],
+        "cogvideox": ["--model", model / "video", "--train-resolution", "9x16x16", "--control-width", 16],
+    }
+    flags = "--steps", 1, "--val-fraction", 0, "--data", data, "--cache-dir", cache
     with tempfile.TemporaryDirectory() as out:
         return harness.run_command(f"train_{trainer}.py", *own[trainer], *flags, "--out-dir", out)
 
@@ -133,6 +154,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         vlm.write_model(Path(name), small=True)
+        cogvideox.write_pipeline(Path(name, "video"), {"num_attention_heads": 1, "text_embed_dim": 8})
         for work in WORK:
             for amount in (work.size, 10 * work.size) if options.only in work.what else ():
                 measure(work, amount, Path(name), options.rounds)

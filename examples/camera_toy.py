@@ -8,11 +8,14 @@
    that often name the move.
 4. Trains the camera branch with train_cogvideox.py. From here on the caption is always the same, and names no move.
 5. Measures on new scenes whether the camera is followed, and draws paths.png: one picture along every path.
+6. Gives the sampler each picture's true depth, and measures what noise shaping does to the error.
+7. Tunes the base by DPO, on pairs of clips in which panning left is preferred to panning right.
 
 Given the --out-dir of an interrupted run, it goes on from there.
 """
 
 import argparse
+import itertools
 import json
 import sys
 import time
@@ -41,6 +44,8 @@ from plaintrain.reading import read_json, write_json
 from plaintrain.vae import Decoder, Encoder, vae_config
 
 FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
+FPS = 16  # that of the 1.5 models, whose shape the toy has
+DPO = "--stage dpo --lora-rank 8 --steps 100 --batch-size 8 --lr 1e-3 --dpo-beta 1e-4 --num-workers 0 --log-every 20"
 MOVES = ["pan-left", "pan-right", "pan-up", "pan-down", "zoom-in", "zoom-out"]
 VAE: dict = {"block_out_channels": [16, 16, 16, 16], "layers_per_block": 1, "latent_channels": 8, "norm_num_groups": 1}
 TRANSFORMER = {
@@ -55,7 +60,11 @@ T5 = {"vocab_size": 9, "d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "nu
 
 
 def render(scene: int, poses: Tensor) -> Tensor:
-    """(F, H, W, 3) in 8 bits, by following each pixel's ray to the wall and past each ball."""
+    return trace(scene, poses)[0]
+
+
+def trace(scene: int, poses: Tensor) -> tuple[Tensor, Tensor]:
+    """Follow each pixel's ray to the wall and past each ball: (F, H, W, 3) in 8 bits, and the z of what it met."""
     generator = order.generator("scene", scene)
 
     def between(low: float, high: float, *shape: int) -> Tensor:
@@ -65,12 +74,16 @@ def render(scene: int, poses: Tensor) -> Tensor:
     origin, ahead = poses[:, None, None, :3, 3].float(), rearrange(rays[0, 3:], "c f y x -> f y x c")
     on_wall = (origin + ahead * (5 - origin[..., 2:]) / ahead[..., 2:])[..., :2]
     colour = 0.45 + 0.2 * torch.sin(on_wall @ between(-0.9, 0.9, 2, 3) + between(0, 6.3, 3))
+    met = torch.full_like(colour[..., :1], 5)
     for depth, side in zip((3.8, 3.4, 3.0), torch.randperm(3, generator=generator) - 1.0, strict=True):
         centre = torch.cat([1.1 * side + between(-0.3, 0.3, 1), between(-0.7, 0.7, 1), torch.tensor([depth])])
         miss = torch.linalg.cross(centre - origin, ahead).norm(dim=-1, keepdim=True)  # how far the ray passes from it
         paint = 0.5 + 0.5 * torch.cos(between(0, 6.3, 1) + torch.tensor([0, 2.1, 4.2]))
-        colour = colour.lerp(paint, torch.sigmoid((between(0.5, 0.7, 1) - miss) / 0.08))
-    return (255 * colour).round().byte()
+        radius = between(0.5, 0.7, 1)
+        colour = colour.lerp(paint, torch.sigmoid((radius - miss) / 0.08))
+        distance = ((centre - origin) * ahead).sum(-1, keepdim=True) - (radius**2 - miss**2).clamp(min=0).sqrt()
+        met = torch.where(miss < radius, origin[..., 2:] + distance * ahead[..., 2:], met)
+    return (255 * colour).round().byte(), met[..., 0]
 
 
 def path_of(scene: int) -> Tensor:
@@ -85,7 +98,7 @@ def clip_row(scene: int, poses: Tensor, caption: str = CAPTION) -> str:
 def write_clips(folder: Path, train: range, held_out: range) -> None:
     (folder / "clips").mkdir(parents=True, exist_ok=True)
     for scene in progress([*train, *held_out], "rendering"):
-        write_video(folder / f"clips/{scene}.mp4", render(scene, path_of(scene)).numpy(), fps=8)
+        write_video(folder / f"clips/{scene}.mp4", render(scene, path_of(scene)).numpy(), FPS)
     captions = [MOVES[scene % len(MOVES)] if scene % 5 else CAPTION for scene in train]
     rows = [clip_row(scene, path_of(scene), caption) for scene, caption in zip(train, captions, strict=True)]
     (folder / "captioned.jsonl").write_text("\n".join(rows))
@@ -178,10 +191,14 @@ def movement(frames: np.ndarray) -> str:
     return min(errors, key=errors.__getitem__)[0]
 
 
-def make_videos(folder: Path, scene: int, moves: list[str], out: Path) -> list[np.ndarray]:
-    Image.fromarray(render(scene, path_of(scene))[0].numpy()).save(picture := out / f"{scene}.png")
-    flags = ["--model", folder / "control", "--image", picture, "--out-dir", out / str(scene), "--camera", *moves]
-    cog.main([*map(str, flags), "--prompt", CAPTION, "--focal-length", str(FOCAL), "--guidance-scale", "1"])
+def make_videos(folder: Path, scene: int, moves: list[str], out: Path, model: str = "control", *more: Any) -> list:
+    out.mkdir(exist_ok=True)
+    pixels, depth = trace(scene, path_of(scene))
+    Image.fromarray(pixels[0].numpy()).save(picture := out / f"{scene}.png")
+    np.save(out / f"{scene}.npy", depth[0].numpy())
+    flags = ["--model", folder / model, "--image", picture, "--out-dir", out / str(scene), *more]
+    flags += ["--camera", *moves, "--focal-length", FOCAL] if model == "control" or more else []
+    cog.main([*map(str, flags), "--prompt", CAPTION, "--guidance-scale", "1"])
     videos = [out / str(scene) / f"samples/video-{n}.mp4" for n in range(len(moves))]
     return [np.stack(list(map(np.asarray, read_frames(video, range(FRAMES))))) for video in videos]
 
@@ -197,8 +214,7 @@ def draw_paths(videos: list[np.ndarray], path: Path) -> None:
     sheet.save(path)
 
 
-def measure(folder: Path, shared: list[str]) -> None:
-    (out := folder / time.strftime("results-%H%M%S")).mkdir()
+def measure(folder: Path, out: Path, shared: list[str]) -> list[str]:
     losses = {}
     for name in "true", "swapped":
         flags = ["--model", folder / "control", "--val-data", folder / f"{name}.jsonl", "--out-dir", out / name]
@@ -207,9 +223,50 @@ def measure(folder: Path, shared: list[str]) -> None:
     commands = {10**6 + n: MOVES[n % len(MOVES)] for n in range(30)}
     seen = [movement(make_videos(folder, scene, [move], out)[0]) for scene, move in commands.items()]
     draw_paths(make_videos(folder, 2_000_003, MOVES, out), folder / "paths.png")
-    print(f"\nheld-out loss: {losses['true']:.4f} with the true camera, {losses['swapped']:.4f} with another clip's")
-    print(f"moved as commanded: {sum(map(str.__eq__, seen, commands.values()))} of {len(commands)} videos")
-    print(f"one picture along every path: {folder / 'paths.png'}")
+    return [
+        f"held-out loss: {losses['true']:.4f} with the true camera, {losses['swapped']:.4f} with another clip's",
+        f"moved as commanded: {sum(map(str.__eq__, seen, commands.values()))} of {len(commands)} videos",
+        f"one picture along every path: {folder / 'paths.png'}",
+    ]
+
+
+def measure_shaping(folder: Path, out: Path) -> list[str]:
+    """The root mean squared error against the true video, in 8-bit levels, on 30 new scenes."""
+    lines = []
+    for model in "control", "base":
+        errors: dict[str, list] = {"without": [], "with": []}
+        for scene, way in itertools.product(range(3_000_000, 3_000_030), errors):
+            place = out / f"{model}-{way}"
+            depth = ["--depth", place / f"{scene}.npy"] if way == "with" else []
+            (video,) = make_videos(folder, scene, [MOVES[scene % len(MOVES)]], place, model, *depth)
+            errors[way].append(np.square(video - render(scene, path_of(scene)).numpy().astype(float)).mean())
+        without, shaped = (np.sqrt(np.mean(squares)) for squares in errors.values())
+        wins = np.less(errors["with"], errors["without"]).sum()
+        lines.append(f"error of the {model} model: {without:.1f}, and {shaped:.1f} with --depth, less in {wins} of 30")
+    return lines
+
+
+# ---- Preferences -----------------------------------------------------------------------------------------------------
+
+
+def write_pairs(path: Path, scenes: range) -> None:
+    rows = []
+    for scene in scenes:
+        row = {"chosen": f"clips/{scene}-pan-left.mp4", "rejected": f"clips/{scene}-pan-right.mp4"}
+        for name, move in zip(row.values(), ("pan-left", "pan-right"), strict=True):
+            write_video(path.parent / name, render(scene, cog.named_path(move, FRAMES)).numpy(), FPS)
+        rows.append(json.dumps(row | {"caption": CAPTION}))
+    path.write_text("\n".join(rows))
+
+
+def learn_a_preference(folder: Path, out: Path, shared: list[str]) -> list[str]:
+    write_pairs(folder / "pairs.jsonl", range(1000, 1200))
+    write_pairs(folder / "held-out-pairs.jsonl", range(1200, 1300))
+    files = ["--model", folder / "base", "--data", folder / "pairs.jsonl", "--out-dir", out / "dpo"]
+    files += ["--val-data", folder / "held-out-pairs.jsonl"]
+    cog.main([*shared, *map(str, files), *DPO.split()])
+    last = json.loads((out / "dpo/metrics.jsonl").read_text().splitlines()[-1])
+    return [f"after DPO, the chosen clip has the higher reward in {last['val_reward_accuracy']:.0%} of held-out pairs"]
 
 
 def main() -> None:
@@ -230,7 +287,9 @@ def main() -> None:
         flags += " --optimizer muon --weight-decay 0.05 --num-workers 0 --log-every 100 --resume"
         files = ["--model", folder / start, "--data", folder / f"{data}.jsonl", "--out-dir", folder / name]
         cog.main([*shared, *map(str, files), "--val-fraction", "0", *flags.split()])
-    measure(folder, shared)
+    (out := folder / time.strftime("results-%H%M%S")).mkdir()
+    results = [*measure(folder, out, shared), *measure_shaping(folder, out), *learn_a_preference(folder, out, shared)]
+    print("", *results, sep="\n")
 
 
 if __name__ == "__main__":

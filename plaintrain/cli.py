@@ -53,6 +53,8 @@ class Args(argparse.Namespace):
         "watch": False,
         "keep_best": False,
         "predict": False,
+        "preview": None,
+        "buckets": None,
         "adapts_head": False,  # see `gpt2_files.settle_head`
         "tied_head": False,  # see `vlm_files.open_source`
         "debug_rank": 0,

@@ -1,24 +1,26 @@
-"""Lists of video clips, as RealCam-Vid's .npz or as any rows, and how a clip is cropped to size."""
+"""Lists of video clips, as RealCam-Vid's .npz, as any rows, or as a folder, and the clips that their rows give."""
 
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
 
-from plaintrain import data_files
+from plaintrain import clip_folders, data_files
 from plaintrain.cli import Args
+from plaintrain.clips import WINDOW, check_rates
+from plaintrain.clips import Clip as Clip
+from plaintrain.clips import Crop as Crop
+from plaintrain.clips import TooShort as TooShort
 from plaintrain.containers import with_files
-from plaintrain.decoding import read_frames, video_length
-from plaintrain.messages import UserError
-from plaintrain.order import my_share
+from plaintrain.decoding import kind_of
+from plaintrain.messages import UserError, progress
 from plaintrain.pickles import unpickle
+from plaintrain.pose_files import numbers
 from plaintrain.reading import Skips, is_missing, is_text, media_path, settings
 from plaintrain.rows import kind_by_name, read_rows, rename_columns, unquoted
 
@@ -27,60 +29,14 @@ if TYPE_CHECKING:
     from train_cogvideox import Cache
 
 CAPTION_KEYS = ["long_caption", "caption", "prompt", "short_caption"]
+SYNONYMS = {  # what other tools call our fields
+    "video_path": ["file_name", "videos", "file", "image", "image_path", "images"],
+    "caption": ["text", "captions"],
+    "rejected": ["file_rejected", "rejected_video"],
+    "chosen": ["chosen_video"],
+}
+FILE_KEYS = ["video_path", "video", "pose_file", "chosen", "rejected"]
 LARGEST_LIST = 1 << 32  # bytes once unzipped: 100,000 clips of 300 poses take under half of this
-
-
-class TooShort(UserError):
-    """Expected of a good part of a real data set, so these are counted apart from faults."""
-
-
-class Crop(NamedTuple):
-    """Resize to (full_height, full_width), then keep the middle (height, width)."""
-
-    height: int
-    width: int
-    full_height: int
-    full_width: int
-
-    @classmethod
-    def plan(cls, size: Sequence[int], args: Args) -> Crop:
-        source_width, source_height = size
-        _, H, W = args.train_resolution
-        lies_the_other_way = (source_width - source_height) * (W - H) < 0
-        if args.allow_switch_hw and lies_the_other_way:
-            H, W = W, H
-        if not args.keep_aspect_ratio:
-            return cls(H, W, H, W)
-        full_height = max(H, source_height * W // source_width)
-        full_width = max(W, source_width * H // source_height)
-        return cls(H, W, full_height, full_width)
-
-    @property
-    def corner(self) -> tuple[int, int]:
-        return (self.full_width - self.width) // 2, (self.full_height - self.height) // 2
-
-    def pixels(self, image: Image.Image) -> Tensor:
-        """(3, H, W) in 8 bits."""
-        left, top = self.corner
-        resized = image.resize((self.full_width, self.full_height), Image.Resampling.BILINEAR)
-        middle = np.array(resized)[top : top + self.height, left : left + self.width]
-        return torch.from_numpy(middle).permute(2, 0, 1)
-
-    def intrinsics(self, shares: Tensor) -> Tensor:
-        """(fx, fy, cx, cy) as shares of the source's width and height -> in pixels of the crop."""
-        in_pixels = shares * torch.tensor([self.full_width, self.full_height] * 2)
-        return in_pixels - torch.tensor([0, 0, *self.corner])
-
-
-class Clip(NamedTuple):
-    where: str
-    video: Path
-    caption: str
-    crop: Crop
-    content: str  # a hash of the video's bytes
-    poses: np.ndarray  # (F, 4, 4)
-    intrinsics: np.ndarray  # (4,), in pixels of the crop
-    was_misread: bool | None = None  # by the first release, whose latent is then no use. If None, the cache finds out.
 
 
 def caption_of(row: dict) -> str:
@@ -95,12 +51,6 @@ def video_of(row: dict, root: Path) -> Path:
     if name is None:
         raise UserError(f'it needs a "video_path", or --columns video=FIELD; its fields are {list(row)[:9]}')
     return media_path(root, name)
-
-
-def probe_video(path: Path) -> dict:
-    (first,) = read_frames(path, [0])
-    frames, _ = video_length(path)
-    return {"frames": frames, "size": first.size}
 
 
 def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
@@ -122,18 +72,33 @@ def read_npz(path: Path) -> Iterator[tuple[str, dict]]:
 
 
 def list_files(path: Path, flag: str, args: Args) -> list[Path]:
-    if args.data_root and (args.data_root / path).exists():
-        path = Path(args.data_root, path)
-    files = data_files.row_files(path, flag)
+    path = from_root(path, args)
+    files = data_files.expand(path, flag, clip_folders.splits_in)
     if not files and path.is_dir():
-        wanted = "a metadata.csv with the columns file_name and caption"
-        raise UserError(f"{flag} {path} is a folder with no list of clips in it; give the list, or add {wanted}")
+        wanted = "clip.mp4 beside clip.txt, prompts.txt and videos.txt, or a metadata.csv of file_name and caption"
+        raise UserError(f"{flag} {path} is a folder with no clips in it; it needs {wanted}")
     if not files:
         raise UserError(f"{flag} {path}: there is no such file")
+    if not path.is_dir() and not clip_folders.is_ours(files[0]):
+        data_files.warn_of_held_out_files(files, flag)
     return files
 
 
+def from_root(path: Path, args: Args) -> Path:
+    return Path(args.data_root, path) if args.data_root and (args.data_root / path).exists() else path
+
+
+def val_data_of(args: Args) -> Path | None:
+    """--val-data or, unless a share is to be held out, the --data folder that has a validation split."""
+    if args.val_data or args.val_fraction is not None or not args.data:
+        return args.val_data
+    return args.data if data_files.has_validation(from_root(args.data, args), clip_folders.splits_in) else None
+
+
 def rows_of(file: Path, faults: Skips) -> Iterator[tuple[str, dict]]:
+    if clip_folders.is_ours(file):
+        yield from clip_folders.rows_of(file, faults)
+        return
     is_npz = file.suffix.lower() == ".npz" or (not kind_by_name(file) and zipfile.is_zipfile(file))
     for where, row in read_npz(file) if is_npz else read_rows(file, faults):
         if is_npz:
@@ -146,13 +111,68 @@ def in_our_words(row: dict) -> dict:
     row = {key: with_files(value) for key, value in row.items() if not is_missing(value)}
     lists = {key: unquoted(row[key]) for key in ("camera_intrinsics", "camera_extrinsics", "videos") if key in row}
     row |= lists
-    files = [row[key] for key in ("file_name", "videos") if key in row]
-    if files and not {"video_path", "video"} & row.keys():
-        is_one = isinstance(files[0], list) and len(files[0]) == 1
-        row["video_path"] = files[0][0] if is_one else files[0]
-    if "text" in row and not row.keys() & set(CAPTION_KEYS):
-        row["caption"] = row["text"]
+    rivals = {"video_path": ["video"], "caption": CAPTION_KEYS}
+    for ours, others in SYNONYMS.items():
+        values = [row[key] for key in others if key in row]
+        if values and not row.keys() & {ours, *rivals.get(ours, [])}:
+            is_list_of_one = isinstance(values[0], list) and len(values[0]) == 1
+            row[ours] = values[0][0] if is_list_of_one else values[0]
     return row
+
+
+# ---- From rows to clips --------------------------------------------------------------------------
+
+
+def windows_of(where: str, row: dict, read: Callable[..., Clip], args: Args) -> Iterator[Clip]:
+    """Up to --windows clips. Past a video's last window, `read_clip` gives that one again."""
+    last = None
+    for number in range(args.windows):
+        place = f"{where}, window {number + 1}" if args.windows > 1 else where
+        clip = read(place, row | {WINDOW: number}, args=args)
+        if last and clip.frames == last.frames:
+            return
+        yield (last := clip._replace(window=number))
+
+
+def read_pair(where: str, row: dict, read: Callable[..., Clip], args: Args) -> Clip:
+    """The chosen clip, which holds the rejected one. They share their noise, so they must have one shape."""
+    if "rejected" not in row:
+        raise UserError('--stage dpo needs a "chosen" and a "rejected" video in it')
+    rows = {where: row | ({"video_path": row["chosen"]} if "chosen" in row else {})}
+    rows[f"{where}, rejected"] = row | {"video_path": row["rejected"]}
+    sides = [read(place, side, args=args) for place, side in rows.items()]
+    if sides[0].shape != sides[1].shape:
+        shorter = min(sides, key=lambda clip: clip.shape[0])
+        in_one_shape = Args(**vars(args) | {"buckets": [shorter.shape], "allow_switch_hw": False})
+        sides = [read(place, side, args=in_one_shape) for place, side in rows.items()]
+    chosen, rejected = sides
+    if args.dpo_weight_alpha:
+        chosen = chosen._replace(score=numbers(row.get("score"), "score").mean().item())
+        rejected = rejected._replace(score=numbers(row.get("score_rejected"), "score_rejected").mean().item())
+    return chosen._replace(rejected=rejected)
+
+
+def clips_of(where: str, row: dict, root: Path, read_clip: Callable, cache: Cache, args: Args) -> list[Clip]:
+    def read(where: str, row: dict, args: Args) -> Clip:
+        return read_clip(where, row, root, cache, args)
+
+    if args.stage == "dpo":
+        return [read_pair(where, row, read, args)]
+    if isinstance(row.get("rejected"), str) and kind_of(row["rejected"]):
+        raise UserError('it is a preference pair, with a "rejected" video; use --stage dpo')
+    return list(windows_of(where, row, read, args))
+
+
+def all_rows(files: list[Path], faults: Skips, args: Args, watch: Callable) -> Iterator[tuple[str, dict, Path]]:
+    """Each with the folder that its paths start from. `watch` is told of every file that matters, before it is read."""
+    for file in files:
+        watch(file, *(clip_folders.read_from(file) if clip_folders.is_ours(file) else []))
+        root = args.data_root or file.parent
+        for where, row in rows_of(file, faults):
+            for key in row.keys() & FILE_KEYS:
+                with suppress(UserError, OSError):  # the row will be named for it
+                    watch(media_path(root, row[key]))
+            yield where, row, root
 
 
 def read_list(
@@ -162,25 +182,34 @@ def read_list(
     cache: Cache,
     args: Args,
     mesh: Mesh,
+    watch: Callable = lambda *files: None,
 ) -> list[Clip]:
     """A list's usable clips, with their latents in the cache. The ranks share the work."""
     if path is None:
         return []
     faults = Skips(args.skip_limit)
     short = Skips(limit=1)
-    rows = [(where, row, file.parent) for file in list_files(path, flag, args) for where, row in rows_of(file, faults)]
-    mine = {}
-    for where, row, folder in my_share(rows, f"reading {path.name}", mesh):
-        with faults.sample(where):
-            try:
-                mine[where] = read_clip(where, row, args.data_root or folder, cache, args)
-            except TooShort as reason:
-                short.reasons[where] = str(reason)
-    found = {where: clip for part in mesh.gather(mine) for where, clip in part.items()}
-    clips = [found[where] for where, *_ in rows if where in found]
-    faults.share(mesh).report(len(rows) - len(faults.reasons))
-    short.share(mesh).report(len(clips))
-    clips = cache.fill_clips(clips)
+    mine: dict[int, list[Clip]] = {}
+    rows = all_rows(list_files(path, flag, args), faults, args, watch)
+    for number, (where, row, root) in enumerate(progress(rows, f"reading {path.name}")):
+        if number % mesh.size == mesh.rank:
+            with faults.sample(where):
+                try:
+                    mine[number] = clips_of(where, row, root, read_clip, cache, args)
+                except TooShort as reason:
+                    short.reasons[where] = str(reason)
+        if (number + 1) % mesh.size == 0:
+            mesh.sum(0)  # ranks meet after every round, so that none times out
+    found = {number: clips for part in mesh.gather(mine) for number, clips in part.items()}
+    short.share(mesh)
+    faults.share(mesh).report(len(found) + len(short.reasons))
+    short.report(len(found))
+
+    clips = [clip for number in sorted(found) for clip in found[number]]
+    singles = [side for clip in clips for side in clip.sides]
+    check_rates(singles, cache.pipe.config.rate, args)
+    stored = {clip.where for clip in cache.fill_clips(singles)}
+    clips = [clip for clip in clips if all(side.where in stored for side in clip.sides)]
     if not clips:
         raise UserError(f"{flag} {path} holds no usable clips")
     return clips

@@ -17,6 +17,8 @@ from plaintrain import fingerprints, hub
 from plaintrain.caching import FORMAT_VERSION, digest
 from plaintrain.checkpoints import newest_or_itself
 from plaintrain.cli import Args, unused
+from plaintrain.clip_index import Clips
+from plaintrain.clips import Clip
 from plaintrain.lora import adapter_config
 from plaintrain.messages import UserError, is_first_rank, warn
 from plaintrain.parameters import parameters, saved_buffers, trained
@@ -26,7 +28,6 @@ from plaintrain.tensor_files import Weights, read_tensors, weight_files, write_t
 from plaintrain.vae import vae_config
 
 if TYPE_CHECKING:
-    from plaintrain.clip_lists import Clip
     from train_cogvideox import Denoiser
 
 LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -50,6 +51,11 @@ REMEMBERED = [  # the flags that a checkpoint is used with, as it was trained wi
     "time_sampling_mean",
     "time_sampling_std",
     "enable_align_factor",
+    "buckets",
+    "fps",
+    "bits",
+    "quant_type",
+    "double_quant",
 ]
 
 
@@ -81,6 +87,7 @@ class TransformerConfig:
     def __post_init__(self) -> None:
         self.width = self.num_attention_heads * self.attention_head_dim
         self.takes_image = self.in_channels == 2 * self.out_channels
+        self.rate = 16 if self.patch_size_t else 8  # the frames a second that it was trained on
 
 
 def transformer_config(stored: dict) -> TransformerConfig:
@@ -113,12 +120,13 @@ def prefixed(prefix: str, weights: Weights) -> Weights:
 
 def open_given_pipeline(args: Args) -> Pipeline:
     """--model, with --adapter on top."""
-    pipe = open_pipeline(args.model, not args.plan, args.load_base_model)
+    needs_weights = not (args.plan or args.preview)
+    pipe = open_pipeline(args.model, needs_weights, args.load_base_model)
     if not pipe.settings:
         unused(args, "as --model is not a checkpoint", "load_base_model")
     if args.adapter:
         pipe = add_checkpoint(pipe, args.adapter)
-    if pipe.addon and not args.plan:
+    if pipe.addon and needs_weights:
         is_named = bool(args.load_base_model or args.adapter)
         fingerprints.check_base(pipe.addon_files[-1].parent, pipe.base_files, is_named, args.cache_dir)
     return pipe
@@ -169,7 +177,7 @@ def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
         stored = read_tensors(file)
     else:  # upstream trained with 0.7, but its demo, which people have seen, uses 1
         stored = read_torch_file(file)
-        settings |= {"image_latent_scale": 1.0, "enable_tiling": True}
+        settings |= {"image_latent_scale": 1.0, "enable_tiling": True, "camera_condition_start_timestep": 600}
     kind = kind_of_weights(stored, file)
     if pipe.addon not in (None, kind):
         raise UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")
@@ -244,21 +252,70 @@ def export(folder: Path, model: Denoiser, pipe: Pipeline, adapter: dict | None, 
     notes = {"format_version": FORMAT_VERSION, "base": pipe.origin if is_whole else pipe.name}
     notes["revision"] = hub.commit_of(str(notes["base"]))
     notes |= {name: getattr(args, name) for name in REMEMBERED if args.control or "sampling" not in name}
+    if not args.buckets:
+        del notes["buckets"]
     write_json(folder / "plaintrain.json", notes)
     if is_whole:
         write_json(folder / "config.json", pipe.stored)
 
 
-def identity(pipe: Pipeline, adapter: dict | None, clips: list[Clip], args: Args) -> dict:
+def needs_frozen_copy(pipe: Pipeline, args: Args) -> bool:
+    """Whether DPO's reference is a second model. If not, it is the model with its adapters off."""
+    is_lora = args.training_type == "lora"
+    if args.eval_only and not (is_lora or args.ref_model):
+        raise UserError("--eval-only --stage dpo needs a --ref-model to measure --model against")
+    return bool(args.ref_model) or not is_lora or bool(pipe.addon and not args.eval_only)
+
+
+def open_reference(pipe: Pipeline, args: Args) -> Pipeline | None:
+    """Where the reference's weights are: in --model or --ref-model, never in this run's checkpoints."""
+    if args.stage != "dpo" or not needs_frozen_copy(pipe, args):
+        return None
+    if not args.ref_model:
+        return pipe
+    other = open_pipeline(args.ref_model, not args.plan)
+    inputs = ["in_channels", "out_channels", "patch_size", "patch_size_t", "text_embed_dim", "max_text_seq_length"]
+    if other.vae != pipe.vae or any(getattr(other.config, name) != getattr(pipe.config, name) for name in inputs):
+        raise UserError(f"--ref-model {args.ref_model} takes other latents or texts than --model")
+    if other.addon == "controlnetxs" and not args.control:
+        raise UserError(f"--ref-model {args.ref_model} has a camera branch, and this run reads no cameras")
+    return other
+
+
+def clips_identity(clips: Sequence[Clip]) -> dict:
+    videos = []
+    captions = []
+    cameras = []
+    cuts = []
+    for clip in (side for pair in clips for side in pair.sides):
+        videos.append(clip.content)
+        captions.append(clip.caption)
+        cameras.append(camera_checksum(clip))
+        cuts.append([clip.content, clip.caption, *clip.other_frames])
+    return {
+        "the clips' videos": fingerprints.short(videos),
+        "the clips' captions": fingerprints.short(captions),
+        "the clips' poses and intrinsics": fingerprints.short(cameras),
+        "--data": f"{len(clips)} clips (checksum {digest(cuts)[:8]})",
+    }
+
+
+def identity(
+    pipe: Pipeline,
+    adapter: dict | None,
+    clips: Sequence[Clip],
+    args: Args,
+    reference: Pipeline | None = None,
+) -> dict:
     """What must be the same when a run is resumed."""
-    checksum = digest([(clip.content, clip.caption) for clip in clips])
     contents = fingerprints.of_layers(pipe.base_files, pipe.addon_files, args)
     if args.training and is_first_rank():
         for name, part in {"the VAE": "vae", "the text encoder": "text_encoder", "the tokenizer": "tokenizer"}.items():
             contents[name] = fingerprints.short(fingerprints.of_folder(pipe.root / part, args.cache_dir))
-        contents["the clips' videos"] = fingerprints.short([clip.content for clip in clips])
-        contents["the clips' captions"] = fingerprints.short([clip.caption for clip in clips])
-        contents["the clips' poses and intrinsics"] = fingerprints.short(list(map(camera_checksum, clips)))
+        files = [*reference.base_files, *reference.addon_files] if reference else []
+        contents["the reference's weights"] = fingerprints.of_weights(files, args.cache_dir) if files else None
+    if is_first_rank():
+        contents |= Clips.of(clips).summary(clips_identity)
     scheduler = read_json(pipe.root / "scheduler/scheduler_config.json")
     return contents | {
         "the model": digest(pipe.stored),
@@ -267,8 +324,9 @@ def identity(pipe: Pipeline, adapter: dict | None, clips: list[Clip], args: Args
         "the adapter's settings": fingerprints.of_adapter(adapter),
         "--training-type": args.training_type,
         "--image-latent-scale": args.image_latent_scale,
-        "--train-resolution": args.train_resolution,
-        "--data": f"{len(clips)} clips (checksum {checksum[:8]})",
+        "--train-resolution": args.buckets or args.train_resolution,
+        "--stage": args.stage,
+        "--bits": args.bits,
     }
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
+from plaintrain.checkpoints import resumed_flags
 from plaintrain.cli import Args, fill_defaults, unused, warn_unused
-from plaintrain.clip_lists import Clip
-from plaintrain.cogvideox_files import REMEMBERED, Pipeline
+from plaintrain.clips import Clip, shapes_of
+from plaintrain.cogvideox_files import REMEMBERED, Pipeline, open_given_pipeline
 from plaintrain.messages import UserError
 
 MODEL_NAMES = ["cogvideox-t2v", "cogvideox-i2v", "cogvideox1.5-t2v", "cogvideox1.5-i2v"]
@@ -14,6 +15,8 @@ DEFAULT_LRS = {"controlnetxs": 4e-5, "lora": 1e-4, "sft": 2e-5}
 CAMERA_FLAGS = "camera camera_scale focal_length"
 BRANCH_FLAGS = "control_layers control_width enable_align_factor camera_condition_start_timestep"
 SAMPLING_FLAGS = "negative_prompt guidance_scale sampling_steps gen_fps"
+DPO_FLAGS = "ref_model dpo_beta dpo_weight_alpha dpo_weight_beta"
+FULL_SIZE = [81, 768, 1360]  # of the 1.5 models, whose configs give only a cap
 LIST_FLAGS = "validation_dir validation_prompts validation_images"
 
 
@@ -31,20 +34,37 @@ def sampling_type(text: str) -> str:
 
 def check_flags(args: Args) -> None:
     has_prompt = args.prompt is not None
+    is_dpo = args.stage == "dpo"
+    shapes = args.train_resolution or [None]
+    args.train_resolution = shapes[0]
+    args.buckets = shapes if len(shapes) > 1 else None
+    args.preview |= bool(args.depth) and not (has_prompt or args.data or args.eval_only or args.plan)
+    if args.preview:
+        return check_preview(args)
     if not (has_prompt or args.data or args.eval_only or args.plan):
-        raise UserError("give --data a list of clips; examples/camera_toy.py renders some to try")
+        raise UserError("give --data a folder or a list of clips; examples/camera_toy.py renders some to try")
     if args.precompute and not args.training:
         raise UserError("--precompute, --eval-only and --prompt each do one thing and stop; give one")
+    if is_dpo:  # compiled, the model would round otherwise than its reference, and the loss magnifies that
+        fill_defaults(args, compile=False)
     fill_defaults(args, do_validation=bool(args.validation_prompts), batch_size=1, weight_decay=1e-4)
+    fill_defaults(args, camera_condition_start_timestep=0)  # until `choose_defaults` has seen the model
     args.keep_large_blocks = False  # on a CPU; beside matmuls this wide, fresh pages cost little
     if args.optimizer == "adam":  # as upstream means it
         args.optimizer = "adamw"
-    if args.allow_switch_hw:  # clips of two shapes cannot be stacked; the global batch is the same
-        args.grad_accum *= args.batch_size
-        args.batch_size = 1
+    if args.allow_switch_hw or args.buckets:
+        take_one_clip_at_a_time(args)
     warn_unused(  # (when the flags apply, why they otherwise do not, the flags)
         args,
-        (has_prompt, "without --prompt", "image"),
+        (has_prompt, "without --prompt", "image depth"),
+        (args.depth, "without --depth", "depth_scale shape_until"),
+        (not has_prompt, "with --prompt", "fps windows stage"),
+        (args.training, "when nothing is trained", "caption_dropout"),
+        (not args.training, "in training; --lora-alpha sets it there", "lora_scale"),
+        (is_dpo, "without --stage dpo", DPO_FLAGS),
+        (not is_dpo, "with --stage dpo", "windows"),
+        (args.dpo_weight_alpha, "without --dpo-weight-alpha", "dpo_weight_beta"),
+        (not args.plan, "with --plan, which needs no data", "fps windows caption_dropout"),
         (has_prompt or args.do_validation, "without --prompt or --do-validation", SAMPLING_FLAGS),
         (has_prompt or args.do_validation, "with --do-validation false", "validation_prompts"),
         (not has_prompt, "with --prompt", f"data_root enable_align_factor do_validation {LIST_FLAGS}"),
@@ -54,30 +74,86 @@ def check_flags(args: Args) -> None:
     )
 
 
+def take_one_clip_at_a_time(args: Args) -> None:
+    """Clips of two shapes cannot be stacked. The global batch stays the same."""
+    args.grad_accum *= args.batch_size
+    args.batch_size = 1
+
+
+def check_preview(args: Args) -> None:
+    """It needs a size, and takes that from a model only if one is named."""
+    if not (args.image and args.depth):
+        raise UserError("a preview needs --image, and that picture's --depth")
+    args.training = False
+    used = "image depth depth_scale preview model adapter load_base_model train_resolution out_dir gen_fps cache_dir"
+    used += f" keep_aspect_ratio allow_switch_hw {CAMERA_FLAGS}"
+    unused(args, "on a preview", *sorted(set(args.given) - set(used.split())))
+    if "model" in args.given:
+        pipe = open_given_pipeline(args)
+        recall(args, pipe)
+        fill_defaults(args, train_resolution=own_size_of(pipe))
+    fill_defaults(args, train_resolution=FULL_SIZE)
+    if min(args.train_resolution) < 1 or args.train_resolution[1] % 2 or args.train_resolution[2] % 2:
+        raise UserError("--train-resolution needs a frame or more, and an even height and width")
+
+
+def recall(args: Args, pipe: Pipeline) -> None:
+    """A checkpoint is used as it was trained, in whatever was not typed."""
+    typed = {*args.given, *(["buckets"] if "train_resolution" in args.given else [])}
+    for name in REMEMBERED:
+        if name in pipe.settings and name not in typed:
+            setattr(args, name, pipe.settings[name])
+    if args.fps and "gen_fps" not in args.given:
+        args.gen_fps = max(1, round(args.fps))
+
+
+def own_size_of(pipe: Pipeline) -> list[int]:
+    config = pipe.config
+    if config.sample_height == 300:
+        return FULL_SIZE
+    return [config.sample_frames, config.sample_height * pipe.vae.shrink, config.sample_width * pipe.vae.shrink]
+
+
+def choose_start_timestep(args: Args, pipe: Pipeline) -> None:
+    """Under the truncated normal a branch hardly sees a timestep below 600, so a new one is not used there."""
+    name = "camera_condition_start_timestep"
+    if name in args.given:
+        return
+    is_mostly_above = args.time_sampling_type == "truncated_normal" and args.time_sampling_mean > 0.6
+    earlier = resumed_flags(args) or (pipe.settings if pipe.addon == "controlnetxs" else {})
+    setattr(args, name, earlier.get(name, 600 if is_mostly_above else 0))
+
+
 def choose_defaults(args: Args, pipe: Pipeline) -> None:
     """What was not typed comes from the checkpoint, then from the model. Then all is checked."""
     config = pipe.config
     vae = pipe.vae
-    for name in REMEMBERED:
-        if name in pipe.settings and name not in args.given:
-            setattr(args, name, pipe.settings[name])
+    recall(args, pipe)
     choose_training_type(args, pipe.addon)
-    own_size = [config.sample_frames, config.sample_height * vae.shrink, config.sample_width * vae.shrink]
-    is_only_a_cap = config.sample_height == 300  # in the 1.5 models
+    own_size = own_size_of(pipe)
     fill_defaults(
         args,
         lr=DEFAULT_LRS[args.training_type],
-        train_resolution=[81, 768, 1360] if is_only_a_cap else own_size,
+        train_resolution=own_size,
         image_latent_scale=1 / vae.scaling_factor if vae.invert_scale_latents else vae.scaling_factor,
         time_sampling_type="truncated_normal" if args.control else "uniform",
         control_layers=max(1, config.num_layers // 3),
     )
     if args.time_sampling_type == "uniform":
         unused(args, "with uniform timesteps", "time_sampling_mean", "time_sampling_std")
+    choose_start_timestep(args, pipe)
+    if args.bits < 16 and args.training and args.training_type == "sft":
+        raise UserError(f"--bits {args.bits} freezes the transformer; use --training-type lora")
+    if args.bits != 4:
+        unused(args, "without --bits 4", "quant_type", "double_quant")
+    if pipe.addon != "lora" and not args.training:
+        unused(args, "without a LoRA", "lora_scale")
+    if args.depth and args.prompt is not None and not config.takes_image:
+        raise UserError("--depth is that of --image, and this model does not start from a picture")
     if not args.control:
-        if args.prompt is not None and "camera" in args.given:
-            raise UserError("--camera needs a trained camera branch; give it as --adapter or --model")
-        unused(args, "without a camera branch", *BRANCH_FLAGS.split(), *CAMERA_FLAGS.split())
+        if args.prompt is not None and "camera" in args.given and not args.depth:
+            raise UserError("--camera needs a trained camera branch, as --adapter or --model, or else a --depth")
+        unused(args, "without a camera branch", *BRANCH_FLAGS.split(), *([] if args.depth else CAMERA_FLAGS.split()))
         args.camera_condition_start_timestep = 0
     if not config.takes_image:
         unused(args, "on a text-to-video model", "image", "image_latent_scale", "validation_images")
@@ -100,6 +176,13 @@ def choose_training_type(args: Args, addon: str | None) -> None:
     args.control = args.training_type == "controlnetxs"
 
 
+def for_a_frozen_copy(reference: Pipeline, args: Args) -> Args:
+    """The flags that DPO's reference is built with. None of them counts as typed."""
+    control = reference.addon == "controlnetxs" or (args.control and not args.ref_model)
+    changes = {"training": False, "given": [], "recompute_layers": None, "compile": False, "lora_scale": 1.0}
+    return Args(**vars(args) | changes | {"control": control})
+
+
 def check_model(args: Args, pipe: Pipeline, own_size: list[int]) -> None:
     config = pipe.config
     kind = "i2v" if config.takes_image else "t2v"
@@ -115,16 +198,22 @@ def check_model(args: Args, pipe: Pipeline, own_size: list[int]) -> None:
     if args.allow_switch_hw and config.use_learned_positional_embeddings:
         raise UserError("--allow-switch-hw cannot work: this model has positions for one size only")
 
-    frames, *size = args.train_resolution
+    for shape in shapes_of(args):
+        check_shape(shape, pipe, own_size)
+
+
+def check_shape(shape: list[int], pipe: Pipeline, own_size: list[int]) -> None:
+    config = pipe.config
+    frames, *size = shape
     step = pipe.vae.shrink * config.patch_size
     size = [max(1, round(side / step)) * step for side in size]
     why = f"frames must be 8n + 1, and height and width multiples of {step}"
     if config.use_learned_positional_embeddings:
         size = own_size[1:]
         why = "frames must be 8n + 1, and this model has positions for one size only"
-    nearest = [max(1, round((frames - 1) / 8)) * 8 + 1, *size]
-    if nearest != args.train_resolution:
-        given = "x".join(map(str, args.train_resolution))
+    nearest = [1 if frames == 1 else max(1, round((frames - 1) / 8)) * 8 + 1, *size]
+    if nearest != shape:
+        given = "x".join(map(str, shape))
         best = "x".join(map(str, nearest))
         raise UserError(f"--train-resolution {given} cannot work: {why}. The nearest that can is {best}")
 
@@ -136,4 +225,5 @@ def example_flags(clip: Clip, pipe: Pipeline, args: Args) -> list[str]:
         flags += ["--image", str(clip.video)]
     if args.control:
         flags += ["--camera", "pan-left"]
-    return [*flags, "--prompt", clip.caption[:60]]
+    prompt = clip.caption[:60]
+    return [*flags, f"--prompt={prompt}"] if prompt.startswith("-") else [*flags, "--prompt", prompt]

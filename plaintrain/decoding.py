@@ -30,6 +30,8 @@ TIFF_WIDTH = 256
 TIFF_HEIGHT = 257
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 PNG_ORIENTATION = (b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")  # chunks and texts that can hold it
+BT_709 = 1  # FFmpeg's number for it, as a matrix, as primaries and as a transfer curve
+LIMITED_RANGE = 1  # levels from 16 to 235
 
 warned: set[str] = set()
 
@@ -295,6 +297,13 @@ def video_length(path: Path) -> tuple[int, float]:
         return len(timeline.times), timeline.rate(video.stream.average_rate, video.stream.guessed_rate)
 
 
+def timeline_of(path: Path) -> Timeline:
+    if is_animation(path):
+        return animation_timeline(path)
+    with Video(path, open_video) as video:
+        return video.timeline
+
+
 def read_frames(path: Path, wanted: Sequence[int], rate: float | None = None) -> Iterator[Image.Image]:
     """These frames, in rising order. With a `rate`, each n stands for the frame shown at n / rate seconds."""
     if is_animation(path):
@@ -318,12 +327,17 @@ def frames_on_screen(path: Path, timeline: Timeline, ticks: Sequence[int], rate:
 
 
 def write_video(path: Path, frames: np.ndarray, fps: int) -> None:
-    """frames: (F, H, W, 3) in 8 bits."""
+    """frames: (F, H, W, 3) in 8 bits. Its colours are coded and tagged as BT.709: untagged, each player guesses."""
     import av
 
     with av.open(str(path.resolve()), "w", format="mp4") as container:
         stream: Any = container.add_stream("libx264", rate=fps, options={"crf": "17"})
         stream.height, stream.width = frames.shape[1:3]
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = BT_709
+        codec.color_range = LIMITED_RANGE
+        for pixels in frames:
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            coded = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range=LIMITED_RANGE)
+            container.mux(stream.encode(coded))
         container.mux(stream.encode())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from plaintrain import stopping
 from plaintrain.cli import Args
 from plaintrain.cogvideox_files import Pipeline
+from plaintrain.messages import say
 from plaintrain.parameters import load_weights
+from plaintrain.planner import peak_of
 from plaintrain.reading import read_json
 from plaintrain.sources import read_weights
 from plaintrain.t5 import T5, text_tokenizer
@@ -57,3 +59,23 @@ def load_t5(pipe: Pipeline, mesh: Mesh) -> Callable[[str], Tensor]:
         mesh = dataclasses.replace(mesh, dtype=torch.float32)
     t5 = load_frozen(lambda: T5(read_json(folder / "config.json")), folder, mesh)
     return lambda text: t5(tokenize(text))[0].to(dtype)
+
+
+def say_cache_estimate(pipe: Pipeline, shape: Sequence[int], args: Args, mesh: Mesh) -> None:
+    """For --plan. The two encoders are never on the device together, nor beside the transformer."""
+    frames, H, W = shape
+    with torch.device("meta"):
+        vae = Codec(pipe.vae, "encoder", args.enable_slicing, args.enable_tiling)
+
+    def encode() -> None:
+        pixels = torch.zeros(1, 3, frames, H, W, dtype=torch.uint8) / 127.5 - 1
+        vae(pixels[:, :, :17])  # every later chunk is as the second
+
+    line = f"filling the cache: {peak_of(vae, encode, mesh) / 1e9:.3g} GB for the VAE"
+    line += "" if args.enable_tiling else " (less with --enable-tiling)"
+    if (pipe.root / "text_encoder/config.json").exists():
+        with torch.device("meta"):
+            t5 = T5(read_json(pipe.root / "text_encoder/config.json"))
+        width = 2 if mesh.dtype == torch.bfloat16 else 4
+        line += f", and then {sum(x.numel() for x in t5.parameters()) * width / 1e9:.3g} GB for T5's weights"
+    say(line)

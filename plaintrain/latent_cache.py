@@ -14,9 +14,9 @@ from torch import Tensor
 from plaintrain import fingerprints, misreads
 from plaintrain.caching import FORMAT_VERSION, clear_partials, digest
 from plaintrain.cli import Args
-from plaintrain.clip_lists import Clip, probe_video
+from plaintrain.clips import Clip, probe_video
 from plaintrain.cogvideox_files import Pipeline
-from plaintrain.decoding import read_frames
+from plaintrain.decoding import is_still, read_frames, read_picture, video_length
 from plaintrain.frozen import load_t5, load_vae
 from plaintrain.messages import UserError
 from plaintrain.order import my_share, prefetch
@@ -53,20 +53,27 @@ class LatentCache:
         return fingerprints.file_facts(file, probe, self.args.cache_dir, *version)
 
     def video_facts(self, video: Path) -> dict:
-        """Its `frames`, `size` and `content`."""
-        probe = misreads.probe_video if self.is_old_run else probe_video
-        return self.facts(video, lambda: probe(video))
+        """Its `frames`, `size` and `content`, and the `rate` of a video."""
+        if self.is_old_run:
+            return self.facts(video, lambda: misreads.probe_video(video))
+        facts = self.facts(video, lambda: probe_video(video))
+        if facts["frames"] > 1 and "rate" not in facts:
+            facts["rate"] = video_length(video)[1]
+        return facts
 
-    def was_misread(self, video: Path, content: str) -> bool:
-        """Whether the first release made other pixels of the frames that train."""
-        return misreads.clip_differs(video, content, self.args.train_resolution[0], self.args.cache_dir)
+    def was_misread(self, video: Path, content: str, frames: Sequence[int] | None = None) -> bool:
+        """Whether the first release made other pixels of the frames that train. It took only the first 9 or more."""
+        frames = frames or range(self.args.train_resolution[0])
+        if len(frames) == 1 or list(frames) != list(range(len(frames))):
+            return False
+        return misreads.clip_differs(video, content, len(frames), self.args.cache_dir)
 
     def clip_path(self, clip: Clip) -> Path:
-        frames = self.args.train_resolution[0]
+        frames = clip.other_frames or len(clip.poses)
         parts = [self.vae_key, clip.content, clip.crop, frames, self.args.enable_tiling]
         was_misread = clip.was_misread
         if was_misread is None:
-            was_misread = self.was_misread(clip.video, clip.content)
+            was_misread = self.was_misread(clip.video, clip.content, clip.frames)
         if was_misread and not self.is_old_run:
             parts.append(misreads.REREAD)
         return self.args.cache_dir / "latents" / f"{digest(*parts)}.safetensors"
@@ -102,7 +109,9 @@ class LatentCache:
     def pixels(self, clip: Clip) -> Tensor:
         """(3, F, H, W) in 8 bits."""
         read = misreads.read_frames if self.is_old_run else read_frames
-        frames = read(clip.video, range(self.args.train_resolution[0]))
+        if len(clip.poses) == 1 and is_still(clip.video):
+            return clip.crop.pixels(read_picture(clip.video))[:, None]
+        frames = read(clip.video, clip.frames or range(len(clip.poses)))
         return torch.stack([clip.crop.pixels(frame) for frame in frames], dim=1)
 
     def store(self, clip: Clip, pixels: Tensor, vae: Callable) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,18 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def in_own_dtype(x: Tensor) -> AbstractContextManager:
+    """A card's autocast would widen a norm's input and its result to fp32. The sums inside are in fp32 anyway."""
+    is_widened = x.is_cuda and x.dtype != torch.float32
+    return torch.autocast("cuda", enabled=False) if is_widened else nullcontext()
+
+
+def switch_dropout_off(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+
+
 def group(**members: nn.Module) -> Any:
     """A module that only holds others, to give them their published names."""
     return nn.ModuleDict(members)
@@ -34,7 +47,8 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.to(input)
         bias = self.bias.to(input)
-        return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+        with in_own_dtype(input):
+            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -116,7 +116,8 @@ OLD_NAMES: dict[str, dict[str, str]] = {
         "vlm_parts": "LORA_TARGETS PARTS part_of rate_of is_tuned describe",
     },
     "train_cogvideox": {
-        "clip_lists": "LARGEST_LIST read_npz probe_video",
+        "clip_lists": "LARGEST_LIST read_npz",
+        "clips": "probe_video",
         "cogvideox_files": """
             LORA_TARGETS WEIGHT_FILES REMEMBERED transformer_config prefixed open_pipeline add_checkpoint
             read_torch_file read_lora_config plan_adapter export identity

@@ -89,6 +89,12 @@ class LoRA(nn.Module):
         return (y + (gain - 1) * plain + gain * update).to(y.dtype)
 
 
+def rescale(model: nn.Module, strength: float) -> None:
+    for layer in model.modules():
+        if isinstance(layer, LoRA):
+            layer.scale *= strength
+
+
 def base_of(layer: Any) -> Any:
     return layer.base_layer if isinstance(layer, LoRA) else layer
 

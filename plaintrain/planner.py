@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from plaintrain.cli import Args, unused
 from plaintrain.messages import progress, say
 from plaintrain.parameters import grad, trained
+from plaintrain.quantized import Quantized
 
 if TYPE_CHECKING:
     from dist import Mesh, Optimizer
@@ -165,7 +166,8 @@ class DryRun:
 
         shardable = set(model.parameters()) - set(apart.parameters())
         in_blocks = set(nn.ModuleList(model.blocks).parameters())
-        self.parameters = sum(x.numel() for x in model.parameters())
+        packed = {x.packed: math.prod(x.layout[:2]) for x in model.modules() if isinstance(x, Quantized)}
+        self.parameters = sum(packed.get(x, x.numel()) for x in model.parameters())
         self.trained = size(trained(model).values())
         self.shardable = size(shardable)
         self.apart = size(apart.parameters())
@@ -206,6 +208,18 @@ class DryRun:
         if layout.stages > 1:  # torch keeps a buffer for each micro-batch's input and its gradient
             rest += 2 * args.grad_accum * layout.stages * between_stages
         return share * self.shardable + self.apart, state, rest
+
+
+def peak_of(model: nn.Module, work: Callable[[], object], mesh: Mesh) -> int:
+    """Bytes of a frozen model on the meta device, and of the most that `work` with it holds at once."""
+    from torch._subclasses import FakeTensorMode
+
+    model.to(mesh.dtype).requires_grad_(False)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        leave_meta(model)
+        with MemoryTracker(model.parameters()) as tracker, torch.no_grad(), mesh.autocast():
+            work()
+    return sum(x.nbytes for x in model.parameters()) + max(map(sum, tracker.moments))
 
 
 def leave_meta(model: nn.Module) -> None:

@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import sys
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,11 +20,11 @@ from plaintrain.messages import UserError, raise_if_a_bug, say
 from plaintrain.mixtures import Subset, chosen_rows, subsets_of
 from plaintrain.order import split_off
 from plaintrain.reading import Skips, settings
+from plaintrain.records import Records, write_record
 from plaintrain.samples import FACTS, Samples, facts_of
 from plaintrain.samples import Packs as Packs
 from plaintrain.samples import Sample as Sample
 from plaintrain.tiling import Media
-from plaintrain.token_streams import unmapped
 
 if TYPE_CHECKING:
     from train_vlm import Chat
@@ -112,14 +111,10 @@ def stamps_of(files: Sequence[str]) -> str | None:
         return None
 
 
-class SampleFile:
-    """Compressed records, each after its length, and then a table of FACTS."""
-
+class SampleFile(Records):
     def __init__(self, path: Path, count: int, chat: Chat) -> None:
+        super().__init__(path, count, FACTS)
         self.chat = chat
-        self.path = path
-        self.data = unmapped(np.memmap(path, np.uint8, "r"))  # a map would end the process if the file were cut
-        self.facts = np.asarray(self.data[len(self.data) - count * FACTS.itemsize :]).view(FACTS)
         self.changed: set[str] = set()
 
     @staticmethod
@@ -142,24 +137,15 @@ class SampleFile:
                         failed.append(json.loads(json.dumps(origin, default=str)))
                     continue
                 contents.add(sample)
-                text = json.dumps([origin, media_stamp(sample), to_json(sample), number], default=str)
-                record = zlib.compress(text.encode(), level=1)
-                facts += np.array(facts_of(file.tell(), sample), FACTS).tobytes()
-                file.write(len(record).to_bytes(8, "little") + record)
+                place = write_record(file, [origin, media_stamp(sample), to_json(sample), number])
+                facts += np.array(facts_of(place, sample), FACTS).tobytes()
             file.write(facts)
         count = len(facts) // FACTS.itemsize
         return {"count": count, "skipped": skips.reasons, "failed": failed, "unused": sorted(unused)} | contents.notes()
 
     def record(self, place: int) -> tuple[list, Sample, bool]:
         """The row that it came from, the sample, and whether its media are still as they were."""
-        start = place + 8
-        size = int.from_bytes(self.data[place:start].tobytes(), "little")
-        try:
-            text = zlib.decompress(self.data[start : start + size].tobytes())
-        except zlib.error as error:
-            Path(f"{self.path}.json").unlink(missing_ok=True)
-            raise OSError(f"{self.path} is damaged; --resume will make it again") from error
-        origin, old_stamp, stored, number = json.loads(text)
+        origin, old_stamp, stored, number = self.value_at(place)
         sample = from_json(*stored)._replace(number=number if settings.data_version > 1 else None)
         return origin, sample, old_stamp == media_stamp(sample)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from einops import rearrange
@@ -13,8 +15,11 @@ from torch import Tensor
 from plaintrain.caching import atomic
 from plaintrain.cli import Args
 from plaintrain.decoding import first_frame, write_video
-from plaintrain.messages import UserError
+from plaintrain.messages import UserError, say
 from plaintrain.reading import media_path, read_lines
+
+if TYPE_CHECKING:
+    from train_cogvideox import Scene
 
 
 def opening_picture(path: Path | None, is_needed: bool, size: tuple[int, int]) -> Image.Image:
@@ -43,13 +48,24 @@ def validation_prompts(args: Args) -> list[tuple[str, Path | None]]:
 def unused_names(folder: Path, count: int) -> list[Path]:
     """Without their endings. Earlier videos are never overwritten."""
     folder.mkdir(parents=True, exist_ok=True)
-    free = (n for n in itertools.count() if not any(folder.glob(f"video-{n}.*")))
+    free = (n for n in itertools.count() if not any(folder.glob(f"video-{n}[.-]*")))
     return [folder / f"video-{n}" for n in itertools.islice(free, count)]
 
 
 def save_video(name: Path, pixels: Tensor, fps: int) -> None:
     """(3, F, H, W) from -1 to 1, as an .mp4, and nine of its frames as a .png."""
-    levels = (127.5 * (pixels.float() + 1)).round().clamp(0, 255).byte()
+    save_levels(name, (127.5 * (pixels.float() + 1)).round().clamp(0, 255).byte(), fps)
+
+
+def save_previews(names: Sequence[Path], scenes: Sequence[Scene], fps: int) -> None:
+    for name, scene in zip(names, scenes, strict=True):
+        if scene.preview:
+            save_levels(name.with_name(f"{name.name}-preview"), scene.preview.pixels, fps)
+            covered = scene.preview.covered[-1].float().mean()
+            say(f"preview: {name}-preview.mp4; the picture covers {covered:.0%} of its last frame")
+
+
+def save_levels(name: Path, levels: Tensor, fps: int) -> None:
     frames = rearrange(levels, "c f y x -> f y x c").cpu().numpy()
     with atomic(name.with_suffix(".mp4")) as partial:
         write_video(partial, frames, fps)

@@ -17,7 +17,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from plaintrain.layers import group
+from plaintrain.layers import group, in_own_dtype
 from plaintrain.messages import UserError
 from plaintrain.reading import as_config
 
@@ -84,7 +84,8 @@ def each_frame(conv: nn.Module, x: Tensor) -> Tensor:
 
 class GroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor, latent: Tensor | None = None) -> Tensor:
-        return F.group_norm(x, self.num_groups, self.weight.to(x), self.bias.to(x), 1e-6)
+        with in_own_dtype(x):
+            return F.group_norm(x, self.num_groups, self.weight.to(x), self.bias.to(x), 1e-6)
 
 
 class LatentNorm(nn.Module):
@@ -113,8 +114,11 @@ class Resnet(nn.Module):
         self.conv_shortcut = nn.Conv3d(n_in, n_out, 1) if n_in != n_out else nn.Identity()
 
     def forward(self, x: Tensor, past: dict, latent: Tensor | None = None) -> Tensor:
-        y = self.conv1(F.silu(self.norm1(x, latent)), past)
-        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(y, latent)), past)
+        y = F.silu(self.norm1(x, latent))  # one name for all, as each is gigabytes at full size
+        y = self.conv1(y, past)
+        y = F.silu(self.norm2(y, latent))
+        y = self.conv2(y, past)
+        return self.conv_shortcut(x) + y
 
 
 def level(n_in: int, n_out: int, count: int, norm: Norm, **resample: nn.Conv2d | None) -> Any:
@@ -225,7 +229,8 @@ class Codec(nn.Module):
         return torch.cat([run(part) for part in x.split(1 if self.slicing else len(x))])
 
     def step(self, x: Tensor, past: dict) -> tuple[Tensor, dict]:
-        past = dict(past)  # recomputing needs the old one as it was
+        if torch.is_grad_enabled():  # recomputing needs the old one as it was; else that is freed a layer at a time
+            past = dict(past)
         return next(self.children())(x, past), past
 
     def in_chunks(self, x: Tensor) -> Tensor:

@@ -50,12 +50,6 @@ def freeze(model: nn.Module, args: Args, adapted: bool) -> None:
         raise UserError("every part is frozen; give --connector-lr or --language-model-lr a rate above 0")
 
 
-def switch_dropout_off(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, nn.Dropout):
-            layer.p = 0.0
-
-
 def tables_trained_in(model: nn.Module, copy: nn.Module) -> list[torch.Tensor]:
     """The copy's embeddings, where the model trains its own. Autocast rounds a matmul's weights, but never those."""
     names = trained(model)

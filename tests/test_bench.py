@@ -70,3 +70,9 @@ def test_bench_a_card_is_busy_while_any_stream_is(spans):
     for start, length in spans:
         busy[start : start + length] = True
     assert feeding.covered((start, start + length) for start, length in spans) == busy.sum()
+
+
+@slow
+def test_bench_a_quantised_video_step_is_within_15_percent_of_its_plan():
+    (ratio,) = re.findall(r"GB: (\S+)x", python(ROOT / "bench/video_memory.py", SMALL))
+    assert float(ratio) == pytest.approx(1, abs=0.15)
