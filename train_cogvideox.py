@@ -14,7 +14,7 @@ branch needs the last two. For DPO, a row has a "chosen" and a "rejected" video 
 
 A frozen VAE turns each clip into a latent, and a frozen T5 its caption into embeddings, once.
 On a first reading, take "Diffusion", `Denoiser`, then `main`. To change it: a new block goes in
-`Block` or `SideBlock`, a new loss in `Diffusion.denoising_losses`, and new data in `read_clip`.
+`Block` or `SideBlock`, a new loss in `Diffusion.denoising_losses` or `dpo_loss`, and new data in `read_clip`.
 Shapes: B clips; F, H, W frames, height and width in pixels, and f, h, w in latents; N video tokens;
 L text tokens; C width. Pixels are (B, 3, F, H, W) and latents (B, f, channels, h, w).
 """
@@ -1247,7 +1247,8 @@ def main(argv: list[str] | None = None) -> None:
     if run.eval_due:
         validate(model, diffusion, val, scenes, cache, run, reference)
 
-    objective = make_objective(model, diffusion, reference, pair_weights(train, args) if args.stage == "dpo" else None)
+    weights = pair_weights(train, args) if args.stage == "dpo" else None
+    objective = make_objective(model, diffusion, reference, weights)
     blank = cache.text("") if args.caption_dropout else None
 
     def step_sums(batch: Batch, step: int) -> dict[str, Tensor]:

@@ -15,7 +15,6 @@ Given the --out-dir of an interrupted run, it goes on from there.
 """
 
 import argparse
-import itertools
 import json
 import sys
 import time
@@ -230,19 +229,26 @@ def measure(folder: Path, out: Path, shared: list[str]) -> list[str]:
     ]
 
 
+def squared_errors(folder: Path, out: Path, model: str, shape_until: int | None) -> np.ndarray:
+    """Each video's mean against the true one, on 30 new scenes."""
+    place = out / f"{model}-{shape_until}"
+    errors = []
+    for scene in range(3_000_000, 3_000_030):
+        shaping = [] if shape_until is None else ["--depth", place / f"{scene}.npy", "--shape-until", shape_until]
+        (video,) = make_videos(folder, scene, [MOVES[scene % len(MOVES)]], place, model, *shaping)
+        errors.append(np.square(video - render(scene, path_of(scene)).numpy().astype(float)).mean())
+    return np.array(errors)
+
+
 def measure_shaping(folder: Path, out: Path) -> list[str]:
-    """The root mean squared error against the true video, in 8-bit levels, on 30 new scenes."""
     lines = []
     for model in "control", "base":
-        errors: dict[str, list] = {"without": [], "with": []}
-        for scene, way in itertools.product(range(3_000_000, 3_000_030), errors):
-            place = out / f"{model}-{way}"
-            depth = ["--depth", place / f"{scene}.npy"] if way == "with" else []
-            (video,) = make_videos(folder, scene, [MOVES[scene % len(MOVES)]], place, model, *depth)
-            errors[way].append(np.square(video - render(scene, path_of(scene)).numpy().astype(float)).mean())
-        without, shaped = (np.sqrt(np.mean(squares)) for squares in errors.values())
-        wins = np.less(errors["with"], errors["without"]).sum()
-        lines.append(f"error of the {model} model: {without:.1f}, and {shaped:.1f} with --depth, less in {wins} of 30")
+        plain = squared_errors(folder, out, model, None)
+        lines.append(f"root mean squared error of the {model} model: {plain.mean() ** 0.5:.1f} of 255 levels")
+        for until in 900, 0:
+            shaped = squared_errors(folder, out, model, until)
+            wins = (shaped < plain).sum()
+            lines.append(f"  shaped until timestep {until}: {shaped.mean() ** 0.5:.1f}, and less in {wins} of 30")
     return lines
 
 
@@ -280,9 +286,11 @@ def main() -> None:
         write_pipeline(folder / "pipeline", vae_steps=300)
 
     shared = ["--cache-dir", str(folder / "cache"), "--dtype", "fp32"]
+    # So weak a base goes its own way once the branch lets go, so the branch stays on to the last step.
+    branch = "--control-width 32 --control-layers 3 --camera-condition-start-timestep 0"
     for name, start, data, flags in [
         ("base", "pipeline", "captioned", "--training-type sft --steps 1500 --batch-size 12 --lr 6e-3"),
-        ("control", "base", "train", "--steps 500 --batch-size 8 --lr 3e-3 --control-width 32 --control-layers 3"),
+        ("control", "base", "train", f"{branch} --steps 500 --batch-size 8 --lr 3e-3"),
     ]:
         flags += " --optimizer muon --weight-decay 0.05 --num-workers 0 --log-every 100 --resume"
         files = ["--model", folder / start, "--data", folder / f"{data}.jsonl", "--out-dir", folder / name]
