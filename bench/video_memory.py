@@ -46,7 +46,8 @@ if __name__ == "__main__":
     parser = harness.parser(__doc__, steps=1)
     parser.add_argument("--blocks", type=int, default=2)
     options = parser.parse_args()
-    shape = (9, 256, 256) if options.small else (49, 480, 720)
+    # With fewer tokens, the peak would be the quantising of a weight at the start, and not the step.
+    shape = (17, 384, 384) if options.small else (49, 480, 720)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         heads = 4 if options.small else 48

@@ -87,7 +87,11 @@ class TransformerConfig:
     def __post_init__(self) -> None:
         self.width = self.num_attention_heads * self.attention_head_dim
         self.takes_image = self.in_channels == 2 * self.out_channels
-        self.rate = 16 if self.patch_size_t else 8  # the frames a second that it was trained on
+
+    @property
+    def rate(self) -> int:
+        """The frames a second that it was trained on."""
+        return 16 if self.patch_size_t else 8
 
 
 def transformer_config(stored: dict) -> TransformerConfig:

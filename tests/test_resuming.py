@@ -320,7 +320,7 @@ DAMAGE = {
 ENTRIES = {
     "gpt2": ["tokens/*.bin", "tokens/*.json"],
     "vlm": ["samples/*.bin", "samples/*.json", "features/*", "files/*"],
-    "video": ["latents/*", "texts/*", "files/*"],
+    "video": ["clips/*.bin", "clips/*.bin.json", "latents/*", "texts/*", "files/*"],  # files/ is read to remake clips/
 }
 
 
