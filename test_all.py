@@ -1,5 +1,6 @@
-"""Every test: `pytest -n 2`, or `pytest test_all.py`. `-m "not slow"` is the quick part, and `-m gpu` needs a card.
+"""Every test: `pytest -n 2 --dist worksteal`, or `pytest test_all.py`.
 
+`-m "not slow"` is the quick part, and `-m gpu` needs a card.
 Each test compares with something computed another way: a library, float64, one rank, or an unbroken run.
 They lie in tests/, a file a subject:
 
