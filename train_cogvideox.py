@@ -14,7 +14,8 @@ branch needs the last two. For DPO, a row has a "chosen" and a "rejected" video 
 
 A frozen VAE turns each clip into a latent, and a frozen T5 its caption into embeddings, once.
 On a first reading, take "Diffusion", `Denoiser`, then `main`. To change it: a new block goes in
-`Block` or `SideBlock`, a new loss in `Diffusion.denoising_losses` or `dpo_loss`, and new data in `read_clip`.
+`Block` or `SideBlock`, a new loss in `Diffusion.denoising_losses` or `dpo_loss`, and new data in
+`read_clip`.
 Shapes: B clips; F, H, W frames, height and width in pixels, and f, h, w in latents; N video tokens;
 L text tokens; C width. Pixels are (B, 3, F, H, W) and latents (B, f, channels, h, w).
 """
