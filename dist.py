@@ -10,7 +10,7 @@
 One rule holds throughout: a step depends on the global batch alone. Each rank divides its summed
 loss by the weight of the whole step, and gradients are added, never averaged.
 
-On a first reading, take `Mesh`, then "Gradients" and "Optimizer". Here `comm` is torch.distributed.
+On a first reading, take "Gradients" and "Optimizer". `Mesh` is in plaintrain/ranks/. `comm` is torch.distributed.
 To change how gradients meet: `Gradients._send_next_bucket` or, under FSDP, `apply_fsdp`.
 To add an optimizer: give any torch one as --optimizer FILE.py:NAME (examples/lion.py). Or add a
 method to `Optimizer`, and name it in OPTIMIZERS and its state in `_state_names`.
@@ -36,7 +36,6 @@ import torch.distributed as comm
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
@@ -47,243 +46,20 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import kernels
 
-from plaintrain import (
-    backends,
-    compiling,
-    legacy,
-    optimizer_state,
-    order,
-    planner,
-    ranks,
-    runs,
-    stopping,
-    torch_optimizers,
-)
-from plaintrain.cli import Args
+from plaintrain import backends, compiling, order, ranks, runs, stopping
+from plaintrain.checkpoints import optimizer_state
+from plaintrain.cli import Args, is_torch_optimizer
 from plaintrain.layers import DTYPES, compute_dtype
-from plaintrain.messages import UserError, progress, raise_if_a_bug, warn
+from plaintrain.messages import UserError, progress, warn
 from plaintrain.parameters import grad, trained
-from plaintrain.tensor_files import local, whole
+from plaintrain.ranks import Mesh as Mesh
+from plaintrain.ranks import RankGroup as RankGroup
+from plaintrain.tensor_files import local
 
 T = TypeVar("T")
 
 
 # ---- Mesh ----------------------------------------------------------------------------------------
-
-
-@dataclasses.dataclass(eq=False)
-class RankGroup:
-    """Some ranks that pass tensors to each other. Without `hosts` nothing moves, as under --plan."""
-
-    ranks: Sequence[int] = (0,)
-    me: int = 0  # this rank's place among them
-    group: Any = None  # torch's process group for tensors; None means all ranks
-    hosts: Any = None  # and one between their CPUs, for Python values
-
-    @property
-    def size(self) -> int:
-        return len(self.ranks)
-
-    def gather(self, value: T) -> list[T]:
-        """Every member's Python value, on every member."""
-        values = [value] * self.size
-        if self.hosts is not None:
-            comm.all_gather_object(values, value, group=self.hosts)
-        return values
-
-    def send(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
-        """Start an all-to-all: sent[i] rows of x go to member i. Call the result to wait for mine."""
-        arrivals = x.new_empty(sum(received), *x.shape[1:])
-        if self.hosts is None:
-            return lambda: arrivals
-        x = x.contiguous()
-        work: Any = comm.all_to_all_single(arrivals, x, [*received], [*sent], self.group, async_op=True)
-
-        def wait() -> Tensor:
-            work.wait()
-            return arrivals
-
-        return wait
-
-    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """An all-to-all with a backward: gradients go back the way that the rows came."""
-        if self.size == 1:
-            return x
-        return _AllToAll.apply(x, self, sent, received)
-
-    def concat(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        """Every member's rows, in order, on every member. Their `sizes`, if known, save asking."""
-        if self.size == 1:
-            return x
-        copies = torch.cat([x] * self.size)
-        return self.exchange(copies, [len(x)] * self.size, sizes or self.gather(len(x)))
-
-    def spread(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """function(x), where each row stands alone, with the members' rows evened out for the work."""
-        have = np.cumsum([0, *self.gather(len(x))])
-        want = np.arange(self.size + 1) * have[-1] // self.size
-        out, back = self._moves(have, want)
-        results = function(self.exchange(x, out, back))
-        return self.exchange(results, back, out)
-
-    def all_gather(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
-        """`concat` for long vectors, with no backward. The collective needs equal pieces."""
-        have = np.cumsum([0, *sizes])
-        piece = x.new_empty(math.ceil(have[-1] / self.size))
-        sent, received = self._moves(have, want=np.arange(self.size + 1) * len(piece))
-        comm.all_to_all_single(piece[: sum(received)], x, received, sent, self.group)
-        pieces = x.new_empty(self.size, len(piece))
-        comm.all_gather(list(pieces), piece, self.group)
-        return pieces.flatten()[: have[-1]]
-
-    def _moves(self, have: np.ndarray, want: np.ndarray) -> tuple[list[int], list[int]]:
-        """Member i has rows have[i] to have[i + 1]. How many do I send to each, and receive?"""
-        starts = np.maximum(have[:-1, None], want[:-1])
-        stops = np.minimum(have[1:, None], want[1:])
-        moves = (stops - starts).clip(0)  # (from, to)
-        return moves[self.me].tolist(), moves[:, self.me].tolist()
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: RankGroup, sent: list, received: list) -> Tensor:
-        ctx.send_back = functools.partial(group.send, sent=received, received=sent)
-        wait = group.send(x, sent, received)
-        return wait()
-
-    @staticmethod
-    def backward(ctx: Any, dx: Tensor) -> tuple:
-        wait = ctx.send_back(dx)
-        return wait(), None, None, None
-
-
-@dataclasses.dataclass
-class Mesh:
-    """The ranks form a grid of (dp_size, team.size). Each data-parallel team has its own batch.
-
-    A team is one rank, or the stages of a pipeline, or the ranks that share out a sequence.
-    With 8 ranks and 4 stages, the teams are ranks 0-3 and 4-7, and dp_size is 2.
-    """
-
-    rank: int = 0
-    size: int = 1
-    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
-    dtype: torch.dtype = torch.float32  # of matmuls and frozen weights; trained weights stay fp32
-    pin_memory: bool = True
-    hosts: Any = None  # a gloo group, through which CPUs agree without waiting for their GPUs
-    shards: DeviceMesh | None = None  # under FSDP: the ranks as (copies of the model, shards)
-    everyone: RankGroup = dataclasses.field(default_factory=RankGroup)
-    team: RankGroup = dataclasses.field(default_factory=RankGroup)
-    ring: RankGroup = dataclasses.field(default_factory=RankGroup)  # see "Sequence parallel"
-    ulysses: RankGroup = dataclasses.field(default_factory=RankGroup)  # likewise
-    zigzag: bool = True
-    homes: dict[str, RankGroup] = dataclasses.field(default_factory=dict)  # see `home`
-    overlap: bool = True  # see `Gradients`
-
-    @property
-    def dp_size(self) -> int:
-        return self.size // self.team.size
-
-    @property
-    def dp_rank(self) -> int:
-        return self.rank // self.team.size
-
-    @property
-    def alone(self) -> RankGroup:
-        return RankGroup([self.rank])
-
-    def home(self, name: str) -> RankGroup:
-        """Who holds this parameter: all ranks or, in a pipeline, those of its stage."""
-        return self.homes.get(name) or RankGroup(range(self.size), self.rank)
-
-    def holds(self, name: str) -> bool:
-        return self.rank in self.home(name).ranks
-
-    def whole(self, name: str, parameter: Tensor) -> Tensor:
-        """All of a parameter, from whichever shards or stage hold it. Every rank must ask."""
-        if name not in self.homes:
-            return whole(parameter)
-        value = parameter.detach()
-        if not self.holds(name):
-            value = torch.empty_like(value, device=self.device)
-        comm.broadcast(value, self.homes[name].ranks[0])
-        return value
-
-    def autocast(self, cache: bool = False) -> torch.autocast:
-        """With `cache`, weights are cast once for the whole block, and the copies kept."""
-        enabled = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype, enabled=enabled, cache_enabled=cache)
-
-    def move(self, x: Tensor) -> Tensor:
-        """To the device, without making the host wait."""
-        on_cuda = self.device.type == "cuda"
-        if on_cuda and self.pin_memory and x.is_cpu:
-            x = x.pin_memory()
-        return x.to(self.device, non_blocking=on_cuda)
-
-    def put(self, batch: Any) -> Any:
-        """Move a named tuple's tensors."""
-        moved = {name: self.move(x) for name, x in batch._asdict().items() if isinstance(x, Tensor)}
-        return batch._replace(**moved)
-
-    def sum(self, value: float) -> float:
-        """All-reduce a Python number."""
-        total = torch.tensor(float(value), dtype=torch.float64)
-        if self.size > 1:
-            comm.all_reduce(total, group=self.hosts)
-        return total.item()
-
-    def sum_dp(self, value: float) -> float:
-        """The sum over data-parallel teams, of what each one's members all know, such as its tokens."""
-        return self.sum(value if self.team.me == 0 else 0)
-
-    def sum_losses(self, losses: Sequence[Tensor]) -> float:
-        """Add up every rank's numbers in double precision, waiting for the device just once."""
-        values = torch.stack(list(losses)).tolist() if losses else []
-        return self.sum(sum(values))
-
-    def sum_shards(self, partial: Tensor) -> Tensor:
-        """Complete a sum of which this rank has only its FSDP shard's part."""
-        if self.shards:
-            comm.all_reduce(partial, group=self.shards.get_group("shard"))
-        return partial
-
-    def sum_copies(self, shard: Tensor) -> None:
-        """Under hybrid sharding: add this up, in place, over the ranks that hold the same shard."""
-        assert self.shards is not None
-        comm.all_reduce(shard, group=self.shards.get_group("copy"))
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's Python value, on every rank."""
-        return RankGroup(range(self.size), self.rank, hosts=self.hosts).gather(value)
-
-    def first(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0 alone. Every rank gets its result, or its error."""
-        outcome: Any = None
-        if self.rank == 0:
-            try:
-                outcome = work()
-            except (UserError, OSError) as error:
-                raise_if_a_bug(error)
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def new_group(self, members: Sequence[int], timeout: timedelta) -> RankGroup:
-        """Every rank must call, member or not."""
-        me = members.index(self.rank) if self.rank in members else -1
-        group = comm.new_group(list(members), timeout)
-        hosts = comm.new_group(list(members), timeout, "gloo")
-        return RankGroup(members, me, group, hosts)
-
-    def my_group(self, grid: np.ndarray, timeout: timedelta) -> RankGroup:
-        """Make a group of each line of this grid of ranks, and return the one that I am in."""
-        if grid.shape[1] == 1:
-            return self.alone
-        groups = [self.new_group(members, timeout) for members in grid.tolist()]
-        return next(group for group in groups if group.me >= 0)
 
 
 def setup(args: Args) -> Mesh:
@@ -299,10 +75,12 @@ def setup(args: Args) -> Mesh:
     if size == 1:
         return mesh
 
+    from plaintrain.ranks import joining
+
     timeout = timedelta(seconds=args.timeout)
     if not comm.is_initialized():
-        ranks.join(mesh, timeout)
-    mesh.hosts = ranks.host_group(timeout)
+        joining.join(mesh, timeout)
+    mesh.hosts = joining.host_group(timeout)
     mesh.overlap = not ranks.shares_the_wire(args)
     mesh.everyone = RankGroup(range(size), rank, comm.new_group(timeout=timeout), mesh.hosts)
     mesh.team = mesh.my_group(np.arange(size).reshape(-1, team_size), timeout)
@@ -312,7 +90,7 @@ def setup(args: Args) -> Mesh:
         mesh.ring = mesh.my_group(rearrange(grid, "dp ring u -> (dp u) ring"), timeout)
         mesh.zigzag = args.seq_parallel_ring_type == "zigzag_ring_varlen"
     if args.shard == "full":
-        mesh.shards = ranks.fsdp_grid(mesh, copies, timeout)
+        mesh.shards = joining.fsdp_grid(mesh, copies, timeout)
     return mesh
 
 
@@ -406,6 +184,8 @@ def inference(model: nn.Module, mesh: Mesh) -> Iterator[None]:
 
 def plan(build: Callable, step: Callable, args: Args, mesh: Mesh, between_stages: int = 0) -> None:
     """--plan: print what each layout would need, and the flags of the fastest that fits."""
+    from plaintrain import planner
+
     dry_run = functools.partial(planner.DryRun, build, step, prepare=prepare, optimizer=Optimizer)
     planner.print_plan(dry_run, args, mesh, between_stages)
 
@@ -413,10 +193,10 @@ def plan(build: Callable, step: Callable, args: Args, mesh: Mesh, between_stages
 # ---- Batches -------------------------------------------------------------------------------------
 
 
-class Run(runs.RunFolder):
-    """A run is a stretch of one endless, shuffled stream of samples, from `position` to `end`.
+class Run(runs.BaseRun):
+    """A run is a stretch of one endless, shuffled stream of samples, in global batches.
 
-    Its base class keeps its folder: metrics (`log_step`), checkpoints (`save`), and resuming.
+    Its base class keeps the books: metrics (`log_step`), checkpoints (`save`), and resuming.
     """
 
     shared_files = (Path(__file__), Path(kernels.__file__))  # kept in source/ with the trainer
@@ -435,11 +215,13 @@ class Run(runs.RunFolder):
         the model itself makes. It runs for `every` steps at once, with no checkpoint between them.
         """
 
+        progress = self.progress
+
         def shares(start: int) -> list[list[int]]:
             if self.args.overfit:
                 start = 0
-            positions = np.arange(start, min(start + self.global_batch, self.end))
-            samples = order.shuffled(positions, self.samples, self.args.seed).tolist()
+            positions = np.arange(start, min(start + progress.global_batch, progress.end))
+            samples = order.shuffled(positions, progress.samples, self.args.seed).tolist()
             return shard_batch(samples, self.args.grad_accum, self.mesh, costs)
 
         def load(start: int) -> list[T]:
@@ -449,7 +231,7 @@ class Run(runs.RunFolder):
             return shares(start), renew(load(start), step) if renew else load(start)
 
         self.load_again = load_again  # for finding out why a step was not finite
-        starts = range(self.position, self.end, self.global_batch)
+        starts = range(progress.position, progress.end, progress.global_batch)
         stream = order.prefetch(load, starts, self.args.num_workers)
         with self.training():
             while ahead := deque(itertools.islice(stream, every)):
@@ -528,7 +310,6 @@ class Gradients:
     def __init__(self, model: nn.Module, mesh: Mesh, bucket_size: int = 2**23) -> None:
         held = {name: x for name, x in trained(model).items() if mesh.holds(name)}
         self.mesh = mesh
-        self.auto_reduce = True  # whether a step's last `backward` calls `all_reduce` itself
         self.parameters = list(held.values())
         self.buckets, self.groups = make_buckets(held, mesh, bucket_size)
         self.last_micro_step = False
@@ -549,13 +330,12 @@ class Gradients:
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add a micro-batch's gradient. During the `last` one, finished buckets already set off."""
+        self._check_reduced()
         self.last_micro_step = last
         if not last and all(x.grad is None for x in self.hybrid):
             self.copies_meet_later = True  # once a step, and not once a micro-batch
         if loss.requires_grad:  # a micro-batch may touch nothing that trains
             loss.backward()
-        if last and self.auto_reduce:
-            self.all_reduce()
 
     def all_reduce(self) -> None:
         """Send what has not set off yet, and wait. Then every rank has the global batch's gradient."""
@@ -571,6 +351,10 @@ class Gradients:
         self.ready = set()
         self.sent = []
         self.last_micro_step = self.copies_meet_later = False
+
+    def _check_reduced(self) -> None:
+        if self.last_micro_step:
+            raise UserError("the loop must call gradients.all_reduce() after a step's last gradients.backward()")
 
     def _send_next_bucket(self) -> None:
         bucket = self.buckets[len(self.sent)]
@@ -609,6 +393,7 @@ class Gradients:
     @torch.no_grad()
     def clip(self, max_norm: float, loss_scale: Tensor) -> Tensor:
         """Undo the loss scale and clip. Returns the norm before clipping, still on the device."""
+        self._check_reduced()
         grads = [grad(parameter) for parameter in self.parameters] or [torch.zeros_like(loss_scale)]
         squares = torch.stack(torch._foreach_norm(grads)).square()
         if self.mesh.shards or self.mesh.homes:  # no rank has all of the gradient
@@ -742,8 +527,10 @@ class Optimizer:
         self.shards = mesh.shards  # while a method runs: the FSDP grid of its weights, if any
         self.buckets = self._choose_owners()
         self.groups = self._make_groups()
-        if torch_optimizers.is_named(args.optimizer):
-            self.theirs = torch_optimizers.TorchOptimizer(self)
+        if is_torch_optimizer(args.optimizer):
+            from plaintrain.torch_optimizers import TorchOptimizer
+
+            self.theirs = TorchOptimizer(self)
             self.groups = {}
 
         # In fp16 small gradients would round to 0, so the loss is scaled up. Otherwise the scale is 1.
@@ -891,7 +678,7 @@ class Optimizer:
     def _state_names(param: ParamState) -> list[str]:
         if param.method in ("adamw", "adam", "lamb"):
             return ["exp_avg", "exp_avg_sq"]
-        return [] if torch_optimizers.is_named(param.method) else ["momentum"]
+        return [] if is_torch_optimizer(param.method) else ["momentum"]
 
     def _choose_owners(self) -> list[tuple[RankGroup, list[ParamState]]]:
         """`plain_zero1_step`'s owners, balanced by size.
@@ -1131,6 +918,3 @@ class _RingAttention(torch.autograd.Function):
                 dkv += rearrange(dkv_part, "n b t h d -> t n b h d")
             dkv = ctx.shards.pass_on(dkv, origin)()  # it follows its keys, and ends up at home
         return dq, dkv[:, 0].transpose(0, 1), dkv[:, 1].transpose(0, 1), None
-
-
-legacy.keep_old_names(globals(), "dist")

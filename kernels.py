@@ -30,7 +30,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 try:
-    from plaintrain import backends, legacy, namesake
+    from plaintrain import backends, namesake
     from plaintrain.layers import compute_dtype, widen
 except ImportError:
     folder = Path(__file__).parent
@@ -168,7 +168,7 @@ def _suits_sdpa(q: Tensor, backend: str, packed: bool, dropout: float) -> bool:
         return False
     if not packed:  # until a measurement favours our kernel
         return True
-    if dropout or "attention" in backends.switched_off:
+    if dropout or backends.allowed("auto", "attention") == "torch":
         return True
     # A segment at a time, the host reads the offsets: that stalls a GPU and breaks a compiled graph.
     if torch.compiler.is_compiling():
@@ -928,4 +928,3 @@ def pack(lengths: list[int], capacity: int, window: int) -> list[list[int]]:
 
 
 namesake.share_name(globals())  # transformers needs a PyPI package that is called `kernels` too
-legacy.keep_old_names(globals(), "kernels")

@@ -41,34 +41,26 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import dist, kernels
 
-from plaintrain import (
-    cli,
+from plaintrain import cli, debugging, lora, order, parameters, quantized, shared_flags, stopping
+from plaintrain.cli import Args
+from plaintrain.cogvideox import (
     clip_index,
     clip_lists,
     clips,
-    cogvideox_files,
-    cogvideox_flags,
-    debugging,
+    files,
+    flags,
     frozen,
-    legacy,
-    lora,
-    order,
-    parameters,
     point_clouds,
     pose_files,
-    quantized,
     scene_files,
-    shared_flags,
-    stopping,
 )
-from plaintrain.cli import Args
-from plaintrain.clips import Clip, Crop
-from plaintrain.clips import TooShort as TooShort  # for a fork's `read_clip` to raise
-from plaintrain.cogvideox_files import Pipeline, TransformerConfig
-from plaintrain.latent_cache import LatentCache
+from plaintrain.cogvideox.clips import Clip, Crop
+from plaintrain.cogvideox.files import Pipeline, TransformerConfig
+from plaintrain.cogvideox.inputs import Inputs
+from plaintrain.cogvideox.latent_cache import LatentCache
+from plaintrain.cogvideox.vae import Codec, VaeConfig
 from plaintrain.layers import LayerNorm, group, switch_dropout_off
 from plaintrain.messages import UserError, entrypoint, progress, say
-from plaintrain.vae import Codec, VaeConfig
 
 Generators = Sequence[torch.Generator]  # one for each clip of a batch
 
@@ -85,7 +77,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--data-root", type=Path, help="what the list's paths start from (default: beside the list)")
     advice = "default: controlnetxs, the camera branch; or lora with --lora-rank"
     flag("--training-type", choices=["controlnetxs", "lora", "sft"], help=advice)
-    options: dict = {"type": cogvideox_flags.resolution, "nargs": "+", "metavar": "FxHxW"}
+    options: dict = {"type": flags.resolution, "nargs": "+", "metavar": "FxHxW"}
     flag("--train-resolution", "--resolution", **options, help="a clip takes the nearest (default: the model's own)")
     flag("--fps", type=cli.number(float, 1e-3, 1000), help="frames taken a second (default: every frame)")
     flag("--bits", type=int, choices=[4, 8, 16], default=16, help="4 or 8 quantises the frozen blocks")
@@ -100,7 +92,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--enable-align-factor", type=cli.boolean, help="scale each camera path by it, to metres")
 
     flag = parser.section("model")
-    options = {"type": cogvideox_flags.sampling_type, "choices": ["uniform", "truncated_normal"]}
+    options = {"type": flags.sampling_type, "choices": ["uniform", "truncated_normal"]}
     advice = "default: truncated_normal for controlnetxs, as layout is settled while noise is high"
     flag("--time-sampling-type", **options, help=advice)
     flag("--time-sampling-mean", type=cli.fraction, default=0.8, help="a share of the 1000 timesteps")
@@ -110,9 +102,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--image-latent-scale", type=cli.amount, help="of the first frame (default: as diffusers')")
     flag("--control-layers", type=cli.positive, help="the branch's blocks (default: the base's / 3)")
     flag("--control-width", type=cli.positive, default=128, help="its width, a multiple of 16")
-    advice = "stop unless --model is this, as in cogvideox1.5-i2v"
-    flag("--model-name", choices=cogvideox_flags.MODEL_NAMES, metavar="NAME", help=advice)
-    flag("--model-type", choices=["t2v", "i2v"], help="stop unless --model is this")
 
     flag = parser.section("sampling")
     flag("--image", type=Path, help="--prompt's first frame: a picture, or a video that opens so")
@@ -129,10 +118,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--guidance-scale", type=cli.amount, default=6.0, help="1 turns it off, and halves the work")
     flag("--sampling-steps", type=cli.number(int, 1, 1001), default=25, help="of the DPM solver")
     flag("--gen-fps", type=cli.positive, default=16, help="frame rate of saved videos")
-    flag("--do-validation", type=cli.boolean, default=None, help="make videos, which takes minutes")
-    flag("--validation-dir", type=Path, default=Path(), help="where the next two are")
-    flag("--validation-prompts", type=Path, help="a prompt a line (default: held-out clips' own)")
-    flag("--validation-images", type=Path, help="a picture's path a line, one for each prompt")
 
     flag = parser.section("DPO")
     flag("--ref-model", help="what the model is held close to (default: --model as it starts)")
@@ -140,15 +125,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--dpo-weight-alpha", type=cli.amount, default=0.0, help="above 0, pairs of rare scores weigh more")
     flag("--dpo-weight-beta", type=cli.number(float, 1e-9), help="the frequency that weighs 1 (default: the largest)")
 
-    flag = parser.section("speed and memory")
-    flag("--quant-type", choices=["nf4", "fp4"], default="nf4", help="the 4-bit code")
-    flag("--double-quant", type=cli.boolean, default=True, help="quantise the 4-bit scales too")
-    flag("--enable-slicing", type=cli.boolean, help="the VAE and camera encoder take a clip at a time")
-    flag("--enable-tiling", type=cli.boolean, help="and a patch at a time; results change a little")
-
+    flags.declare(parser)  # validation videos, and saving memory
     shared_flags.declare(parser, dist.OPTIMIZERS, team="sequence")
     args = parser.parse(argv)
-    cogvideox_flags.check_flags(args)
+    flags.check_flags(args)
     return args
 
 
@@ -654,7 +634,8 @@ class Denoiser(nn.Module):
         if control and camera:
             side, side_time, side_rope = control.embed(camera, time, latent.shape)
 
-        base_attend = side_attend = []  # each block has a default
+        base_attend: kernels.Attend = kernels.attention
+        side_attend = base_attend
         video_shards = None
         if mesh and mesh.team.size > 1:  # the base attends over text and video, the branch over video
             L = text.shape[1]
@@ -668,16 +649,16 @@ class Denoiser(nn.Module):
             if control:
                 side = video_shards.take(side)
                 side_rope = video_shards.take(side_rope)
-            base_attend = [shards.attend]
-            side_attend = [video_shards.attend]
+            base_attend = shards.attend
+            side_attend = video_shards.attend
 
         for i, block in enumerate(self.transformer.transformer_blocks):
             if control and i < len(control.up_projectors):
                 side_block = control.transformer.transformer_blocks[i]
                 side = side + control.down_projectors[i](video, side_time)  # read
-                side = side_block(side, side_time, side_rope, *side_attend)
+                side = side_block(side, side_time, side_rope, side_attend)
                 video = video + control.up_projectors[i](side, side_time)  # write back
-            text, video = block(text, video, time, rope, *base_attend)
+            text, video = block(text, video, time, rope, base_attend)
         return self.transformer.unembed(video, time, latent.shape, video_shards).float()
 
 
@@ -715,12 +696,7 @@ def assemble(pipe: Pipeline, adapter: dict | None, args: Args) -> Denoiser:
 
 
 def build_model(
-    pipe: Pipeline,
-    adapter: dict | None,
-    args: Args,
-    mesh: dist.Mesh,
-    flops: float = 0,
-    steps: int = 0,
+    pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh, flops: float = 0, steps: int = 0
 ) -> Denoiser:
     """The values are filled in last, so that each rank makes room for only its shard."""
 
@@ -733,7 +709,7 @@ def build_model(
     # FSDP slices a weight's first dimension, and this one's is 1.
     whole = [x for name, x in model.named_parameters() if name.endswith("pos_embedding")]
     dist.prepare(model, model.blocks, args, mesh, flops, whole, steps)
-    parameters.load_weights(model, pipe.weights, mesh, args.seed, fresh, cogvideox_files.OWN_LAYERS)
+    parameters.load_weights(model, pipe.weights, mesh, args.seed, fresh, files.OWN_LAYERS)
     return model
 
 
@@ -759,7 +735,7 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Cl
     lens = torch.ones(4)  # fx, fy, cx, cy, as shares of the video's width and height
     path = None  # a pose for each of the video's frames
     if args.control:
-        lens, extrinsics = pose_files.camera_of(row, root, lenient=cache.is_old_run)
+        lens, extrinsics = pose_files.camera_of(row, root)
         scale = pose_files.align_factor_of(row) if args.enable_align_factor else 1
         path = relative_poses(extrinsics, scale)
     facts = cache.video_facts(video)
@@ -775,7 +751,6 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Cl
         content=facts["content"],
         poses=poses.float().numpy(),
         intrinsics=crop.intrinsics(lens).float().numpy(),
-        was_misread=cache.was_misread(video, facts["content"], frames),
         frames=frames,
         rate=facts.get("rate"),
     )
@@ -822,7 +797,7 @@ def load_data(cache: Cache, args: Args, mesh: dist.Mesh) -> tuple[Sequence[Clip]
         texts += [args.negative_prompt, *(scene.prompt for scene in scenes)]
     train, val = clip_index.open_data(read_clip, cache, texts)
     if len(clip_index.count_shapes(train, val)) > 1:
-        cogvideox_flags.take_one_clip_at_a_time(args)
+        flags.take_one_clip_at_a_time(args)
     if args.do_validation and not scenes:
         scenes = [scene_of(clip, cache) for clip in (val or train)[: mesh.dp_size]]
     say(f"data:   {clip_index.describe(train, val, args)}")
@@ -846,7 +821,7 @@ def drop_captions(batch: Batch, blank: Tensor, share: float, *seed: Any) -> Batc
 
 def signal_shares(pipe: Pipeline) -> Tensor:
     """a for each of the 1000 timesteps, in float64."""
-    beta_start, beta_end, shift = cogvideox_files.read_scheduler(pipe)
+    beta_start, beta_end, shift = files.read_scheduler(pipe)
     betas = torch.linspace(beta_start**0.5, beta_end**0.5, 1000, dtype=torch.float64) ** 2
     a = (1 - betas).cumprod(0)
     a = a / (shift + (1 - shift) * a)  # divides the signal-to-noise ratio by `shift`
@@ -882,7 +857,6 @@ class Diffusion:
         self.mesh = mesh
         self.a = signal_shares(pipe)
         self.encode = frozen.load_vae("encoder", pipe, args, mesh) if pipe.config.takes_image else None
-        self.sharing = {"mesh": mesh} if mesh.team.size > 1 else {}  # under --seq-parallel-size
 
     def denoising_losses(self, model: Denoiser, batch: Batch, *seed: Any) -> Tensor:
         """Each clip's mean squared error on v. Its noise depends on `seed` and its number alone."""
@@ -901,7 +875,7 @@ class Diffusion:
         picture = self.condition(self.roughen(batch.images, generators), clean.shape, generators)
         camera = Camera(batch.poses, batch.intrinsics, generators, mesh)
         inputs = torch.cat([noisy, picture], dim=2)
-        v = model(inputs, batch.texts, mesh.move(t), camera, **self.sharing)
+        v = model(inputs, batch.texts, mesh.move(t), camera, mesh=mesh)
         losses = (v - target).square().flatten(1).mean(1)
 
         weight = 1 if batch.numbers else 0  # a batch of padding counts for nothing
@@ -940,7 +914,7 @@ class Diffusion:
             inputs = torch.cat([x, picture], dim=2).expand(len(texts), -1, -1, -1, -1)
             times = torch.full((len(texts),), t, device=mesh.device)
             steering = camera if t >= args.camera_condition_start_timestep else None
-            v = model(inputs, texts, times, steering, **self.sharing)
+            v = model(inputs, texts, times, steering, mesh=mesh)
             return v[:1] + args.guidance_scale * (v[-1:] - v[:1])
 
         steer = self.shaping(scene.preview) if scene.preview else None
@@ -1059,8 +1033,8 @@ def make_objective(
 
 
 def build_reference(pipe: Pipeline, args: Args, mesh: dist.Mesh) -> Denoiser:
-    args = cogvideox_flags.for_a_frozen_copy(pipe, args)
-    return build_model(pipe, cogvideox_files.plan_adapter(pipe, args), args, mesh)
+    args = flags.for_a_frozen_copy(pipe, args)
+    return build_model(pipe, files.plan_adapter(pipe, args), args, mesh)
 
 
 # ---- Evaluation and sampling ---------------------------------------------------------------------
@@ -1142,6 +1116,9 @@ def validate(
     generate(model, diffusion, scenes, cache.text, names)
 
 
+# ---- Jobs that train nothing ---------------------------------------------------------------------
+
+
 def start_videos(pipe: Pipeline | None, args: Args, mesh: dist.Mesh) -> tuple[list[Scene], list[Path]]:
     """The scenes that the flags ask for, and their names. Any previews are written at once."""
     scenes = plan_scenes(args.prompt, args.image, pipe, args)
@@ -1151,32 +1128,36 @@ def start_videos(pipe: Pipeline | None, args: Args, mesh: dist.Mesh) -> tuple[li
     return scenes, names
 
 
-def answer_prompt(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
+def side_job(args: Args, mesh: dist.Mesh) -> None:
+    """--preview, --plan, --prompt or --precompute."""
+    if args.preview:
+        start_videos(None, args, mesh)
+    elif args.plan:
+        plan(Inputs(args), args, mesh)
+    elif args.prompt is not None:
+        answer_prompt(Inputs(args), args, mesh)
+    else:
+        load_data(Cache(Inputs(args).pipe, args, mesh), args, mesh)
+
+
+def answer_prompt(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
+    pipe = given.pipe
     scenes, names = start_videos(pipe, args, mesh)
     embed = frozen.load_t5(pipe, mesh)
     texts = {prompt: embed(prompt) for prompt in (args.negative_prompt, args.prompt)}
     del embed  # T5 is nearly as large as the model
-    model = build_model(pipe, adapter, args, mesh)
+    model = build_model(pipe, given.adapter, args, mesh)
     generate(model, Diffusion(pipe, args, mesh), scenes, texts.get, names)
     for name in names:
         say(f"done: {name}.mp4, {name}.png")
 
 
-# ---- Training ------------------------------------------------------------------------------------
-
-
-def work_in(batches: Sequence[Batch], pipe: Pipeline, args: Args) -> tuple[int, float]:
-    """Their video tokens and FLOPs."""
-    shapes = [(batch.poses.shape[1], *batch.images.shape[2:]) for batch in batches for _ in batch.numbers]
-    counts = [count_tokens(pipe, args, shape) for shape in shapes]
-    return sum(tokens for tokens, _ in counts), sum(flops for _, flops in counts)
-
-
-def plan(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
+def plan(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
+    pipe = given.pipe
     config = pipe.config
     B = args.batch_size * (2 if args.stage == "dpo" else 1)
     frames, H, W = largest = max(clips.shapes_of(args), key=lambda shape: count_tokens(pipe, args, shape))
-    reference = cogvideox_files.open_reference(pipe, args)
+    reference = given.reference
 
     def build(args: Args) -> tuple[Denoiser, list[nn.Module]]:
         apart: list[nn.Module] = []  # frozen, and whole on every rank
@@ -1184,8 +1165,8 @@ def plan(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> N
             with torch.device("meta"):
                 apart.append(Codec(pipe.vae, "encoder", args.enable_slicing, args.enable_tiling))
         if reference:
-            apart.append(assemble(reference, None, cogvideox_flags.for_a_frozen_copy(reference, args)))
-        return assemble(pipe, adapter, args), [part.to(mesh.dtype).requires_grad_(False) for part in apart]
+            apart.append(assemble(reference, None, flags.for_a_frozen_copy(reference, args)))
+        return assemble(pipe, given.adapter, args), [part.to(mesh.dtype).requires_grad_(False) for part in apart]
 
     def step(model: Denoiser, apart: list[nn.Module], mesh: dist.Mesh) -> Tensor:
         if config.takes_image:
@@ -1201,65 +1182,60 @@ def plan(pipe: Pipeline, adapter: dict | None, args: Args, mesh: dist.Mesh) -> N
     dist.plan(build, step, args, mesh)
 
 
+# ---- Training ------------------------------------------------------------------------------------
+
+
+def work_in(batches: Sequence[Batch], pipe: Pipeline, args: Args) -> tuple[int, float]:
+    """Their video tokens and FLOPs."""
+    shapes = [(batch.poses.shape[1], *batch.images.shape[2:]) for batch in batches for _ in batch.numbers]
+    counts = [count_tokens(pipe, args, shape) for shape in shapes]
+    return sum(tokens for tokens, _ in counts), sum(flops for _, flops in counts)
+
+
 @entrypoint
 def main(argv: list[str] | None = None) -> None:
-    # Everything is checked before the transformer's weights load.
+    # Flags, files and data are all checked before the transformer's weights load.
     args = parse_args(argv)
+    shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
-    if args.preview:
-        start_videos(None, args, mesh)
-        return None
-    pipe = cogvideox_files.open_given_pipeline(args)  # diffusers' word; --adapter is laid over it
-    cogvideox_flags.choose_defaults(args, pipe)
-    adapter = cogvideox_files.plan_adapter(pipe, args)  # the LoRA's config, if there is one
-
-    # The jobs that train nothing.
-    if args.plan:
-        return plan(pipe, adapter, args, mesh)
-    if args.prompt is not None:
-        return answer_prompt(pipe, adapter, args, mesh)
+    if args.preview or args.plan or args.precompute or args.prompt is not None:
+        return side_job(args, mesh)
+    given = Inputs(args)  # what --model, --adapter and --ref-model name
+    pipe = given.pipe
 
     # The data, and the run over it. Under --resume, `run` finds the checkpoint.
-    reference_pipe = cogvideox_files.open_reference(pipe, args)  # if DPO needs a frozen copy
     cache = Cache(pipe, args, mesh)
     train, val, scenes = load_data(cache, args, mesh)  # scenes: videos to make when validating
-    if args.precompute:
-        return None
     say(f"model:  {args.model} ({args.training_type}), {pipe.config.num_layers} layers")
-    identity = cogvideox_files.identity(pipe, adapter, train, args, reference_pipe)  # what a resume must match
-    run = dist.Run(args, mesh, len(train), identity, __file__)  # it keeps a copy of this file
-    run.kernels = []  # dense attention is left to PyTorch
-    run.save_in_background = True
+    run = dist.Run(args, mesh, len(train), given.identity(train), __file__)
 
-    # The model and its optimizer. The work that is left only tells whether compiling will pay.
-    resumed = cogvideox_files.add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
-    run_flops = count_tokens(pipe, args)[1] * (run.end - run.position)
-    model = build_model(resumed, adapter, args, mesh, run_flops, run.steps - run.step)
-    reference = build_reference(reference_pipe, args, mesh) if reference_pipe else None
+    # The model. The work that is left only tells whether compiling will pay.
+    resumed = files.add_checkpoint(pipe, run.checkpoint) if run.checkpoint else pipe
+    work = run.work_left(count_tokens(pipe, args)[1])
+    model = build_model(resumed, given.adapter, args, mesh, *work)
+    reference = build_reference(given.reference, args, mesh) if given.reference else None
     diffusion = Diffusion(pipe, args, mesh)
     if args.eval_only:
         run.start(model)
         return validate(model, diffusion, val, scenes, cache, run, reference)
-    optimizer = dist.Optimizer(model, model.blocks, args, mesh)
-    gradients = dist.Gradients(model, mesh)
-    gradients.auto_reduce = False  # the loop calls all_reduce itself
-    run.export = lambda folder: cogvideox_files.export(folder, model, pipe, adapter, args)
-    run.start(model, optimizer)
-    if run.eval_due:
-        validate(model, diffusion, val, scenes, cache, run, reference)
-
     weights = pair_weights(train, args) if args.stage == "dpo" else None
     objective = make_objective(model, diffusion, reference, weights)
     blank = cache.text("") if args.caption_dropout else None
 
-    def step_sums(batch: Batch, step: int) -> dict[str, Tensor]:
+    def loss_of(batch: Batch, step: int) -> dict[str, Tensor]:
         """The seed, the step and the clip decide the noise, not the rank. To overfit, it must stand still."""
         seed = (args.seed, 1 if args.overfit else step)
         if blank is not None:
             batch = drop_captions(batch, blank, args.caption_dropout, *seed)
         return objective(mesh.put(batch), *seed)
 
-    debugging.attach(run, model, lambda batch, step: step_sums(batch, step)["loss"], lambda n: train[n].where)
+    optimizer = dist.Optimizer(model, model.blocks, args, mesh)
+    gradients = dist.Gradients(model, mesh)
+    run.start(model, optimizer, functools.partial(given.export, model))
+    debugging.attach(run, model, lambda batch, step: loss_of(batch, step)["loss"], lambda n: train[n].where)
+    if run.eval_due:
+        validate(model, diffusion, val, scenes, cache, run, reference)
+
     make_batch = functools.partial(cache.batch, train)
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
         # The data's last batch is short, so a mean of the ranks' means would favour some clips.
@@ -1269,7 +1245,7 @@ def main(argv: list[str] | None = None) -> None:
         means: dict[str, Any] = {}  # what is to be logged
         for batch in batches:
             with mesh.autocast():
-                sums = step_sums(batch, run.step)
+                sums = loss_of(batch, run.step)
             loss = sums["loss"] / all_clips
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=batch is batches[-1])
@@ -1285,14 +1261,12 @@ def main(argv: list[str] | None = None) -> None:
         tokens, flops = work_in(batches, pipe, args)
         run.log_step(means.pop("loss"), grad_norm, lr, tokens, flops, **means)
         if run.save_due:  # before validating, so that a fault there costs nothing
-            run.save(run.export)
+            run.save()
         if run.eval_due:
             validate(model, diffusion, val, scenes, cache, run, reference)
-    example = cogvideox_flags.example_flags((val or train)[0], pipe, args)
+    example = flags.example_flags((val or train)[0], pipe, args)
     run.finish("--model", str(run.checkpoint), *example)
 
-
-legacy.keep_old_names(globals(), "train_cogvideox")
 
 if __name__ == "__main__":
     main()

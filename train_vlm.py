@@ -46,38 +46,18 @@ if TYPE_CHECKING or not __package__:
 else:  # installed from a wheel
     from . import dist, kernels
 
-from plaintrain import (
-    cli,
-    conversations,
-    debugging,
-    generation,
-    legacy,
-    lora,
-    order,
-    parameters,
-    predictions,
-    quantized,
-    rewards,
-    sample_cache,
-    shared_flags,
-    sources,
-    stopping,
-    tiling,
-    vlm_files,
-    vlm_flags,
-    vlm_flops,
-    vlm_parts,
-)
+from plaintrain import cli, debugging, generation, lora, order, parameters, quantized, shared_flags, stopping
 from plaintrain.cli import Args
-from plaintrain.conversations import Placeholder, Turn
-from plaintrain.features import ImageFeatures
 from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, switch_dropout_off, widen
 from plaintrain.messages import UserError, entrypoint, say
-from plaintrain.samples import Packs, Sample, Samples
 from plaintrain.sources import Source
-from plaintrain.tensor_files import Weights
-from plaintrain.tiling import Media
-from plaintrain.vlm_files import DecoderConfig, TowerConfig
+from plaintrain.vlm import answer_cache, conversations, files, flags, predictions, rewards, sample_cache, tiling, tuning
+from plaintrain.vlm.conversations import Placeholder, Turn
+from plaintrain.vlm.features import ImageFeatures
+from plaintrain.vlm.flops import Flops, largest_batch
+from plaintrain.vlm.inputs import Inputs
+from plaintrain.vlm.samples import Packs, Sample, Samples
+from plaintrain.vlm.tiling import Media
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -96,24 +76,13 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--image-target-size", type=cli.positive, help="longest side; 512 is one tile, and fastest")
     flag("--seq-len", "--model-max-length", type=cli.positive, help="longest sample; past the model's, rope is scaled")
     advice = "learn from given answers, from preferences, or from rewards"
-    flag("--stage", type=vlm_flags.stage_name, choices=list(LOSSES), default="sft", help=advice)
+    flag("--stage", type=flags.stage_name, choices=list(LOSSES), default="sft", help=advice)
 
     flag = parser.section("what trains")
     flag("--tune-vision-tower", type=cli.boolean, default=None, help="frozen, it runs once a picture")
     flag("--vision-tower-lr", type=cli.amount, help="above 0 tunes it (default: --lr / 5, if tuned)")
     flag("--connector-lr", type=cli.amount, help="0 freezes the connector (default: --lr)")
     flag("--language-model-lr", type=cli.amount, help="0 freezes decoder and head (default: --lr)")
-
-    flag = parser.section("adapters")
-    flag("--use-dora", type=cli.boolean, help="also train the length of each adapted row")
-    flag("--lora-apply-modules", nargs="+", help="adapt only layers whose names hold one of these")
-    flag("--lora-target-parameters", nargs="+", default=[], help="such as patch_embedding.weight")
-    flag("--lora-mixed-training", type=cli.boolean, help="tuned parts with no adapter train fully")
-    flag("--lora-bias", choices=["none", "all", "lora_only"], default="none", help="also trained")
-    flag("--bits", type=int, choices=[4, 8, 16], default=16, help="4 or 8 quantises the decoder")
-    flag("--quant-type", choices=["nf4", "fp4"], default="nf4", help="the 4-bit code")
-    flag("--double-quant", type=cli.boolean, default=True, help="quantise the 4-bit scales too")
-    flag("--merge", type=cli.boolean, help="write --model with its adapter folded in to --out-dir")
 
     flag = parser.section("data")
     flag("--fps", type=cli.number(float, 1e-6), help="frames taken a second (default: the model's, 1)")
@@ -123,7 +92,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--add-media-intro-outro", type=cli.boolean, default=None, help="words around media (default: video only)")
     flag("--mask-user-tokens", type=cli.boolean, default=True, help="false trains on them too")
     flag("--mask-system-tokens", type=cli.boolean, default=True, help="false trains on them too")
-    options = {"type": vlm_flags.reduction_name, "choices": list(LOSS_POWERS), "default": "token"}
+    options = {"type": flags.reduction_name, "choices": list(LOSS_POWERS), "default": "token"}
     flag("--loss-reduction", **options, help="what counts equally; square is between")
     flag("--packed", type=cli.boolean, default=True, help="lay samples end to end; false pads them")
     flag("--dynamic-batching", "--use-txt-dynamic-batching", type=cli.boolean, help="--batch-size counts full packs")
@@ -152,11 +121,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--kl-weight", type=cli.amount, default=0.01, help="pull to the reference; 0 needs none")
 
     shared_flags.declare(parser, dist.OPTIMIZERS, team="sequence")
-    vlm_flags.add_balancing_flags(parser)
-    vlm_flags.add_upstream_flags(parser)
+    flags.declare(parser)  # adapters, balancing, and the upstream trainers' spellings
     args = parser.parse(argv)
-    args.training &= not args.merge
-    vlm_flags.check_flags(args)
+    flags.check_flags(args)
     return args
 
 
@@ -166,7 +133,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 class TowerBlock(nn.Module):
-    def __init__(self, config: TowerConfig) -> None:
+    def __init__(self, config: files.TowerConfig) -> None:
         super().__init__()
         C = config.hidden_size
         inner = config.intermediate_size
@@ -198,7 +165,7 @@ class TowerBlock(nn.Module):
 class Tower(nn.Module):
     """SigLIP: tiles of 8-bit pixels (N, 3, side, side) -> (N, P, C). Each tile is seen on its own."""
 
-    def __init__(self, config: TowerConfig) -> None:
+    def __init__(self, config: files.TowerConfig) -> None:
         super().__init__()
         C = config.hidden_size
         patch = config.patch_size
@@ -227,7 +194,7 @@ class Tower(nn.Module):
 class Connector(nn.Module):
     """Pixel shuffle: each square of patches becomes one token. (N, P, C) -> (N, S, decoder's C)."""
 
-    def __init__(self, vision: TowerConfig, width: int) -> None:
+    def __init__(self, vision: files.TowerConfig, width: int) -> None:
         super().__init__()
         self.square = vision.scale_factor
         self.side = math.isqrt(vision.tile_tokens)
@@ -243,7 +210,7 @@ class Connector(nn.Module):
 class DecoderBlock(nn.Module):
     """Llama's block: grouped KV heads, rotary positions, a gated MLP."""
 
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: files.DecoderConfig) -> None:
         super().__init__()
         C = config.hidden_size
         inner = config.intermediate_size
@@ -283,8 +250,8 @@ class SmolVLM(nn.Module):
 
     def __init__(self, config: dict) -> None:
         super().__init__()
-        self.vision = vlm_files.tower_config(config)
-        self.text = text = vlm_files.decoder_config(config)
+        self.vision = files.tower_config(config)
+        self.text = text = files.decoder_config(config)
         decoder = group(
             embed_tokens=nn.Embedding(text.vocab_size, text.hidden_size),
             layers=nn.ModuleList(DecoderBlock(text) for _ in range(text.num_hidden_layers)),
@@ -380,11 +347,6 @@ class SmolVLM(nn.Module):
 # ---- Building it ---------------------------------------------------------------------------------
 
 
-def plan_adapter(config: dict, source: Source, args: Args) -> dict | None:
-    """The adapter's peft config, if there is one."""
-    return vlm_parts.choose_adapter(lambda: SmolVLM(config), source, args)
-
-
 def assemble(config: dict, adapter: dict | None, args: Args) -> tuple[SmolVLM, list[nn.Module]]:
     """The model on the meta device, where it costs nothing, and its parts that are never sharded."""
     model = parameters.on_meta(lambda: SmolVLM(config), args.seed)
@@ -397,7 +359,7 @@ def assemble(config: dict, adapter: dict | None, args: Args) -> tuple[SmolVLM, l
         model.lm_head.weight = model.model.text_model.embed_tokens.weight
     if args.stage in ("dpo", "grpo"):  # they compare log-probabilities, which dropout would make differ by chance
         switch_dropout_off(model)
-    vlm_parts.freeze(model, args, adapted=bool(adapter))
+    tuning.freeze(model, args, adapted=bool(adapter))
     frozen = list(itertools.takewhile(lambda stage: not parameters.trained(stage), model.stages))
     model.frozen_stages = len(frozen)
     # Whether a frozen stage runs depends on each rank's cache hits, so it cannot be sharded.
@@ -406,7 +368,7 @@ def assemble(config: dict, adapter: dict | None, args: Args) -> tuple[SmolVLM, l
 
 def build_model(
     config: dict,
-    weights: Weights,
+    weights: dict,
     adapter: dict | None,
     args: Args,
     mesh: dist.Mesh,
@@ -421,9 +383,9 @@ def build_model(
     model, apart = assemble(config, adapter, args)
     whole = nn.ModuleList(apart).parameters()
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
-    unrounded = vlm_parts.tables_trained_in(like, model) if like else []
+    unrounded = tuning.tables_trained_in(like, model) if like else []
     dist.prepare(model, model.blocks, args, mesh, flops, whole, steps, frozen_blocks, dynamic=True, unrounded=unrounded)
-    parameters.load_weights(model, weights, mesh, args.seed, own_layers=vlm_files.OWN_LAYERS)
+    parameters.load_weights(model, weights, mesh, args.seed, own_layers=files.OWN_LAYERS)
     return model
 
 
@@ -452,14 +414,12 @@ class Chat:
     A piece is a string, which stays text whatever it spells, or a special token's number.
     """
 
-    source_file = Path(__file__)  # after an edit to it, the data is tokenised again
-
     def __init__(self, source: Source, args: Args) -> None:
         self.args = args
-        self.vision = vlm_files.tower_config(source.config)
-        self.vocab_size = vlm_files.decoder_config(source.config).vocab_size
+        self.vision = files.tower_config(source.config)
+        self.vocab_size = files.decoder_config(source.config).vocab_size
         self.file = source.file("tokenizer.json")
-        self.tokenizer = vlm_files.open_tokenizer(self.file, args.model)
+        self.tokenizer = files.open_tokenizer(self.file, args.model)
         self.image = self.special("<image>")
         self.end = self.special("<end_of_utterance>")
 
@@ -574,7 +534,7 @@ class Chat:
         for parts, index in conversations.places_of(Placeholder, turns):
             parts[index] = tiling.plan_media(parts[index], folder, folder_rate, side, self.args)
         sample = self.sample(where, turns, ask)
-        vlm_files.check_tokens(sample.tokens, self.tokenizer, self.vocab_size)
+        files.check_tokens(sample.tokens, self.tokenizer, self.vocab_size)
         if len(sample.tokens) > self.args.seq_len:  # a cut would teach half answers or pictures
             raise sample_cache.TooLong(
                 f"its {len(sample.tokens)} tokens are more than --seq-len {self.args.seq_len}; "
@@ -715,9 +675,8 @@ def collate(samples: Sequence[Sample], image_token: int, packed: bool = True, po
     )
 
 
-def plan_packs(samples: Sequence[Sample], args: Args) -> Packs:
+def plan_packs(samples: Samples, args: Args) -> Packs:
     """What --batch-size counts: single samples or, with --dynamic-batching, full packs of them."""
-    samples = Samples.of(samples)
     if not args.dynamic_batching or not samples:
         return Packs.of_one_each(samples)
     mixed = samples[order.shuffled(np.arange(len(samples)), len(samples), args.seed)]
@@ -729,13 +688,13 @@ def plan_packs(samples: Sequence[Sample], args: Args) -> Packs:
 class Loader:
     """Builds a batch from packs' numbers. A file that fails to decode costs just its sample."""
 
-    def __init__(self, rows: Sequence[list], chat: Chat, sight: ImageFeatures, args: Args, power: float = 0) -> None:
-        self.packs = rows
+    def __init__(self, packs: Sequence[list], chat: Chat, images: ImageFeatures, args: Args, power: float = 0) -> None:
+        self.packs = packs
         self.chat = chat
-        self.images = sight
+        self.images = images
         self.args = args
         self.power = LOSS_POWERS["sample"] if args.stage == "dpo" else power  # an answer weighs 1
-        self.size = len(rows.samples) if isinstance(rows, Packs) else sum(map(len, rows))
+        self.size = len(Packs.samples_in(packs))
         self.failed: set[str] = set()
 
     def __call__(self, numbers: list[int]) -> Batch:
@@ -749,22 +708,19 @@ class Loader:
                 loaded += self.images.load_all(together)
                 samples += together
             except UserError as error:
-                self.skip(sample, error)
+                sample_cache.count_unreadable(self.failed, sample.where, error, self.size, self.args.skip_limit)
         return self.collate(samples, loaded)
 
     def collate(self, samples: list[Sample], loaded: list) -> Batch:
         batch = collate(samples, self.chat.image, self.args.packed, self.power)
         return batch._replace(loaded=loaded)
 
-    def skip(self, sample: Sample, error: Exception) -> None:
-        sample_cache.count_unreadable(self.failed, sample.where, error, self.size, self.args.skip_limit)
-
 
 # ---- Losses --------------------------------------------------------------------------------------
 # A loss returns sums over its batch: "loss", and whatever else is to be logged. The loop divides
 # them all by the step's total of `batch.weights`. To add one, write it and name it in LOSSES.
 # - A new stage gets SFT's samples and no reference. For others, see `Chat.read_for_stage` and
-#   `vlm_files.needs_reference`.
+#   `files.needs_reference`.
 # - Under --seq-parallel-size every member of a team gets all of `logprobs_at`'s result, so divide
 #   a loss that is built on it by the team's size, as `dpo_loss` does.
 
@@ -857,10 +813,10 @@ class Reference:
         self.images = None
         if source is None:
             return
-        frozen = vlm_flags.for_a_frozen_copy(args)
-        config = vlm_files.stretch_context(source.config, args.seq_len)
+        frozen = flags.for_a_frozen_copy(args)
+        config = files.stretch_context(source.config, args.seq_len)
         self.model = build_model(config, source.weights, source.adapter, frozen, mesh, like=model)
-        vlm_parts.round_where_sharded(model, self.model, mesh.dtype)
+        tuning.round_where_sharded(model, self.model, mesh.dtype)
         if args.ref_model:  # its tower may see differently
             self.images = ImageFeatures(self.model, frozen, mesh)
         else:  # what is frozen in the model is shared with it
@@ -895,7 +851,7 @@ def answer_all(
     The questions are read once. After that, one pass through the decoder extends every answer.
     """
     lengths = [len(sample.tokens) for sample in questions.samples] or [questions.tokens.shape[1]]
-    cache = generation.Cache(lengths, count, sampling.max_new_tokens, mesh)
+    cache = answer_cache.AnswerCache(lengths, count, sampling.max_new_tokens, mesh)
     one_each = torch.arange(len(lengths) * count + 1, device=mesh.device)  # samples of one token
 
     def advance(tokens: Tensor) -> Tensor:
@@ -915,12 +871,7 @@ def sampling_for(chat: Chat, args: Args, top_k: int) -> generation.Sampling:
 
 
 def answer_question(
-    model: SmolVLM,
-    question: Sample,
-    chat: Chat,
-    images: ImageFeatures,
-    args: Args,
-    mesh: dist.Mesh,
+    model: SmolVLM, question: Sample, chat: Chat, images: ImageFeatures, args: Args, mesh: dist.Mesh
 ) -> str:
     """Every rank must call, and all draw the same tokens."""
     batch = collate([question], chat.image)._replace(loaded=images.load_all([question]))
@@ -999,12 +950,6 @@ def held_out_means(model: SmolVLM, data: Loader, loss: Callable, args: Args, mes
     return {f"val_{name}": mesh.sum_losses(parts) / weight for name, parts in sums.items()}
 
 
-def evaluate(model: SmolVLM, data: Loader, args: Args, mesh: dist.Mesh) -> float:
-    """The mean cross-entropy of the trained tokens."""
-    means = held_out_means(model, data, lambda batch: {"loss": model(batch)}, args, mesh)
-    return means["val_loss"]
-
-
 def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: Args, mesh: dist.Mesh) -> float:
     scores = []
     for prompts in dist.held_out_batches(data, len(data.packs), args, mesh):
@@ -1015,19 +960,14 @@ def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: Args, 
     return mesh.sum(mine.sum().item()) / (mesh.sum(len(mine)) or math.nan)
 
 
-def held_out_scores(
-    model: SmolVLM,
-    val: Loader,
-    reference: Reference | None,
-    reward: Callable | None,
-    args: Args,
-    mesh: dist.Mesh,
-) -> dict[str, float]:
+def held_out_scores(model: SmolVLM, val: Loader, reference: Reference | None, reward: Callable | None) -> dict:
+    args = val.args
+    mesh = val.images.mesh
     if reward:  # GRPO's loss is near 0 however good the answers are, so the reward stands in
         mean = held_out_reward(model, val, reward, args, mesh)
         return {"val_loss": 0.0 - mean, "val_reward": mean}
     if args.stage == "sft":  # plain cross-entropy, whatever a fork makes of `sft_loss`
-        return {"val_loss": evaluate(model, val, args, mesh)}
+        return held_out_means(model, val, lambda batch: {"loss": model(batch)}, args, mesh)
     loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
     return held_out_means(model, val, loss, args, mesh)
 
@@ -1041,16 +981,9 @@ def predict(model: SmolVLM, questions: Loader, run: dist.Run, args: Args, mesh: 
     return report.scores()
 
 
-def validate(
-    model: SmolVLM,
-    val: Loader,
-    run: dist.Run,
-    args: Args,
-    mesh: dist.Mesh,
-    reference: Reference | None = None,
-    reward: Callable | None = None,
-) -> None:
+def validate(model: SmolVLM, val: Loader, reference: Reference | None, reward: Callable | None, run: dist.Run) -> None:
     """Log the held-out scores, and write the model's own last answer to one conversation."""
+    args = run.args
     if not val.packs:
         return
     answered = val
@@ -1058,9 +991,9 @@ def validate(
     if args.predict:
         with_answers, questions = predictions.parts_of(val)  # under --eval-only, a row need not have one
         answered = Loader(with_answers, val.chat, val.images, args)
-        predicted = predict(model, Loader(questions, val.chat, val.images, args), run, args, mesh)
+        predicted = predict(model, Loader(questions, val.chat, val.images, args), run, args, run.mesh)
     if answered.packs:
-        run.log_validation(**held_out_scores(model, answered, reference, reward, args, mesh), **predicted)
+        run.log_validation(**held_out_scores(model, answered, reference, reward), **predicted)
     if args.training and args.max_new_tokens:
         write_sample(model, answered, run, args)
 
@@ -1075,8 +1008,7 @@ def write_sample(model: SmolVLM, val: Loader, run: dist.Run, args: Args) -> None
         return
     question = sample._replace(tokens=sample.tokens[:end], trained=np.zeros(end, bool))
     answer = answer_question(model, question, val.chat, val.images, args, run.mesh)
-    if run.mesh.rank == 0:
-        run.write_sample(f"{val.chat.show(sample)}\nThe model: {answer}\n")
+    run.write_sample(f"{val.chat.show(sample)}\nThe model: {answer}\n")
 
 
 def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[str, float]:
@@ -1091,20 +1023,37 @@ def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[
     return {name: total / max(1, count) for name, total in sums.items()}
 
 
-# ---- Training ------------------------------------------------------------------------------------
+# ---- Jobs that train nothing ---------------------------------------------------------------------
 
 
-def plan(config: dict, adapter: dict | None, source: Source, args: Args, mesh: dist.Mesh) -> None:
-    tower = vlm_files.tower_config(config)
+def side_job(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
+    """--plan, --merge, --preview or --prompt."""
+    if args.plan:
+        return plan(given, args, mesh)
+    if args.merge:
+        if not given.adapter or mesh.size > 1:
+            raise UserError("--merge needs an adapter as --model, and runs as one process")
+        model = build_model(given.config, given.weights(), given.adapter, args, dist.Mesh())  # on the CPU, in fp32
+        return given.export_merged(model, __file__)
+    chat = Chat(given.source, args)
+    if args.preview:
+        return sample_cache.preview(chat, args.preview)
+    question = chat.question(args.prompt, args.image, args.video)
+    model = build_model(given.config, given.weights(), given.adapter, args, mesh)
+    say(answer_question(model, question, chat, ImageFeatures(model, args, mesh), args, mesh))
+
+
+def plan(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
+    tower = files.tower_config(given.config)
     packs = None
     if args.data:
-        packs = plan_packs(sample_cache.open_data(Chat(source, args), args)[0], args)
-    B, T, tiles, trained = vlm_flops.largest_batch(packs, tower.tile_tokens, args)
+        packs = plan_packs(sample_cache.open_data(Chat(given.source, args), args)[0], args)
+    B, T, tiles, trained = largest_batch(packs, tower.tile_tokens, args)
 
     def build(args: Args) -> tuple[SmolVLM, list[nn.Module]]:
-        model, apart = assemble(config, adapter, args)
-        if vlm_files.open_reference(source, adapter, args):
-            reference, _ = assemble(config, None, args)
+        model, apart = assemble(given.config, given.adapter, args)
+        if given.reference:
+            reference, _ = assemble(given.config, None, args)
             apart = [*apart, reference.to(mesh.dtype).requires_grad_(False)]
         return model, apart
 
@@ -1126,78 +1075,51 @@ def plan(config: dict, adapter: dict | None, source: Source, args: Args, mesh: d
     dist.plan(build, step, args, mesh)
 
 
-def merge(config: dict, adapter: dict | None, source: Source, args: Args, mesh: dist.Mesh) -> None:
-    if not adapter or mesh.size > 1:
-        raise UserError("--merge needs an adapter as --model, and runs as one process")
-    model = build_model(config, source.weights, adapter, args, dist.Mesh())  # on the CPU, in fp32
-    vlm_files.export_merged(model, config, source, args, script=__file__)
+# ---- Training ------------------------------------------------------------------------------------
 
 
 @entrypoint
 def main(argv: list[str] | None = None) -> None:
-    # Everything is checked before any weights load.
+    # Flags, files and data are all checked before any weights load.
     args = parse_args(argv)
+    shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
-    source = vlm_files.open_source(args)
-    vlm_flags.choose_defaults(args, source)
-    config = vlm_files.stretch_context(source.config, args.seq_len)  # if that is past its own
-    adapter = plan_adapter(config, source, args)
-
-    # The jobs that train nothing.
-    if args.plan:
-        return plan(config, adapter, source, args, mesh)
-    if args.merge:
-        return merge(config, adapter, source, args, mesh)
-    chat = Chat(source, args)
-    if args.preview or (args.debug_e2e and args.data):
-        for sample in sample_cache.read_samples(args.data, "--data", chat, args, args.preview or 3):
-            say(chat.show(sample))
-    if args.preview:
-        return None
-    if args.prompt is not None:
-        question = chat.question(args.prompt, args.image, args.video)
-        model = build_model(config, source.weights, adapter, args, mesh)
-        images = ImageFeatures(model, args, mesh)
-        return say(answer_question(model, question, chat, images, args, mesh))
+    given = Inputs(args, SmolVLM)  # what --model and --ref-model name
+    if args.plan or args.merge or args.preview or args.prompt is not None:
+        return side_job(given, args, mesh)
 
     # The data, and the run over it. Under --resume, `run` finds the checkpoint.
     reward = rewards.add_up(args.reward, args.reward_weights) if args.stage == "grpo" else None
-    reference_source = vlm_files.open_reference(source, adapter, args)
+    chat = Chat(given.source, args)
     samples, val_samples = sample_cache.open_data(chat, args)
     packs = plan_packs(samples, args)  # what is shuffled: a sample each, or with --dynamic-batching more
-    identity = vlm_files.identity(config, adapter, packs, args, reference_source, source)
-    run = dist.Run(args, mesh, len(packs), identity, __file__)  # it keeps a copy of this file
-    run.kernels = vlm_flags.kernels_used(args)
-    run.save_in_background = True
+    run = dist.Run(args, mesh, len(packs), given.identity(packs), __file__)
 
-    # The model and its optimizer. The work that is left only tells whether compiling will pay.
-    flops = vlm_flops.Flops(config, bool(adapter), args.tune_vision_tower)
-    run_flops = flops.of_run(packs, run.end - run.position, is_cached=args.feature_cache_gb > 0)
-    weights = source.weights | sources.read_weights(run.checkpoint)
-    model = build_model(config, weights, adapter, args, mesh, run_flops, run.steps - run.step)
-    say(f"model:  {args.model}\n{vlm_parts.describe(model, args)}")
-    reference = None
-    if vlm_files.needs_reference(args):
-        reference = Reference(model, reference_source, args, mesh)
+    # The model. The work that is left only tells whether compiling will pay.
+    flops = Flops(given.config, bool(given.adapter), args.tune_vision_tower)
+    packs_left, steps_left = run.work_left()
+    work = flops.of_run(packs, packs_left, is_cached=args.feature_cache_gb > 0), steps_left
+    model = build_model(given.config, given.weights(run.checkpoint), given.adapter, args, mesh, *work)
+    say(f"model:  {args.model}\n{tuning.describe(model, args)}")
+    reference = Reference(model, given.reference, args, mesh) if files.needs_reference(args) else None
     images = ImageFeatures(model, args, mesh)
     train = Loader(packs, chat, images, args, LOSS_POWERS[args.loss_reduction])
     val = Loader(Packs.of_one_each(val_samples), chat, images, args)
     if args.eval_only:
-        run.start(model)
-        return validate(model, val, run, args, mesh, reference, reward)
-    peak_lr = functools.partial(vlm_parts.rate_of, args=args)  # each part has its own
+        run.start(model, kernels=flags.kernels_used(args))
+        return validate(model, val, reference, reward, run)
+
+    def loss_of(batch: Batch) -> dict[str, Tensor]:
+        return LOSSES[args.stage](model, batch, reference, args)  # sums over its trained tokens
+
+    peak_lr = functools.partial(tuning.rate_of, args=args)  # each part has its own
     optimizer = dist.Optimizer(model, model.blocks, args, mesh, lr=peak_lr)
     gradients = dist.Gradients(model, mesh)
-    gradients.auto_reduce = False  # the loop calls all_reduce itself
-    run.export = lambda folder: vlm_files.export(folder, model, config, adapter, source, args)
-    run.start(model, optimizer)
+    run.start(model, optimizer, functools.partial(given.export, model), flags.kernels_used(args))
+    debugging.attach(run, model, lambda batch, step: loss_of(images.look(batch))["loss"], packs.where)
     if run.eval_due:
-        validate(model, val, run, args, mesh, reference, reward)
+        validate(model, val, reference, reward, run)
 
-    objective = LOSSES[args.stage]
-    debugging.attach(
-        run, model, lambda batch, _: objective(model, images.look(batch), reference, args)["loss"], packs.where
-    )
     costs = flops.of_packs(packs) if args.balance_samples else None  # to even the ranks' work
     # GRPO trains on the model's own answers: before a step, `roll_out` adds them to the prompts.
     rollouts = rewards.minding_ties(functools.partial(roll_out, model, train, reward), args, mesh) if reward else None
@@ -1210,7 +1132,7 @@ def main(argv: list[str] | None = None) -> None:
         # This puts each micro-batch on the device, with its pictures through the frozen tower.
         for number, batch in enumerate(images.look_at_all(batches), 1):
             with mesh.autocast():
-                sums = objective(model, batch, reference, args)
+                sums = loss_of(batch)
             loss = sums["loss"] / all_weight
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=number == len(batches))
@@ -1227,13 +1149,11 @@ def main(argv: list[str] | None = None) -> None:
         lr = optimizer.lr * lr_share
         run.log_step(means.pop("loss"), grad_norm, lr, tokens, flops.of_samples(seen), **means)
         if run.save_due:  # before validating, so that a fault there costs nothing
-            run.save(run.export)
+            run.save()
         if run.eval_due:
-            validate(model, val, run, args, mesh, reference, reward)
-    run.finish("--model", str(run.checkpoint), *vlm_flags.example_flags(val_samples or samples))
+            validate(model, val, reference, reward, run)
+    run.finish("--model", str(run.checkpoint), *flags.example_flags(val_samples or samples))
 
-
-legacy.keep_old_names(globals(), "train_vlm")
 
 if __name__ == "__main__":
     main()

@@ -18,7 +18,7 @@ from importlib.machinery import PathFinder
 class Checkout:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name.partition(".")[0] == "plaintrain":
+        if name.partition(".")[0] == "plaintrain" and name.count(".") < 2:  # deeper ones are found as usual
             return PathFinder.find_spec(name, {folders!a})
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from vlm import SMOLVLM_256M
 
 import dist
-from plaintrain.sample_cache import FACTS
-from plaintrain.vlm_flops import Flops
+from plaintrain.vlm.flops import Flops
+from plaintrain.vlm.samples import FACTS
 
 RANKS, BATCH = 8, 8  # as in SmolVLM2's own recipe, 8 samples a rank
 

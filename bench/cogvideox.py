@@ -17,11 +17,11 @@ import harness
 import numpy as np
 import torch
 
-from plaintrain.cogvideox_files import transformer_config
+from plaintrain.cogvideox.files import transformer_config
+from plaintrain.cogvideox.t5 import T5
+from plaintrain.cogvideox.vae import Codec, vae_config
 from plaintrain.decoding import write_video
 from plaintrain.reading import write_json
-from plaintrain.t5 import T5
-from plaintrain.vae import Codec, vae_config
 
 RANK = 128
 CONFIG = {

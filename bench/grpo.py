@@ -1,4 +1,4 @@
-"""SmolVLM2-256M answers questions: a GRPO step beside the first release's, and the generator beside transformers'.
+"""SmolVLM2-256M answers questions: a GRPO step, and the generator beside transformers'.
 
     python bench/grpo.py
 
@@ -11,7 +11,6 @@ import argparse
 import functools
 import tempfile
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import harness
@@ -20,8 +19,9 @@ import vlm
 
 import dist
 import train_vlm
-from plaintrain import order, vlm_flags
+from plaintrain import order
 from plaintrain.sources import open_model
+from plaintrain.vlm import flags as vlm_flags
 
 PROMPTS, GROUP = 4, 8
 
@@ -30,20 +30,12 @@ def new_tokens(options: argparse.Namespace) -> int:
     return 3 if options.small else 100
 
 
-def train(trainer: ModuleType, options: argparse.Namespace, steps: harness.Steps) -> None:
-    folder, out = options.folder, options.folder / trainer.__name__
+def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
+    folder, out = options.folder, options.folder / "run"
     argv = ["--model", folder, "--data", folder / "chats.json", "--cache-dir", out / "cache", "--out-dir", out]
     argv += ["--stage", "grpo", "--lora-rank", 16, "--batch-size", PROMPTS, "--group-size", GROUP]
     argv += ["--max-new-tokens", new_tokens(options), "--image-target-size", 64 if options.small else 512]
-    harness.run_trainer(trainer, argv, options, steps, options.steps + 1)
-
-
-def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
-    train(train_vlm, options, steps)
-
-
-def released(options: argparse.Namespace, steps: harness.Steps) -> None:
-    train(harness.released("train_vlm", options.folder), options, steps)
+    harness.run_trainer(train_vlm, argv, options, steps, options.steps + 1)
 
 
 def race_generators(options: argparse.Namespace) -> None:
@@ -80,9 +72,8 @@ def run(options: argparse.Namespace) -> None:
         options.folder = Path(name)
         vlm.write_model(options.folder, options.small)
         vlm.write_photos(options.folder / "chats.json", PROMPTS * (options.steps + 1))
-        if harness.fetch_release(options.folder):
-            results = harness.race(ours, released, "", options, options.steps + 1)
-            harness.report("A GRPO step, with the first release as the peer", results, slice(1, None), options)
+        results = harness.race(ours, None, "", options, options.steps + 1)
+        harness.report("A GRPO step", results, slice(1, None), options)
         race_generators(options)
 
 

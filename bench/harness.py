@@ -20,7 +20,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +27,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 from plaintrain.layers import DTYPES
-from plaintrain.metrics import peak_flops
 from plaintrain.ranks import keep_freed_memory
+from plaintrain.runs.metrics import peak_flops
 
 ROOT = Path(dist.__file__).parent
-FIRST_RELEASE = "bf73ac3"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
@@ -100,25 +98,6 @@ def run_trainer(trainer: Any, argv: list[Any], options: argparse.Namespace, step
     trainer.main([*map(str, argv), "--num-workers", "0", "--val-fraction", "0"])
 
 
-def fetch_release(folder: Path) -> bool:
-    """Put the first release's files in folder/release, if git has them."""
-    (folder / "release").mkdir()
-    try:
-        for name in "train_gpt2.py", "train_vlm.py", "dist.py", "kernels.py":
-            source = subprocess.check_output(["git", "show", f"{FIRST_RELEASE}:{name}"], cwd=ROOT)
-            (folder / "release" / name).write_bytes(source)
-    except (OSError, subprocess.CalledProcessError):
-        print(f"no peer: this needs git, and a clone whose history reaches {FIRST_RELEASE}")
-        return False
-    return True
-
-
-def released(trainer: str, folder: Path) -> ModuleType:
-    """From `fetch_release`'s files. As a member of a package, it takes the `dist` and `kernels` beside it."""
-    sys.path.append(str(folder))
-    return importlib.import_module(f"release.{trainer}")
-
-
 def most_resident(status: str) -> int:
     """From /proc/self/status. getrusage would also count the process that started this one."""
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
@@ -147,13 +126,15 @@ def _contestant(work: Callable, options: argparse.Namespace, pipe: Connection) -
         work(options, steps)
 
 
-def race(ours: Callable, peer: Callable, needs: str, options: argparse.Namespace, count: int) -> list[list[Step]]:
+def race(
+    ours: Callable, peer: Callable | None, needs: str, options: argparse.Namespace, count: int
+) -> list[list[Step]]:
     """Our `count` steps and, if the packages that it `needs` are here, the peer's."""
     missing = [name for name in needs.split() if not importlib.util.find_spec(name)]
     if missing:
         print(f"no peer: {' and '.join(missing)} not installed")
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
-    for work in [ours] if missing else [ours, peer]:
+    for work in [ours, peer] if peer and not missing else [ours]:
         pipe, theirs = context.Pipe()
         processes.append(context.Process(target=_contestant, args=(work, options, theirs)))
         processes[-1].start()

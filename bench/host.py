@@ -3,17 +3,15 @@
     python bench/host.py
 
 A loader thread's time on photos of 2 megapixels stands beside the bare decoding, with the resizing left to a GPU
-and without. GPT-2 124M's checkpoint, with AdamW's state, stands beside the first release's, between steps of 4 x 1024.
+and without. GPT-2 124M's checkpoint, with AdamW's state, is saved between steps of 4 x 1024.
 """
 
 import argparse
 import functools
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gpt2
@@ -24,11 +22,11 @@ from PIL import Image
 import dist
 import train_gpt2
 import train_vlm
-from plaintrain import vlm_flags
 from plaintrain.caching import _content_hash
-from plaintrain.features import ImageFeatures
 from plaintrain.sources import open_model
-from plaintrain.tiling import Media, picture_media
+from plaintrain.vlm import flags as vlm_flags
+from plaintrain.vlm.features import ImageFeatures
+from plaintrain.vlm.tiling import Media, picture_media
 
 
 class FeaturesForGpu(ImageFeatures):
@@ -59,49 +57,36 @@ def time_loading(options: argparse.Namespace) -> None:
         print(f"  a loader thread, {name}: {1e3 * seconds:.1f} ms, {seconds / bare:.2f}x the decoding")
 
 
-def save_in_turn(trainer: ModuleType, options: argparse.Namespace, steps: harness.Steps) -> None:
-    """Only `save` is timed. What it leaves to a thread is finished before the other contestant's turn."""
-    save, turns = trainer.dist.Run.save, steps(options.steps)
+def saving(options: argparse.Namespace, steps: harness.Steps) -> None:
+    """Only `save` is timed. What it leaves to a thread is finished before the next step."""
+    save, turns = dist.Run.save, steps(options.steps)
 
-    def timed(run: Any, export: Callable) -> None:
+    def timed(run: Any) -> None:
         if (notes := next(turns, None)) is None:
             raise SystemExit(0)
         start = time.perf_counter()
-        save(run, export)
+        save(run)
         harness.wait_for_device()  # the copies keep a card from its next step too
         notes["saving"] = time.perf_counter() - start
-        if hasattr(run, "writer"):
-            run.writer.wait()
+        run.files.writer.wait()
 
-    trainer.dist.Run.save, trainer.dist.Run.eval_due = timed, False
+    dist.Run.save, dist.Run.eval_due = timed, False  # type: ignore[method-assign, assignment]
     argv = [*gpt2.flags(options, rows=4), "--steps", options.steps + 2, "--save-every", 1, "--keep-last", 1]
-    argv += ["--dtype", options.dtype, "--compile", False, "--out-dir", options.folder / trainer.__name__]
-    trainer.main([*map(str, argv)])
-
-
-def ours(options: argparse.Namespace, steps: harness.Steps) -> None:
-    save_in_turn(train_gpt2, options, steps)
-
-
-def released(options: argparse.Namespace, steps: harness.Steps) -> None:
-    save_in_turn(harness.released("train_gpt2", options.folder), options, steps)
+    argv += ["--dtype", options.dtype, "--compile", False, "--out-dir", options.folder / "run"]
+    train_gpt2.main([*map(str, argv)])
 
 
 def time_saving(options: argparse.Namespace) -> None:
-    results = harness.race(ours, released, "", options, options.steps)
-    print("A checkpoint of GPT-2 124M stops the loop for")
-    for name, steps in zip(["ours", "the first release"], results, strict=True):
-        print(f"  {name}: {', '.join(f'{step.saving:.2f}' for step in steps)} s, peak {steps[-1].peak / 1e9:.2f} GB")
-    shares = [step.saving / theirs.saving for step, theirs in zip(*results, strict=True)]
-    print(f"  {statistics.median(shares):.2f}x as long; the first time, {shares[0]:.2f}x")
+    (steps,) = harness.race(saving, None, "", options, options.steps)
+    stops = ", ".join(f"{step.saving:.2f}" for step in steps)
+    print(f"A checkpoint of GPT-2 124M stops the loop for {stops} s, peak {steps[-1].peak / 1e9:.2f} GB")
 
 
 def run(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
         options.folder = Path(name)
         time_loading(options)
-        if harness.fetch_release(options.folder):
-            time_saving(options)
+        time_saving(options)
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import dist
 import train_vlm
-from plaintrain.samples import Sample
-from plaintrain.tiling import load_tiles
+from plaintrain.vlm.samples import Sample
+from plaintrain.vlm.tiling import load_tiles
 
 QUESTIONS = 8
 

@@ -21,13 +21,13 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import train_vlm
-from plaintrain import vlm_flags
 from plaintrain.layers import DTYPES
 from plaintrain.order import shuffled
 from plaintrain.reading import write_json
-from plaintrain.sample_cache import read_samples
 from plaintrain.sources import open_model
-from plaintrain.tiling import load_tiles
+from plaintrain.vlm import flags as vlm_flags
+from plaintrain.vlm.sample_cache import read_samples
+from plaintrain.vlm.tiling import load_tiles
 
 RANK, CHATS = 64, 8
 TWO_MEGAPIXELS = 1732, 1155

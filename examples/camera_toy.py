@@ -33,14 +33,15 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 import train_cogvideox as cog
-from plaintrain import order, parameters, t5
-from plaintrain.cogvideox_files import transformer_config
+from plaintrain import order, parameters
+from plaintrain.cogvideox import t5
+from plaintrain.cogvideox.files import transformer_config
+from plaintrain.cogvideox.vae import Decoder, Encoder, vae_config
 from plaintrain.decoding import read_frames, write_video
 from plaintrain.layers import group
 from plaintrain.messages import progress, say
 from plaintrain.ranks import keep_freed_memory
 from plaintrain.reading import read_json, write_json
-from plaintrain.vae import Decoder, Encoder, vae_config
 
 FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
 FPS = 16  # that of the 1.5 models, whose shape the toy has

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import kernels
 import train_gpt2
-from plaintrain import forks, gpt2_files
+from plaintrain import forks
+from plaintrain.gpt2 import files as gpt2_files
 from plaintrain.layers import RMSNorm, group, widen
 
 

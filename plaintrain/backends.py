@@ -1,7 +1,5 @@
 """Whether a Triton kernel runs, or its reference in plain torch. A kernel must first match it once."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plaintrain.context import context
+
 try:
     import triton
 except ImportError:
     triton = None
 
 interpreted: bool = triton is not None and triton.knobs.runtime.interpret  # TRITON_INTERPRET=1
-switched_off: set[str] = set()  # of attention, cross_entropy and gram: for these, `auto` is torch
 _verdicts: dict[tuple, bool] = {}
 
 
@@ -27,12 +26,12 @@ def can_run_triton(x: Tensor) -> bool:
 
 def allowed(backend: str, name: str) -> str:
     """The backend that was asked for, unless a flag has switched this kernel off."""
-    return "torch" if backend == "auto" and name in switched_off else backend
+    return "torch" if backend == "auto" and name in context.kernels_off else backend
 
 
 def in_use(names: Iterable[str], like: Tensor) -> list[str]:
     """Those of these kernels that `auto` takes on tensors `like` this one, if they pass their check."""
-    return [name for name in names if can_run_triton(like) and name not in switched_off]
+    return [name for name in names if can_run_triton(like) and name not in context.kernels_off]
 
 
 def choose(

@@ -5,67 +5,27 @@ from __future__ import annotations
 import argparse
 import difflib
 import functools
+import itertools
 import math
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 from plaintrain.messages import UserError, warn
 
+FLAG = re.compile(r"(--\w[\w-]*)(=|$)")
+Command = dict[str, list[str]]  # its words by flag, as {"grad_accum": ["--grad-accum", "4"]}
+
 
 class Args(argparse.Namespace):
-    """The flags. Those that only some trainers declare, or that a stored run may lack, fall back."""
+    """The flags. Only `shared_flags` and a wing's flags.py write to them. All other code reads."""
 
-    FALLBACKS: ClassVar = {
-        "plan": False,
-        "device": "auto",
-        "profile": False,
-        "profile_stage": None,
-        "compile_only": False,
-        "compile_cache_dir": None,
-        "warmup_ratio": None,
-        "lr_decay_steps": None,
-        "auto_loss_scaling": None,
-        "offload_optimizer": False,
-        "pipeline_stages": 1,
-        "virtual_stages": 1,
-        "stage_layers": None,
-        "seq_parallel_size": 1,
-        "seq_parallel_ring_size": 1,
-        "kernels": True,
-        "attention_kernel": True,
-        "enable_half_partials": None,
-        "keep_attention_layers": None,
-        "sync_every": 1,
-        "save_per_epochs": None,
-        "resume_training_from_checkpoint": None,
-        "model_is_adapter": False,
-        "data_version": 2,  # see `shared_flags.data_version`
-        "encoding": None,
-        "columns": (),
-        "token_dtype": None,
-        "load_base_model": None,
-        "time_limit": None,
-        "deadline": None,  # when that limit is reached, by time.time()
-        "balance_tiles": False,
-        "overfit": False,
-        "watch": False,
-        "keep_best": False,
-        "predict": False,
-        "preview": None,
-        "buckets": None,
-        "adapts_head": False,  # see `gpt2_files.settle_head`
-        "tied_head": False,  # see `vlm_files.open_source`
-        "debug_rank": 0,
-        "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
-        "patience": 5,  # steps in a row that are not finite, before the run stops
-    }
+    typed: Command
+    given: list[str]  # the names of those that were typed, and of what an upstream switch among them stands for
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.FALLBACKS:
-            raise AttributeError(name)
-        return self.FALLBACKS[name]
+    def but(self, **changes: Any) -> Args:
+        return Args(**vars(self) | changes)
 
 
 def as_flag(name: str) -> str:
@@ -76,6 +36,11 @@ def as_flag(name: str) -> str:
 def as_name(flag: str) -> str:
     """--grad-accum -> grad_accum"""
     return flag[2:].replace("-", "_")
+
+
+def is_torch_optimizer(name: str) -> bool:
+    """torch.optim.NAME or FILE.py:NAME, and not one of ours."""
+    return name.startswith("torch.optim.") or ".py:" in name
 
 
 # ---- Types ---------------------------------------------------------------------------------------
@@ -132,6 +97,7 @@ class Parser(argparse.ArgumentParser):
         self.sections: dict[str, Any] = {}
         self.switches: dict[str, dict] = {}
         self.refusals: dict[str, str] = {}
+        self.recall: Callable[[Args], Command] = lambda args: {}  # what of an earlier command still holds
         self.checks: list[Callable[[Args], None]] = []  # `parse` ends with these
 
     def section(self, title: str) -> Callable[..., None]:
@@ -172,13 +138,10 @@ class Parser(argparse.ArgumentParser):
         self.refusals[name] = reason
 
     def parse(self, argv: list[str] | None) -> Args:
-        if argv is None:
-            argv = sys.argv[1:]
-        words, given = self._respell(argv)
-        known, unknown = self.parse_known_args(words)
-        if unknown:
-            raise UserError(f"unrecognized arguments: {' '.join(unknown)} ({self._hint(unknown)})")
-        args = Args(**vars(known), given=given)
+        words = [self._respell(str(word)) for word in (sys.argv[1:] if argv is None else argv)]
+        args = self._read(words)
+        if recalled := self.recall(args):
+            args = self._read([*itertools.chain(*recalled.values()), *words])
         for name, meanings in self.switches.items():
             position = getattr(args, as_name(name))
             apply_switch(args, f"{name} {str(position).lower()}", meanings.get(position) or {})
@@ -186,21 +149,29 @@ class Parser(argparse.ArgumentParser):
             check(args)
         return args
 
-    def _respell(self, argv: list[str]) -> tuple[list[str], list[str]]:
-        """The words with each flag in its preferred spelling, and the names of those flags."""
+    def _respell(self, word: str) -> str:
+        """A flag in its preferred spelling."""
+        flag, equals, value = word.partition("=")
+        if not FLAG.match(word):
+            return word
         as_declared = {name.replace("_", "-"): name for name in self._option_string_actions}  # by `add_argument`
-        words = []
-        given = []
-        for word in argv:
-            flag, equals, value = str(word).partition("=")
-            if re.fullmatch(r"--\w[\w-]*", flag):
-                flag = flag.replace("_", "-")
-                flag = self.aliases.get(flag) or as_declared.get(flag, flag)
-                if flag in self.refusals:
-                    raise UserError(f"{word} is refused: {self.refusals[flag]}; leave it out")
-                given.append(as_name(flag))
-            words.append(flag + equals + value)
-        return words, given
+        flag = flag.replace("_", "-")
+        flag = self.aliases.get(flag) or as_declared.get(flag, flag)
+        if flag in self.refusals:
+            raise UserError(f"{word} is refused: {self.refusals[flag]}; leave it out")
+        return flag + equals + value
+
+    def _read(self, words: list[str]) -> Args:
+        known, unknown = self.parse_known_args(words)
+        if unknown:
+            raise UserError(f"unrecognized arguments: {' '.join(unknown)} ({self._hint(unknown)})")
+        typed: Command = {}
+        current: list[str] = []
+        for word in words:
+            if flag := FLAG.match(word):
+                current = typed.setdefault(as_name(flag[1]), [])
+            current.append(word)
+        return Args(**vars(known), typed=typed, given=list(typed))
 
     def _hint(self, unknown: list[str]) -> str:
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]

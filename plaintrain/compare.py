@@ -17,9 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from plaintrain import cli
-from plaintrain.checkpoints import newest_or_itself, stored_state
+from plaintrain.checkpoints import stored_state
 from plaintrain.messages import UserError, entrypoint, naming, say, warn
-from plaintrain.metrics import lines_until
+from plaintrain.runs.metrics import lines_until
+from plaintrain.sources import newest_or_itself
 
 USUAL_METRICS = ["val_bpb", "val_loss", "loss"]  # the first that all runs have is drawn
 HIGHER_IS_BETTER = re.compile("acc|match|reward|_per_s|mfu")

@@ -1,7 +1,5 @@
 """Which blocks are recomputed, whether compiling will pay, and how either is put onto a block."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import shutil
@@ -9,7 +7,6 @@ import sysconfig
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -17,9 +14,7 @@ from torch import nn
 from plaintrain import backends
 from plaintrain.cli import Args, unused
 from plaintrain.messages import UserError, cleanup
-
-if TYPE_CHECKING:
-    from dist import Mesh
+from plaintrain.ranks import Mesh
 
 
 def wrap_forward(block: nn.Module, wrapper: Callable[[Callable], Callable]) -> None:

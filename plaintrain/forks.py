@@ -1,7 +1,5 @@
 """The source as it ran, kept with a run as a whole fork, and the command that tries a result."""
 
-from __future__ import annotations
-
 import functools
 import re
 import shlex
@@ -11,17 +9,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from plaintrain.caching import atomic
-from plaintrain.messages import cleanup, say
+from plaintrain.context import context
+from plaintrain.messages import say
 
 FOLDER = Path(__file__).parent
-extra_files: dict[Path, Path] = {}  # a fork's own, by their place in source/
-scripts: list[Path] = []  # one that stands in for the trainer
-
-
-def keep_too(file: str | Path, folder: str = "") -> None:
-    """In the source/ of the run that is starting."""
-    extra_files[Path(folder, Path(file).name)] = Path(file)
-    cleanup.callback(extra_files.clear)
+WINGS = ["gpt2", "vlm", "cogvideox"]
+IN_A_WHEEL = ["dist", "kernels", *(f"train_{wing}" for wing in WINGS)]  # there, the top-level files lie here too
 
 
 def run_as(script: str, main: Callable) -> Callable:
@@ -29,24 +22,26 @@ def run_as(script: str, main: Callable) -> Callable:
 
     @functools.wraps(main)
     def wrapped(argv: list[str] | None = None) -> None:
-        keep_too(script, "examples")  # from where it finds the trainer's copy, one folder up
-        scripts.append(Path(script))
-        cleanup.callback(scripts.clear)
+        context.script = Path(script)
         main(argv)
 
     return wrapped
 
 
-def plumbing_files() -> list[Path]:
-    """This folder's own modules. A wheel keeps the top-level files here too."""
-    files = sorted(FOLDER.glob("*.py"))
-    return [file for file in files if not re.fullmatch(r"dist|kernels|train_.*", file.stem)]
+def plumbing_files(own_code: str) -> list[Path]:
+    """This folder's modules, less the wings that `own_code` does not import."""
+    others = [wing for wing in WINGS if not re.search(rf"plaintrain(\.| import .*\b){wing}\b", own_code)]
+    entries = {file: Path(file.relative_to(FOLDER).parts[0]).stem for file in sorted(FOLDER.rglob("*.py"))}
+    return [file for file, entry in entries.items() if entry not in others + IN_A_WHEEL]
 
 
 def keep_source(folder: Path, top_level: Iterable[Path], step: int) -> None:
     places = {Path(file.name): file for file in top_level}
-    places |= {Path("plaintrain", file.name): file for file in plumbing_files()}
-    for place, file in (extra_files | places).items():
+    if context.script:  # from there it finds the trainer's copy, one folder up
+        places[Path("examples", context.script.name)] = context.script
+    own_code = "".join(file.read_text("utf-8", "replace") for file in places.values())
+    places |= {file.relative_to(FOLDER.parent): file for file in plumbing_files(own_code)}
+    for place, file in places.items():
         content = file.read_bytes()
         copy = folder / place
         if copy.exists() and copy.read_bytes() != content:  # edited since the run began: keep both
@@ -57,7 +52,7 @@ def keep_source(folder: Path, top_level: Iterable[Path], step: int) -> None:
 
 
 def say_done(result: Path | None, script: str | Path, *flags: str) -> None:
-    script = scripts[0] if scripts else Path(script)
+    script = context.script or Path(script)
     is_activated = shutil.which("python") == str(Path(sys.executable).with_name("python"))
     command = ["python" if is_activated else from_here(sys.executable)]
     if script.with_name("forks.py").exists() and script.parent.name == "plaintrain":  # installed

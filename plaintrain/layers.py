@@ -1,7 +1,5 @@
 """torch's layers as mixed precision and the published checkpoints need them."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 

@@ -1,22 +1,16 @@
 """Low-rank adapters (LoRA, DoRA), put around a finished model's layers as a peft config says."""
 
-from __future__ import annotations
-
 import contextlib
+import math
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plaintrain.cli import Args, unused
 from plaintrain.layers import TransposedLinear, compute_dtype, widen
 from plaintrain.messages import UserError
-from plaintrain.quantized import Quantized
-
-if TYPE_CHECKING:
-    from plaintrain.sources import Source
 
 
 class LoRA(nn.Module):
@@ -73,7 +67,7 @@ class LoRA(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return self.base_layer(x)
-        if not isinstance(self.base_layer, nn.Linear | TransposedLinear | Quantized):
+        if isinstance(self.base_layer, nn.Conv2d | nn.Embedding):
             return torch.func.functional_call(self.base_layer, {"weight": self.weight}, (x,))
         x = x.to(compute_dtype(x))  # once, or autocast would keep a copy for each of the two paths
         y = self.base_layer(x)
@@ -95,10 +89,6 @@ def rescale(model: nn.Module, strength: float) -> None:
             layer.scale *= strength
 
 
-def base_of(layer: Any) -> Any:
-    return layer.base_layer if isinstance(layer, LoRA) else layer
-
-
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Within this block the model is its base again."""
@@ -113,31 +103,6 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 # ---- peft's configs ------------------------------------------------------------------------------
-
-
-def adapter_config(args: Args, source: Source | None, default_targets: list[str]) -> dict | None:
-    """The adapter that --model already has, a new one from the flags, or None."""
-    flags = ["lora_alpha", "lora_target_modules"]
-    if source and source.adapter:
-        unused(args, "as --model is an adapter, which keeps its own shape", "lora_rank", *flags)
-        dropout = {"lora_dropout": args.lora_dropout} if "lora_dropout" in args.given else {}
-        return source.adapter | {"base_model_name_or_path": source.name} | dropout
-    if not args.lora_rank or not args.training:
-        unused(args, "without --lora-rank", "lora_dropout", *flags)
-        return None
-    if source is None:
-        raise UserError("--lora-rank adapts a trained model; give --model a folder or hub id")
-    words = args.lora_target_modules or default_targets
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": source.name,
-        "r": args.lora_rank,
-        "lora_alpha": 2 * args.lora_rank if args.lora_alpha is None else args.lora_alpha,
-        "lora_dropout": args.lora_dropout,
-        "target_modules": [name for name in ",".join(words).split(",") if name],
-        "bias": "none",
-    }
 
 
 def ends_with(name: str, ending: str) -> bool:
@@ -168,14 +133,18 @@ def add_adapters(model: nn.Module, config: dict) -> None:
         layer = model.get_submodule(name)
         if dora and isinstance(layer, nn.Conv2d | nn.Embedding):
             raise UserError(f"--use-dora is for linear layers, and {name} is not one")
-        rank = setting_for(name, config.get("rank_pattern"), config["r"])
-        alpha = setting_for(name, config.get("alpha_pattern"), config["lora_alpha"])
-        scale = alpha / rank**0.5 if config.get("use_rslora") else alpha / rank
+        rank, scale = rank_and_scale(name, config)
         with torch.device("meta"):
             adapter = LoRA(layer, rank, scale, config.get("lora_dropout", 0.0), dora)
         model.set_submodule(name, adapter)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(in_adapter(name, config))
+
+
+def rank_and_scale(layer: str, config: dict) -> tuple[int, float]:
+    rank = setting_for(layer, config.get("rank_pattern"), config["r"])
+    alpha = setting_for(layer, config.get("alpha_pattern"), config["lora_alpha"])
+    return rank, alpha / rank**0.5 if config.get("use_rslora") else alpha / rank
 
 
 def setting_for(layer: str, exceptions: dict | None, usual: Any) -> Any:
@@ -193,3 +162,31 @@ def in_adapter(name: str, config: dict) -> bool:
         return True
     biases = {"all": "bias", "lora_only": "base_layer.bias"}.get(config.get("bias", "none"))
     return biases is not None and ends_with(name, biases)
+
+
+# ---- Loading and saving --------------------------------------------------------------------------
+
+
+def first_value(model: Any, name: str, stored: Callable[[str], Any], generator: torch.Generator) -> Tensor:
+    """Of a new adapter's parameter, such that the adapter changes nothing. `stored(name)` gives one of the base's."""
+    shape = model.get_parameter(name).shape
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    if ".lora_A." in name:
+        return (2 * torch.rand(shape, generator=generator) - 1) / math.prod(shape[1:]) ** 0.5
+    path = name.rpartition(".")[0]  # DoRA starts from the lengths that the rows of its base layer have
+    adapter = model.get_submodule(path)
+    is_quantized = hasattr(adapter.base_layer, "packed")
+    weight = stored(f"{path}.base_layer.{'packed' if is_quantized else 'weight'}")
+    if weight is None:
+        raise UserError(f"the weights of --model lack {path}.weight; is the folder complete?")
+    if is_quantized:
+        weight = adapter.base_layer.unpack(weight)
+    return adapter.rows_first(weight).float().norm(dim=1)
+
+
+def peft_name(model: nn.Module, name: str) -> str:
+    layer, _, leaf = name.partition(".lora_")
+    if leaf and isinstance(model.get_submodule(layer).base_layer, nn.Embedding):
+        name = f"{layer}.lora_embedding_{leaf[0]}"
+    return f"base_model.model.{name}"

@@ -1,11 +1,10 @@
 """transformers needs a PyPI package called `kernels`, and our kernels.py hides it. So it lends its name."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.machinery
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 
@@ -23,5 +22,12 @@ def share_name(ours: dict[str, Any]) -> None:
             raise AttributeError(name)
         return getattr(importlib.import_module("kernels.__init__"), name)
 
+    class Shared(ModuleType):
+        def __setattr__(self, name: str, value: Any) -> None:
+            """Importing one of their modules would put it in the place of anything of ours that has its name."""
+            if name not in ours or not (isinstance(value, ModuleType) and value.__name__ == f"kernels.{name}"):
+                super().__setattr__(name, value)
+
+    sys.modules["kernels"].__class__ = Shared
     ours["__path__"] = list(theirs.submodule_search_locations)
     ours["__getattr__"] = look_up

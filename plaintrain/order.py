@@ -1,21 +1,17 @@
 """Data order and randomness that do not depend on the ranks, and loading ahead in threads."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from plaintrain.caching import digest
 from plaintrain.messages import UserError, progress
-
-if TYPE_CHECKING:
-    from dist import Mesh
+from plaintrain.ranks import Mesh
 
 T = TypeVar("T")
 

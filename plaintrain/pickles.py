@@ -1,7 +1,5 @@
 """Reading pickled data without letting it run code, or claim more memory than its size."""
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

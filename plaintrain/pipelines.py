@@ -8,40 +8,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as comm
 from torch import Tensor, nn
 
-from plaintrain.cli import Args, fill_defaults
+from plaintrain.cli import Args
 from plaintrain.messages import UserError, warn
-
-if TYPE_CHECKING:
-    from dist import Mesh, RankGroup
+from plaintrain.ranks import Mesh, RankGroup
 
 
 class Stage(NamedTuple):
     blocks: range
     first: bool = True
     last: bool = True
-
-
-def check_pipeline_flags(args: Args) -> None:
-    """Any two of --pipeline-stages, --virtual-stages and --stage-layers' length give the third."""
-    listed = len(args.stage_layers or [])
-    fill_defaults(args, pipeline_stages=max(1, listed // (args.virtual_stages or 1)))
-    fill_defaults(args, virtual_stages=max(1, listed // args.pipeline_stages))
-    if listed > 1 and listed != args.pipeline_stages * args.virtual_stages:
-        wanted = f"{args.pipeline_stages} ranks x {args.virtual_stages} virtual stages"
-        raise UserError(f"--stage-layers (--layers-per-ipu) lists {listed} stages, but there are {wanted}")
-    if args.virtual_stages > 1 and args.pipeline_stages == 1:
-        raise UserError("--virtual-stages interleaves the stages of several ranks; add --pipeline-stages 2")
-    if (args.profile_stage or 0) >= args.pipeline_stages:
-        raise UserError(f"--profile-stage: the pipeline's ranks are numbered 0 to {args.pipeline_stages - 1}")
 
 
 def plan_stages(args: Args, blocks: int) -> list[Stage]:
@@ -81,20 +65,39 @@ def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
     mesh.homes |= {name: group_of(*sorted(holders[x])) for name, x in model.named_buffers() if x in holders}
 
 
-def relay(run: Callable[..., Tensor], stages: Sequence[Stage], shape: Sequence[int], mesh: Mesh) -> Tensor | None:
-    """Forward only: `run(stage=, x=)` for each stage, with x of this shape. The last rank returns it."""
+def infer(model: Any, batch: Any, args: Args, mesh: Mesh, **options: Any) -> Tensor | None:
+    """model(batch, **options), forward only. Through a pipeline, just the last stage's rank gets the result."""
+    forward = functools.partial(model, mesh.put(batch), **options)
     team = mesh.team
     if team.size == 1:
-        return run()
+        return forward()
     x: Any = None
-    for stage in stages[team.me :: team.size]:
+    for stage in plan_stages(args, len(model.blocks))[team.me :: team.size]:
         if not stage.first:
-            x = torch.empty(shape, device=mesh.device)
+            x = torch.empty(*batch.tokens.shape, model.config.n_embd, device=mesh.device)
             comm.recv(x, team.ranks[team.me - 1], team.group)
-        x = run(stage=stage, x=x)
+        x = forward(stage=stage, x=x)
         if not stage.last:
             comm.send(x.contiguous(), team.ranks[(team.me + 1) % team.size], team.group)
     return x if team.me == team.size - 1 else None
+
+
+def next_logits(model: Any, batch: Any, caches: list, args: Args, mesh: Mesh) -> Tensor:
+    """Read tokens that follow those in the caches. Every rank gets the next logits (1, V)."""
+    length = caches[0].length + batch.tokens.shape[1]
+    logits = infer(model, batch, args, mesh, caches=caches)
+    for cache in caches:  # those of other stages' blocks only keep count
+        cache.length = length
+    if logits is None:
+        logits = torch.empty(0, model.config.vocab_size, device=mesh.device)
+    from_last_stage = [0] * (mesh.team.size - 1) + [1]
+    return mesh.team.concat(logits, sizes=from_last_stage)
+
+
+def make(model: Any, args: Args, mesh: Mesh) -> Pipeline | None:
+    if args.pipeline_stages == 1:
+        return None
+    return Pipeline(model, (args.batch_size, args.seq_len, model.config.n_embd), args, mesh)
 
 
 class Pipeline:

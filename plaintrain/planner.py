@@ -23,9 +23,10 @@ from plaintrain.cli import Args, unused
 from plaintrain.messages import progress, say
 from plaintrain.parameters import grad, trained
 from plaintrain.quantized import Quantized
+from plaintrain.ranks import Mesh
 
 if TYPE_CHECKING:
-    from dist import Mesh, Optimizer
+    from dist import Optimizer
 
 LAYOUT_FLAGS = """
     shard replication_factor recompute keep_attention recompute_layers keep_attention_layers
@@ -138,7 +139,7 @@ class DryRun:
             "keep_attention_layers": 0,
             "compile": False,
         }
-        args = Args(**vars(args) | settings)
+        args = args.but(**settings)
         model, apart = build(args)
         prepare(model, model.blocks, args, mesh)
         self.optimizer = optimizer

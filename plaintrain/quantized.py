@@ -1,7 +1,5 @@
 """Frozen linear layers held in 4 or 8 bits, rounded as bitsandbytes rounds them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -120,9 +118,10 @@ class Quantized(nn.Module):
             scales = torch.cat([scales.mean()[None], outer])
         return torch.cat([scales.view(torch.uint8), scale_codes, codes])
 
-    @property
-    def weight(self) -> Tensor:
-        return dequantize(self.packed, *self.layout)
+    def unpack(self, packed: Tensor) -> Tensor:
+        return dequantize(packed, *self.layout)
+
+    weight = property(lambda self: self.unpack(self.packed))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(compute_dtype(x))

@@ -1,9 +1,6 @@
 """Text, JSON and file names as people save and type them, and the count of samples that are bad."""
 
-from __future__ import annotations
-
 import codecs
-import dataclasses
 import inspect
 import io
 import itertools
@@ -11,15 +8,13 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from plaintrain.context import context
 from plaintrain.messages import UserError, naming, raise_if_a_bug, warn
-
-if TYPE_CHECKING:
-    from dist import Mesh
 
 T = TypeVar("T")
 
@@ -31,28 +26,10 @@ PIECE = 1 << 16  # bytes, and then characters, read at once
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # given more to choose from, a detector misguesses short files
 
 
-@dataclasses.dataclass
-class Settings:
-    """How this run's flags say that data is to be read. Parsing sets them, so a fork's readers follow them too."""
-
-    encoding: str | None = None
-    columns: Sequence[tuple[str, str]] = ()  # (our name for a field, the data's)
-    csv_as_text: bool = False
-    data_version: int = 2
-    media_dir: Path | None = None  # where pictures that lie inside rows are unpacked
-    warned: dict[str, set[str]] = dataclasses.field(default_factory=dict)
-
-    def reset(self, **values: Any) -> None:
-        vars(self).update(vars(Settings(**values)))
-
-
-settings = Settings()
-
-
-def warn_of(topic: str, message: str) -> None:
-    """Each message once, and five on a topic, since a folder may hold thousands of such files."""
-    earlier = settings.warned.setdefault(topic, set())
-    if message not in earlier and len(earlier) < 5:
+def warn_of(topic: str, message: str, most: int = 5) -> None:
+    """Each message once, and only a few on a topic, since a folder may hold thousands of such files."""
+    earlier = context.warned.setdefault(topic, set())
+    if message not in earlier and len(earlier) < most:
         earlier.add(message)
         warn(message)
 
@@ -96,7 +73,7 @@ def pieces_of(path: Path) -> Iterator[bytes]:
 def read_text(path: Path) -> Iterator[str]:
     """Stream a text file in pieces. It may be compressed, and have any line ending."""
     rest = ""
-    for text in decode(pieces_of(path), path, settings.encoding):
+    for text in decode(pieces_of(path), path, context.encoding):
         rest += text
         while len(rest) >= PIECE:  # of one length, so that a text is cut alike in every encoding
             yield rest[:PIECE]
@@ -272,12 +249,6 @@ class Skips:
             raise_if_a_bug(error)
             self.reasons[where] = str(error)
 
-    def share(self, mesh: Mesh) -> Skips:
-        """Learn what the other ranks found, so that all come to the same verdict."""
-        parts = mesh.gather(self.reasons)
-        self.reasons = {where: reason for part in parts for where, reason in part.items()}
-        return self
-
     def report(self, good: int) -> None:
         bad = len(self.reasons)
         if not bad:
@@ -318,3 +289,8 @@ def media_path(folder: Path, name: Any) -> Path:
 def natural_order(name: str) -> str:
     """A key by which frame_2 comes before frame_10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def field_name(cell: str) -> str:
+    """Video Path -> video_path"""
+    return re.sub(r"[\s-]+", "_", str(cell).strip().lower())

@@ -1,21 +1,34 @@
 """The flags that all trainers share, and the checks on them."""
 
-from __future__ import annotations
-
 import argparse
 import codecs
 import importlib.util
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from plaintrain import hub, launchers, reading, torch_optimizers
-from plaintrain.checkpoints import newest_or_itself, resumed_flags, resumed_state, stored_flags
-from plaintrain.cli import Args, Parser, amount, boolean, count, fill_defaults, fraction, number, positive, warn_unused
+from plaintrain.checkpoints import resumed_state, resuming, stored_flags
+from plaintrain.cli import (
+    Args,
+    Parser,
+    amount,
+    as_flag,
+    boolean,
+    count,
+    fill_defaults,
+    fraction,
+    is_torch_optimizer,
+    number,
+    positive,
+    warn_unused,
+)
+from plaintrain.context import context
 from plaintrain.layers import DTYPES
-from plaintrain.messages import UserError, cleanup, remedies
+from plaintrain.messages import UserError, cleanup, raise_if_a_bug
+from plaintrain.ranks import launchers
 
 REPORT_PACKAGES = {"plot": "matplotlib", "tensorboard": "tensorboard", "wandb": "wandb"}
 TRAINING_ONLY = """
@@ -23,8 +36,21 @@ TRAINING_ONLY = """
     recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last
     min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
-    sync_every compile time_limit overfit watch keep_best
+    sync_every compile time_limit overfit watch keep_best resume_from
 """
+WITHOUT_A_FLAG = {  # what these settings are in a trainer that has no flag for them
+    "plan": False,
+    "pipeline_stages": 1,
+    "virtual_stages": 1,
+    "stage_layers": None,
+    "profile_stage": None,
+    "seq_parallel_size": 1,
+    "seq_parallel_ring_size": 1,
+    "balance_tiles": False,
+    "attention_kernel": True,
+    "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
+    "patience": 5,  # steps in a row that are not finite, before the run stops
+}
 
 
 def declare(parser: Parser, optimizers: Iterable[str], team: str | None = None) -> None:
@@ -41,6 +67,8 @@ def declare(parser: Parser, optimizers: Iterable[str], team: str | None = None) 
     add_output_flags(parser)
     add_debugging_flags(parser)
     add_upstream_switches(parser)
+    parser.set_defaults(**{name: x for name, x in WITHOUT_A_FLAG.items() if as_flag(name) not in parser.aliases})
+    parser.recall = resuming.recalled_flags
     parser.checks.append(check_shared_flags)
 
 
@@ -54,13 +82,9 @@ def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
          help="micro-steps per optimizer step")  # fmt: skip
     flag("--optimizer", "--optim", type=optimizer_name, choices=OptimizerNames(optimizers), default="adamw",
          metavar="NAME", help="adamw, muon (fewest steps), sgd, lamb, torch.optim.NAME or FILE.py:NAME")  # fmt: skip
-    flag(
-        "--lr",
-        "--learning-rate",
-        type=amount,
-        help="peak rate; the default suits adamw and muon",
-    )
-    flag("--resume", type=boolean, help="go on from --out-dir's newest checkpoint")
+    flag("--lr", "--learning-rate", type=amount, help="peak rate; the default suits adamw and muon")
+    flag("--resume", type=boolean, help="go on from --out-dir's newest checkpoint, with that run's flags")
+    flag("--resume-from", type=Path, metavar="CHECKPOINT", help="branch from it into a new run; the data may differ")
     flag("--eval-only", type=boolean, help="write one val_loss row for --model on --val-data, and stop")
     flag("--prompt", help="generate from --model, and stop")
     flag("--seed", type=number(int, 0, 2**63), default=1234, help="for first weights, data order and noise")
@@ -148,7 +172,7 @@ def add_output_flags(parser: Parser) -> None:
     advice = "spare the one of least val_loss, and link it as `best` (default: unless --keep-last is typed)"
     flag("--keep-best", type=boolean, default=None, help=advice)
     advice = "save and stop in time for this: minutes, H:MM:SS, D-HH:MM:SS, or @ and a Unix time"
-    flag("--time-limit", type=time_limit, help=advice)
+    flag("--time-limit", type=TimeLimit, help=advice)
     flag("--sync-every", "--device-iterations", type=positive, default=1, help="rows wait for a multiple of this step")
     flag("--report-to", choices=["plot", "tensorboard", "wandb"], nargs="+", default=[], help="besides metrics.jsonl")
     flag("--tracker-name", default="plaintrain", help="wandb project")
@@ -194,11 +218,11 @@ def add_team_flags(parser: Parser, team: str) -> None:
 
 class OptimizerNames(list):
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or torch_optimizers.is_named(str(name))
+        return super().__contains__(name) or is_torch_optimizer(str(name))
 
 
 def optimizer_name(text: str) -> str:
-    if torch_optimizers.is_named(text):
+    if is_torch_optimizer(text):
         return text
     return re.sub("_torch(_fused)?$", "", text.lower())  # transformers names the implementation too
 
@@ -209,9 +233,9 @@ def dtype_name(text: str) -> str:
     return spellings.get(name, name)
 
 
-def time_limit(text: str) -> str:
-    seconds_left(text)
-    return text
+class TimeLimit(str):
+    def __init__(self, text: str) -> None:
+        self.end = time.time() + seconds_left(text)
 
 
 def seconds_left(limit: str) -> float:
@@ -247,50 +271,32 @@ def encoding_name(text: str) -> str:
 def check_shared_flags(args: Args) -> None:
     """Refuse what cannot work, and settle what follows from the rest, such as `args.training`."""
     launchers.adopt()  # before any warning, which only the first rank should print
-    args.deadline = args.time_limit and time.time() + seconds_left(args.time_limit)
     args.training = not args.eval_only and args.prompt is None
     if "simulated_nnodes" in args.given or "simulated_nproc_per_node" in args.given:
         args.plan = True
     refuse_conflicts(args)
     if args.compile_only:
         args.compile = True
-    fill_defaults(args, keep_best="keep_last" not in args.given)
+        args.steps = 1
     if args.overfit and not (args.steps or args.epochs):
         args.steps = 300
-    if args.training and torch_optimizers.is_named(args.optimizer):
-        torch_optimizers.find(args.optimizer)  # so that a slip shows before the weights load
-    if getattr(args, "bf16", None) is False and "dtype" not in args.given:
+    if args.training and is_torch_optimizer(args.optimizer):
+        from plaintrain.torch_optimizers import find
+
+        find(args.optimizer)  # so that a slip shows before the weights load
+    if args.bf16 is False and "dtype" not in args.given:
         args.dtype = "fp32"  # as transformers' Trainer reads it
-    if not args.cache_dir:
-        caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        args.cache_dir = Path(caches, "plaintrain")
-    remedies.clear()
-    remedies[args.cache_dir.absolute()] = "; prepared data goes there, unless --cache-dir names another folder"
-    hub.commits.clear()
-    hub.commits.update(resumed_state(args).get("revisions", {}))
-    settle_reading(args)
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    fill_defaults(args, keep_best="keep_last" not in args.given, cache_dir=Path(caches, "plaintrain"))
     name_unused_flags(args)
 
 
-def settle_reading(args: Args) -> None:
-    args.data_version = data_version(args)
-    reading.settings.reset(
-        encoding=args.encoding,
-        columns=args.columns,
-        data_version=args.data_version,
-        media_dir=args.cache_dir / "inline",
-    )
-    cleanup.callback(reading.settings.reset)
-
-
-def data_version(args: Args) -> int:
-    """Which rules choose, read and split the data. A run keeps those that it began with, so that it can resume."""
-    earlier = resumed_flags(args)
-    elsewhere = getattr(args, "checkpoint_input_dir", None) or getattr(args, "model", None)
-    if not earlier and args.resume_training_from_checkpoint and elsewhere:  # Graphcore's way to resume
-        stored = stored_flags(newest_or_itself(Path(elsewhere)))
-        earlier = stored if stored.get("data") == args.data else {}
-    return earlier.get("data_version", 1) if earlier else 2
+def remember_flags(args: Args, folder: Path, *names: str) -> None:
+    """A checkpoint is best used as it was trained: these flags default to its values."""
+    stored = stored_flags(folder)
+    for name in names:
+        if name in stored and name not in args.given:
+            setattr(args, name, stored[name])
 
 
 def refuse_conflicts(args: Args) -> None:
@@ -307,7 +313,7 @@ def refuse_conflicts(args: Args) -> None:
             raise UserError(f"--report-to {report} needs a package that is missing: pip install {package}")
     if args.watch and not importlib.util.find_spec("matplotlib"):
         raise UserError("--watch needs a package that is missing: pip install matplotlib")
-    if torch_optimizers.is_named(args.optimizer) and (args.plan or args.offload_optimizer):
+    if is_torch_optimizer(args.optimizer) and (args.plan or args.offload_optimizer):
         raise UserError(f"--plan and --offload-optimizer must know an optimizer's state, so not {args.optimizer}")
     if args.compile_only and (args.compile is False or not args.training):
         advice = "leave out --compile false, --eval-only and --prompt"
@@ -339,3 +345,29 @@ def name_unused_flags(args: Args) -> None:
         (not args.compile_only, "with --compile-only", "out_dir steps epochs resume save_every eval_every keep_last"),
         (args.profile, "without --profile", "profile_stage"),
     )
+
+
+# ---- The context ---------------------------------------------------------------------------------
+
+
+def set_context(args: Args) -> None:
+    """Tell the readers of --encoding and --columns, until `main` ends."""
+    cleanup.enter_context(context_of(args))
+
+
+@contextmanager
+def context_of(args: Args) -> Iterator[None]:
+    before = dict(vars(context))
+    vars(context).update(encoding=args.encoding, columns=args.columns, cache_dir=args.cache_dir)
+    context.revisions = resumed_state(args).get("revisions", {})
+    try:
+        yield
+    except OSError as error:
+        raise_if_a_bug(error)
+        file = Path(str(error.filename)).absolute()  # a folder that cannot be made is named by its first missing part
+        cache = args.cache_dir.absolute()
+        if error.filename and (file.is_relative_to(cache) or cache.is_relative_to(file)):
+            raise UserError(f"{error}; prepared data goes there, unless --cache-dir names another folder") from error
+        raise
+    finally:
+        context.reset(**before)

@@ -3,20 +3,16 @@
 A request is only noted. The loop heeds it after a step, and long work between two steps at `check` and `poll`.
 """
 
-from __future__ import annotations
-
 import dataclasses
+import math
 import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from plaintrain import interrupts
-from plaintrain.messages import cleanup
-
-if TYPE_CHECKING:
-    from dist import Mesh
+from plaintrain.messages import cleanup, interrupts
+from plaintrain.ranks import Mesh
 
 T = TypeVar("T")
 OUT_OF_TIME = 124  # the exit status that `timeout` has for this
@@ -31,8 +27,8 @@ class Stop(BaseException):
 class Deadline:
     """--time-limit, less the time that stopping takes."""
 
-    end: float  # by time.time()
-    slack: float  # for what Python did before `main`, and for the system's own delays
+    end: float = math.inf  # by time.time()
+    slack: float = 0  # for what Python did before `main`, and for the system's own delays
     step_seconds: float = 0  # of the slowest so far
     save_seconds: float = 0
 
@@ -44,10 +40,9 @@ class Deadline:
 class Watch:
     mesh: Any = None
     signal: int = 0
-    deadline: Deadline | None = None
+    deadline: Deadline = dataclasses.field(default_factory=Deadline)
     can_stop: bool = False  # whether `Stop` may be raised now. It is the same on all ranks.
-    board: Any = None  # a torch Store, through which a rank tells the others without waiting for them
-    last_look: float = 0  # at the board
+    last_look: float = 0  # at the mesh's board
 
     def reset(self) -> None:
         vars(self).update(vars(Watch()))
@@ -58,16 +53,16 @@ class Watch:
             return 128 + self.signal
         if interrupts.Output.lost_reader:
             return interrupts.BROKEN_PIPE
-        return OUT_OF_TIME if self.deadline and self.deadline.is_near() else 0
+        return OUT_OF_TIME if self.deadline.is_near() else 0
 
     def has_heard(self) -> bool:
         """Of a request to any rank."""
         if self.status():
             return True
-        if self.board is not None and time.monotonic() > self.last_look + 1:
+        if self.mesh.board is not None and time.monotonic() > self.last_look + 1:
             self.last_look = time.monotonic()
             with suppress(RuntimeError):  # as in `check`
-                return self.board.check(["stop"])
+                return self.mesh.board.check(["stop"])
         return False
 
     def on_signal(self, kind: int, frame: Any) -> None:
@@ -79,10 +74,11 @@ class Watch:
 watch = Watch()
 
 
-def listen(mesh: Mesh, deadline: Deadline | None) -> None:
-    """From here until `main` ends, requests wait to be heeded."""
+def listen(mesh: Mesh, end: float, checkpoint_bytes: int) -> None:
+    """From here until `main` ends, requests wait to be heeded. The time limit is at `end`."""
+    slack = min(300, max(0, end - time.time()) / 20)
     watch.mesh = mesh
-    watch.deadline = deadline
+    watch.deadline = Deadline(end, slack, save_seconds=checkpoint_bytes / DISK_SPEED)
     cleanup.callback(watch.reset)
     interrupts.Output.goes_on = True
     cleanup.enter_context(interrupts.handling_signals(watch.on_signal))
@@ -93,9 +89,9 @@ def check() -> None:
     if not watch.can_stop:
         return
     status = watch.status()
-    if status and watch.board is not None:
+    if status and watch.mesh.board is not None:
         with suppress(RuntimeError):  # it lives with the first machine's torchrun, which may be leaving
-            watch.board.set("stop", "")
+            watch.mesh.board.set("stop", "")
     if watch.mesh.sum(status):
         raise Stop
 

@@ -16,7 +16,6 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from plaintrain import forks
 from plaintrain.cli import Args, unused
 from plaintrain.messages import UserError
 from plaintrain.parameters import grad
@@ -26,16 +25,11 @@ if TYPE_CHECKING:
     from dist import Optimizer
 
 
-def is_named(text: str) -> bool:
-    return text.startswith("torch.optim.") or ".py:" in text
-
-
 def find(name: str) -> Any:
     file, _, leaf = name.rpartition(":")
     if file and not Path(file).is_file():
         raise UserError(f"--optimizer {name}: there is no file {file}")
     if file:
-        forks.keep_too(file)
         found = runpy.run_path(file).get(leaf)
     else:
         found = {key.lower(): x for key, x in vars(torch.optim).items() if key[0].isupper()}.get(leaf[12:].lower())

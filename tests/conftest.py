@@ -27,8 +27,10 @@ pytest.register_assert_rewrite("helpers")
 import train_gpt2
 import train_vlm
 from plaintrain import backends
-from plaintrain.reading import settings, write_json
-from plaintrain.vocabularies import Vocabulary, byte_vocabulary
+from plaintrain.context import context
+from plaintrain.gpt2.vocabularies import Vocabulary, byte_vocabulary
+from plaintrain.messages import cleanup
+from plaintrain.reading import write_json
 
 from helpers import (
     ARTICLES,
@@ -65,7 +67,9 @@ def on_the_cpu_unless_marked_gpu(request, monkeypatch):
     elif DEVICE != "cuda":
         pytest.skip("needs a CUDA card")
     torch.manual_seed(0)
-    settings.reset()  # a test that only parses flags leaves them set
+    with cleanup:  # as `main` would
+        yield
+    context.reset()
 
 
 # ---- GPT-2 -----------------------------------------------------------------------------------------------------------

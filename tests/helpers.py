@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,16 +27,22 @@ import kernels
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
-from plaintrain import backends, cogvideox_files, cogvideox_flags, vlm_flags
+from plaintrain import backends, cli
 from plaintrain.checkpoints import checkpoints
-from plaintrain.cogvideox_files import add_checkpoint, open_pipeline
-from plaintrain.corpus import choose_files
-from plaintrain.features import ImageFeatures
+from plaintrain.cogvideox import files as cogvideox_files
+from plaintrain.cogvideox import flags as cogvideox_flags
+from plaintrain.cogvideox.files import add_checkpoint, open_pipeline
+from plaintrain.gpt2.corpus import choose_files
+from plaintrain.gpt2.files import config_fields
 from plaintrain.messages import UserError
-from plaintrain.sample_cache import read_samples
+from plaintrain.shared_flags import context_of
 from plaintrain.sources import find_folder, open_model
-from plaintrain.tiling import load_tiles
-from plaintrain.vlm_files import stretch_context
+from plaintrain.vlm import flags as vlm_flags
+from plaintrain.vlm.features import ImageFeatures
+from plaintrain.vlm.files import stretch_context
+from plaintrain.vlm.sample_cache import read_samples
+from plaintrain.vlm.tiling import load_tiles
+from plaintrain.vlm.tuning import choose_adapter
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parent.parent
@@ -161,6 +168,23 @@ def hub(name):
         pytest.skip(str(error))
 
 
+def parser_of(trainer):
+    with mock.patch.object(cli.Parser, "parse", autospec=True, side_effect=StopIteration) as parse:
+        with pytest.raises(StopIteration):
+            trainer.parse_args([])
+        return parse.call_args.args[0]
+
+
+def release(commit, folder):
+    """A checkout of it, from git."""
+    try:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"needs git, and a clone whose history reaches {commit}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
 # ---- Kernels ---------------------------------------------------------------------------------------------------------
 
 
@@ -196,13 +220,13 @@ def mutated(data):
 
 def open_gpt2(folder):
     args, source = train_gpt2.parse_args([]), open_model(str(folder))
-    config = train_gpt2.config_from_hf(source.config, folder)
+    config = train_gpt2.Config(**config_fields(source.config, folder))
     return train_gpt2.build_model(config, source.weights, source.adapter, args, dist.Mesh()).eval()
 
 
 def gpt2_logits(model, tokens):
-    attend = functools.partial(kernels.attention, causal=True)
-    return model.logits(model.hidden(tokens, torch.arange(tokens.shape[1])[None], [attend] * len(model.blocks)))
+    batch = train_gpt2.Batch(tokens, tokens, tokens, torch.arange(tokens.shape[1])[None])
+    return model(batch, score=lambda x, *_: model.logits(x)).unflatten(0, tokens.shape)
 
 
 ARTICLES = [[5, 300, 7, 256], [20000, 1, 256], list(range(100, 160))]
@@ -210,8 +234,9 @@ ARTICLES = [[5, 300, 7, 256], [20000, 1, 256], list(range(100, 160))]
 
 def token_windows(cache, *flags):
     args = train_gpt2.parse_args(words("--seq-len 8 --cache-dir", cache, *flags))
-    files, val_files, _ = choose_files(args)
-    return train_gpt2.load_data(files, val_files, None, SimpleNamespace(vocab_size=70001), args)
+    with context_of(args):
+        files, val_files, _ = choose_files(args)
+        return train_gpt2.load_data(files, val_files, None, SimpleNamespace(vocab_size=70001), args)
 
 
 def poison(monkeypatch, bad_steps, factor=math.nan):
@@ -270,9 +295,8 @@ def open_vlm(model, *flags, training=False):
     args.training, source = training, open_model(args.model)
     vlm_flags.choose_defaults(args, source)
     config = stretch_context(source.config, args.seq_len)
-    model = train_vlm.build_model(
-        config, source.weights, train_vlm.plan_adapter(config, source, args), args, dist.Mesh()
-    )
+    adapter = choose_adapter(lambda: train_vlm.SmolVLM(config), source, args)
+    model = train_vlm.build_model(config, source.weights, adapter, args, dist.Mesh())
     return SimpleNamespace(
         model=model.eval(),
         chat=train_vlm.Chat(source, args),

@@ -14,10 +14,12 @@ from torch.testing import assert_close
 import dist
 import train_gpt2
 import train_vlm
-from plaintrain import background, features, order
+from plaintrain import order
 from plaintrain.checkpoints import checked_state, checkpoints
-from plaintrain.features import ImageFeatures
 from plaintrain.messages import UserError
+from plaintrain.tensor_files import background
+from plaintrain.vlm import features
+from plaintrain.vlm.features import ImageFeatures
 
 from helpers import assert_same_run, exit_codes, metric, refusal, run_ranks, slow, start_ranks
 
@@ -146,7 +148,7 @@ def test_background_features_serve_later_steps_before_they_reach_the_disk(vlm, t
     hold_until_step(monkeypatch, features, "write_cached", step=4)
     train_vlm.main(vlm(tmp_path / "cached", "--cache-dir", tmp_path))
     assert_same_run(tmp_path / "cached", tmp_path / "uncached")
-    stored = [len(load_file(file)["features"]) for file in tmp_path.glob("features/*")]
+    stored = [len(load_file(file)["features"]) for file in tmp_path.glob("v2/features/*.safetensors")]
     assert len(stored) == 4 and sum(tiles) == sum(stored)
 
 

@@ -48,13 +48,10 @@ def test_bench_the_sweep_tries_every_kernel_in_the_interpreter():
 
 @slow
 @pytest.mark.parametrize(
-    ("script", "figure", "count"), [("grpo", "x as fast", 3), ("host", "x the decoding|x as long", 3)]
+    ("script", "figure"), [("grpo", "a step|x as fast"), ("host", "x the decoding|stops the loop")]
 )
-def test_bench_stands_beside_the_first_release(script, figure, count):
-    printed = python(ROOT / f"bench/{script}.py", SMALL)
-    if "no peer" in printed:
-        pytest.skip("needs git and a clone with the first release in its history")
-    assert len(re.findall(figure, printed)) == count
+def test_bench_the_hosts_work_is_timed(script, figure):
+    assert len(re.findall(figure, python(ROOT / f"bench/{script}.py", SMALL))) == 3
 
 
 @slow

@@ -7,6 +7,7 @@ import shutil
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import av
 import numpy as np
@@ -19,8 +20,9 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import train_cogvideox as cog
-from plaintrain import clip_lists, quantized
-from plaintrain.clips import WINDOW, TooShort, cut
+from plaintrain import quantized
+from plaintrain.cogvideox import clip_lists
+from plaintrain.cogvideox.clips import WINDOW, TooShort, cut
 from plaintrain.decoding import read_frames, write_video
 from plaintrain.reading import read_json
 
@@ -129,8 +131,8 @@ def film(path, rate, seconds, size=(32, 48)):
 def open_clips(pipelines, data, *flags):
     files = "--model", pipelines("1.5-i2v"), "--data", data, "--cache-dir", data.parent / "cache"
     args = cog.parse_args(words(*files, "--train-resolution 9x32x48", *flags))
-    pipe = cog.cogvideox_files.open_given_pipeline(args)
-    cog.cogvideox_flags.choose_defaults(args, pipe)
+    pipe = cog.files.open_given_pipeline(args)
+    cog.flags.choose_defaults(args, pipe)
     cache = cog.Cache(pipe, args, cog.dist.Mesh())
     train, val, _ = cog.load_data(cache, args, cache.mesh)
     return SimpleNamespace(train=train, val=val, cache=cache, args=args)
@@ -174,7 +176,7 @@ def test_clips_windows_spread_over_a_video_and_are_held_out_together(pipelines, 
             times = (start + np.arange(9)) / 16
             assert seconds_shown(found.cache, clip) == pytest.approx(times, abs=2 / 60)
             assert clip.poses[:, 1, 3] == pytest.approx(times**2 - times[0] ** 2, abs=1e-5)
-    assert len(list(tmp_path.glob("cache/latents/*"))) == 5
+    assert len(list(tmp_path.glob("cache/v2/latents/*.safetensors"))) == 5
 
 
 SHAPES = st.tuples(st.sampled_from([1, 9, 17, 49]), st.sampled_from([32, 64, 96]), st.sampled_from([32, 64, 96]))
@@ -182,7 +184,7 @@ SHAPES = st.tuples(st.sampled_from([1, 9, 17, 49]), st.sampled_from([32, 64, 96]
 
 @given(st.lists(SHAPES, min_size=1, max_size=4), st.integers(2, 120), st.integers(20, 99), st.integers(1, 5))
 def test_clips_any_cut_fits_its_video_and_windows_never_overlap(shapes, length, side, windows):
-    args = SimpleNamespace(buckets=shapes, windows=windows, allow_switch_hw=False, keep_aspect_ratio=True)
+    args = SimpleNamespace(buckets=shapes, fps=None, windows=windows, allow_switch_hw=False, keep_aspect_ratio=True)
     facts, used = {"frames": length, "size": (side, 70)}, set()
     long_enough = [shape for shape in shapes if shape[0] <= length]
     if not long_enough:
@@ -252,23 +254,23 @@ def test_clips_a_dropped_caption_is_the_empty_one(lora, clips, tmp_path):
 
 def test_clips_a_warm_start_reads_no_row_until_a_file_changes(pipelines, tmp_path, monkeypatch):
     rows = [film(tmp_path / "a.mp4", 16, 1), film(tmp_path / "b.mp4", 16, 1), clip_row("late.mp4")]
-    data, reads, rows_of = write_rows(tmp_path / "a.jsonl", rows), [], clip_lists.rows_of
-    monkeypatch.setattr(clip_lists, "rows_of", lambda *given: reads.append(1) or rows_of(*given))
+    data, reads = write_rows(tmp_path / "a.jsonl", rows), mock.Mock(wraps=clip_lists.rows_of)
+    monkeypatch.setattr(clip_lists, "rows_of", reads)
 
     def start(*flags):
-        reads.clear()
-        return [(*x[:5], x.poses.tolist()) for x in open_clips(pipelines, data, *flags).train], bool(reads)
+        reads.reset_mock()
+        return [(*x[:5], x.poses.tolist()) for x in open_clips(pipelines, data, *flags).train], reads.called
 
     cold, _ = start()
     assert start() == (cold, False) and len(cold) == 2
     assert start("--enable-align-factor")[0] != cold and start() == (cold, False)
-    next(tmp_path.glob("cache/texts/*")).unlink()
-    assert start() == (cold, True) and len(list(tmp_path.glob("cache/texts/*"))) == 1
+    next(tmp_path.glob("cache/v2/texts/*.safetensors")).unlink()
+    assert start() == (cold, True) and len(list(tmp_path.glob("cache/v2/texts/*.safetensors"))) == 1
     film(tmp_path / "late.mp4", 16, 1)
     assert len(start()[0]) == 3
     film(tmp_path / "a.mp4", 16, 2)
     assert start()[0][0] != cold[0]
-    for index in tmp_path.glob("cache/clips/*.bin"):
+    for index in set(tmp_path.glob("cache/v2/clips/*")) - set(tmp_path.glob("cache/v2/clips/*.json")):
         index.write_bytes(index.read_bytes()[::-1])
     assert start()[0][1] == cold[1] and not start()[1]
 

@@ -13,8 +13,10 @@ import torch
 
 import dist
 import train_gpt2
-from plaintrain import launchers, metrics, ranks
+from plaintrain import ranks
 from plaintrain.messages import UserError
+from plaintrain.ranks import launchers
+from plaintrain.runs import metrics
 
 from helpers import (
     RING,

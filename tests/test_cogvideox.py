@@ -21,15 +21,16 @@ import dist
 import train_cogvideox as cog
 from plaintrain import order
 from plaintrain.caching import stamp
-from plaintrain.clip_lists import Crop, read_list, read_npz
-from plaintrain.cogvideox_files import open_pipeline, transformer_config
+from plaintrain.cogvideox.clip_lists import read_list, read_npz
+from plaintrain.cogvideox.clips import Crop
+from plaintrain.cogvideox.files import open_pipeline, transformer_config
+from plaintrain.cogvideox.frozen import load_frozen, load_t5, load_vae
+from plaintrain.cogvideox.pose_files import read_pose_file
+from plaintrain.cogvideox.t5 import T5
+from plaintrain.cogvideox.vae import Codec, vae_config
 from plaintrain.decoding import read_frames, video_length
-from plaintrain.frozen import load_frozen, load_t5, load_vae
 from plaintrain.messages import UserError
 from plaintrain.parameters import load_weights
-from plaintrain.pose_files import read_pose_file
-from plaintrain.t5 import T5
-from plaintrain.vae import Codec, vae_config
 
 from helpers import (
     VARIANTS,
@@ -303,7 +304,7 @@ def test_cogvideox_timesteps_follow_their_distributions():
 def test_cogvideox_the_loss_is_diffusers_v_prediction_on_a_front_padded_latent(pipelines, clips, tmp_path):
     ours, theirs = open_cog(pipelines("1.5-i2v"), "--cache-dir", tmp_path), their_pipeline(pipelines("1.5-i2v"))
     cache, calls = cog.Cache(ours.pipe, ours.args, ours.mesh), []
-    found = read_list(clips, "--data", cog.read_clip, cache, ours.args, ours.mesh)
+    found = read_list(clips, "--data", cog.read_clip, cache, watch=lambda *files: None)
     cache.fill_texts([clip.caption for clip in found])
     ours.model.register_forward_hook(lambda _, inputs, v: calls.append((*inputs, v)))
     losses = ours.diffusion.denoising_losses(ours.model, batch := cache.batch(found, [0, 1]), "seed")
@@ -363,7 +364,7 @@ def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(
     flags, built = words("--cache-dir", tmp_path, "--data-root", tmp_path / "data"), []
     load, step = load_frozen, dist.Optimizer.step
     monkeypatch.setattr(
-        "plaintrain.frozen.load_frozen",
+        "plaintrain.cogvideox.frozen.load_frozen",
         lambda build, *rest: load(lambda: built.append(weakref.ref(m := build())) or m, *rest),
     )
 
@@ -373,7 +374,7 @@ def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(
 
     monkeypatch.setattr(dist.Optimizer, "step", checked_step)
     cog.main(video(tmp_path / "cold", flags, "--do-validation --sampling-steps 1"))
-    stamps = {file: stamp(file) for file in tmp_path.glob("latents/*")}
+    stamps = {file: stamp(file) for file in tmp_path.glob("v2/latents/*.safetensors")}
     (lost := min(stamps)).unlink()
     cog.main(video(tmp_path / "none", flags, "--precompute"))
     assert [file for file in stamps if stamp(file) != stamps[file]] == [lost] and not (tmp_path / "none").exists()
@@ -382,8 +383,11 @@ def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(
     save_video(tmp_path / "data" / "a.mp4", moving_frames(12))
     for more, files in ("", 4), ("--allow-switch-hw", 5), ("--keep-aspect-ratio false", 7):
         cog.main(video(tmp_path / "none", flags, "--precompute", more))
-        assert len(list(tmp_path.glob("latents/*"))) == files
-    assert {load_file(file)["latent"].shape[2:] for file in tmp_path.glob("latents/*")} == {(4, 6), (6, 4)}
+        assert len(list(tmp_path.glob("v2/latents/*.safetensors"))) == files
+    assert {load_file(file)["latent"].shape[2:] for file in tmp_path.glob("v2/latents/*.safetensors")} == {
+        (4, 6),
+        (6, 4),
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """GPT-2's data as people have it: encodings, shards of tokens, downloaded folders and mixtures."""
 
+import functools
 import json
 import pickle
 import re
 import resource
-import shutil
 import sys
 from collections import Counter
 from types import SimpleNamespace
@@ -13,24 +13,28 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_release import release, train_all  # noqa: F401
 from test_rows import store
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import train_gpt2
-from plaintrain import corpus, reading, token_streams
+from plaintrain import reading
+from plaintrain.context import context
+from plaintrain.gpt2 import corpus, token_streams
+from plaintrain.gpt2.vocabularies import byte_vocabulary
 from plaintrain.messages import UserError
-from plaintrain.vocabularies import byte_vocabulary
+from plaintrain.shared_flags import context_of
 
-from helpers import ARTICLES, assert_same_run, final, python, refusal, slow, token_windows, words, write_rows
+from helpers import ARTICLES, final, python, refusal, slow, token_windows, words, write_rows
 
 
 def streams(cache, *flags, vocabulary=None):
     """The training tokens and the held-out ones."""
     args = train_gpt2.parse_args(words("--seq-len 8 --cache-dir", cache / ".cache", *flags))
-    files, val_files, _ = corpus.choose_files(args)
-    config = SimpleNamespace(vocab_size=70001)
-    both = train_gpt2.load_data(files, val_files, vocabulary or byte_vocabulary(), config, args)
+    with context_of(args):
+        context.csv_as_text = args.dataset == "text"
+        files, val_files, _ = corpus.choose_files(args)
+        config = SimpleNamespace(vocab_size=70001)
+        both = train_gpt2.load_data(files, val_files, vocabulary or byte_vocabulary(), config, args)
     return [windows.read(0, windows.size).tolist() if windows.size else [] for windows in both]
 
 
@@ -66,7 +70,7 @@ def test_corpus_a_foreign_encoding_is_named_or_warned_of_at_every_start(tmp_path
 @given(st.text("aé€ß日😀’ \n", min_size=1, max_size=20), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))  # noqa: RUF001
 def test_corpus_unicode_is_never_misguessed_however_short(content, encoding):
     assert "".join(reading.decode([content.encode(encoding)], "a.txt")) == content
-    assert not reading.settings.warned
+    assert not context.warned
 
 
 def test_corpus_json_lines_under_another_ending_are_rows_or_draw_a_warning(tmp_path, capsys):
@@ -95,7 +99,7 @@ def test_corpus_one_row_of_40_mb_is_tokenised_in_little_memory(small_bpe, tmp_pa
     places = "--data", tmp_path / "a.jsonl", "--cache-dir", tmp_path, "--out-dir", tmp_path / "out"
     status = python(["-c", script], flags, tmp_path / "tokenizer.json", *places)
     assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 1_500_000
-    (cached,) = (tmp_path / "tokens").glob("*.bin")
+    (cached,) = (tmp_path / "v2/tokens").glob("*.bin")
     (line,) = small_bpe.encode([("", "the cat sees rain.\n")])
     assert np.array_equal(np.fromfile(cached, "<u2"), np.tile(line, 2_100_000))
 
@@ -156,7 +160,7 @@ def test_corpus_a_bos_is_added_in_training_as_the_checkpoint_adds_it(gpt2, tmp_p
     flags = words("--steps 1 --data", data, "--cache-dir", tmp_path, "--tokenizer", bos_tokenizer(tmp_path))
     train_gpt2.main(gpt2(tmp_path / "out", flags))
     theirs = AutoTokenizer.from_pretrained(final(tmp_path / "out"))
-    (cached,) = (tmp_path / "tokens").glob("*.bin")
+    (cached,) = (tmp_path / "v2/tokens").glob("*.bin")
     assert theirs("red ball").input_ids == [1, 3, 4]
     assert np.fromfile(cached, "<u2").tolist() == ([1, 3, 4, theirs.eos_token_id] * 20)[:-1]
 
@@ -229,7 +233,7 @@ def test_corpus_a_bad_mixture_is_refused(gpt2, two_sources, tmp_path, capsys, en
 
 
 @given(
-    st.lists(st.tuples(st.integers(2, 60), st.integers(1, 9)), min_size=1, max_size=4),
+    st.lists(st.tuples(st.integers(4, 60), st.integers(1, 9)), min_size=1, max_size=4),
     st.integers(0, 100),
     st.booleans(),
 )
@@ -237,44 +241,13 @@ def test_corpus_no_held_out_token_is_trained_on_and_none_is_lost(sources, percen
     sizes = [size for size, _ in sources]
     weights = [weight for _, weight in sources] if is_weighted else None
     tokens = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    windows = [train_gpt2.Windows([("", part)], 4, 1000) for part in tokens]
-    total = sum(sizes) * percent // 200
-    held_out = token_streams.held_out_sizes(sizes, weights, total, None)
-    train, val = (
-        [int(n) for _, part in parts for n in part[:]] for parts in token_streams.split(windows, held_out, weights)
-    )
+    files = corpus.Files(range(len(sizes)))
+    files.sources = [corpus.Files([number]) for number in files]
+    for source in files.sources:
+        source.weight = weights and weights[source[0]]
+    args = train_gpt2.parse_args(words("--seq-len 4 --val-fraction", percent / 200))
+    total = sum(sizes) - int(sum(sizes) * (1 - percent / 200))
+    cut = functools.partial(train_gpt2.Windows, seq_len=4, vocab_size=1000)
+    split = token_streams.split(files, [], lambda source, *_, **__: [("", tokens[source[0]])], cut, args)
+    train, val = ([int(n) for _, part in parts for n in np.asarray(part)] for parts in split)
     assert len(val) == total and not set(train) & set(val) and len({*train, *val}) == sum(sizes)
-
-
-# ---- After the first release -----------------------------------------------------------------------------------------
-
-
-@slow
-def test_corpus_a_released_run_resumes_with_the_data_and_split_that_it_had(release, gpt2, text, tmp_path):  # noqa: F811
-    (other := tmp_path / "b.txt").write_text("red ball " * 200)
-    (np.arange(4000, dtype="<u4") % 200).tofile(tmp_path / "wide.bin")
-    store(tmp_path / "set/train", [{"text": "Rain and tea. " * 20}] * 5, "jsonl")
-    store(tmp_path / "set/test", [{"text": "Held out by new runs. " * 9}], "jl")
-    (tmp_path / "set/README.md").write_text("Read by old runs.")
-    inputs = {
-        "split": [text, other],
-        "wide": [tmp_path / "wide.bin"],
-        "folder": [tmp_path / "set"],
-        "bos": [other, "--tokenizer", bos_tokenizer(tmp_path)],
-    }
-
-    def flags(name):
-        return lambda runs: gpt2(runs / name, "--steps 4 --save-every 2 --cache-dir", runs, "--data", *inputs[name])
-
-    old = train_all(release, {name: (train_gpt2, flags(name)) for name in inputs}, tmp_path / "old")
-    for name in inputs:
-        shutil.copytree(old / name, tmp_path / "resumed" / name, ignore=shutil.ignore_patterns("checkpoint-4"))
-        train_gpt2.main(words(flags(name)(tmp_path / "resumed"), "--resume"))
-        assert_same_run(tmp_path / "resumed" / name, old / name, 1e-5)
-
-        # A new run reads the data rightly, whatever the release left in the cache.
-        train_gpt2.main(words(flags(name)(old), "--out-dir", tmp_path / "used" / name))
-        train_gpt2.main(flags(name)(tmp_path / "fresh"))
-        assert_same_run(tmp_path / "used" / name, tmp_path / "fresh" / name)
-        with pytest.raises(AssertionError):
-            assert_same_run(tmp_path / "fresh" / name, old / name, 1e-5)

@@ -18,18 +18,7 @@ import train_gpt2
 import train_vlm
 from plaintrain import debugging
 
-from helpers import (
-    ROOT,
-    TRAINERS,
-    assert_same_run,
-    exit_codes,
-    metric,
-    poison,
-    run_ranks,
-    slow,
-    start_ranks,
-    words,
-)
+from helpers import ROOT, TRAINERS, assert_same_run, exit_codes, metric, poison, run_ranks, slow, start_ranks, words
 
 # ---- Planted bugs ----------------------------------------------------------------------------------------------------
 

@@ -24,11 +24,7 @@ from plaintrain.reading import Skips, read_lines, read_text
 from plaintrain.rows import read_rows
 from plaintrain.tensor_files import write_tensors
 
-from helpers import (
-    mutated,
-    relative_error,
-    words,
-)
+from helpers import mutated, relative_error, words
 
 # ---- Flags, files, data order ----------------------------------------------------------------------------------------
 
@@ -177,6 +173,7 @@ def test_dist_groups_by_name_and_clipping(capsys):
     assert "nothing matches no trained parameter" in capsys.readouterr().err
     gradients, before = dist.Gradients(model, optimizer.mesh), [p.detach().clone() for p in model.parameters()]
     gradients.backward(8 * sum(p.sum() for p in model.parameters()), last=True)
+    gradients.all_reduce()
     norm = gradients.clip(2.0, torch.tensor(8.0))
     assert norm == pytest.approx(428**0.5)
     optimizer.step(0.5, norm)
@@ -192,3 +189,12 @@ def test_dist_gradients_travel_before_backward_ends(monkeypatch):
     for last in False, True:
         gradients.backward(model(torch.ones(4)).sum(), last)
     assert events == ["first layer", "send", "send", "first layer", "send"]
+
+
+def test_dist_a_loop_that_never_reduces_its_gradients_is_stopped():
+    model = torch.nn.Linear(2, 1)
+    for follow in lambda x: x.clip(1, torch.ones(())), lambda x: x.backward(model.weight.sum(), last=True):
+        gradients = dist.Gradients(model, dist.Mesh())
+        gradients.backward(model.weight.sum(), last=True)
+        with pytest.raises(UserError, match=r"must call gradients\.all_reduce"):
+            follow(gradients)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import train_gpt2
-from plaintrain.vocabularies import byte_vocabulary
+from plaintrain.gpt2.vocabularies import byte_vocabulary
 
 from helpers import ROOT, assert_same_run, exit_codes, final, metric, slow, start_ranks, words
 

@@ -14,9 +14,14 @@ from torch.testing import assert_close
 import dist
 import train_cogvideox as cog
 import train_gpt2
-from plaintrain import cli, cogvideox_files, cogvideox_flags, parameters, torch_optimizers, vlm_files
+from plaintrain import cli, parameters, torch_optimizers
+from plaintrain.cogvideox import files as cogvideox_files
+from plaintrain.cogvideox import flags as cogvideox_flags
+from plaintrain.gpt2.files import config_fields
 from plaintrain.messages import UserError
+from plaintrain.reading import write_json
 from plaintrain.sources import open_model, read_weights
+from plaintrain.vlm import files as vlm_files
 
 from helpers import (
     ROOT,
@@ -78,7 +83,9 @@ def test_forks_new_tensors_start_as_written(gpt2, tmp_path, capsys):
     train_gpt2.main(gpt2(tmp_path / "plain", "--steps 1"))
     args, source = ours.parse_args([]), open_model(str(tmp_path / "plain"))
     for weights in {}, source.weights:
-        block = ours.build_model(ours.config_from_hf(source.config, ""), weights, None, args, dist.Mesh()).blocks[1]
+        block = ours.build_model(
+            ours.Config(**config_fields(source.config, "")), weights, None, args, dist.Mesh()
+        ).blocks[1]
         assert block.gate.tolist() == [7, 7, 7] and block.ramp.tolist() == [0, 1, 2]
     ours.main(gpt2(tmp_path / "fork", "--steps 1"))
     assert "no gradient in the first step: transformer.h.0.gate, transformer.h.1.gate." in capsys.readouterr().err
@@ -109,7 +116,7 @@ def test_forks_layers_start_as_in_any_torch_model_and_ours_as_before(small_gpt2,
         "nn.init.constant_(self.ln_2.weight, 3)",
     ]
     ours, source = fork(tmp_path, additions(*lines)), open_model(str(small_gpt2))
-    config = ours.config_from_hf(source.config, "")
+    config = ours.Config(**config_fields(source.config, ""))
     for weights in {}, source.weights:
         model, plain = (x.build_model(config, weights, None, x.parse_args([]), dist.Mesh()) for x in (ours, train_gpt2))
         block, theirs = model.blocks[1], torch.nn.Linear(400, 300)
@@ -190,8 +197,9 @@ def test_forks_muon_takes_a_stack_as_it_takes_its_matrices(tmp_path):
     weights, grads = torch.randn(2, 3, 5, 4)
     assert_close(stepped(lambda x: [x])[1], stepped(list)[1])
     (tmp_path / "checkpoint-1").mkdir()
+    write_json(tmp_path / "checkpoint-1/trainer_state.json", {"format_version": 2, "flags": {"lr": 1}})
     stepped(lambda x: [x], "--optimizer adamw")[0].save(file := tmp_path / "checkpoint-1/optimizer.safetensors")
-    stepped(lambda x: [x], "--resume --out-dir", tmp_path)[0].load(file)  # as the first release stored it
+    stepped(lambda x: [x], "--resume --out-dir", tmp_path)[0].load(file)  # as if it had begun with AdamW
 
 
 # ---- Any torch optimizer ---------------------------------------------------------------------------------------------

@@ -14,6 +14,7 @@ import dist
 import kernels
 import train_vlm
 from plaintrain import generation, order
+from plaintrain.vlm.answer_cache import AnswerCache
 
 from helpers import attention_in_float64, open_vlm, their_vlm, their_vlm_inputs, vlm_samples
 
@@ -37,7 +38,7 @@ def test_generation_cache_attends_as_each_whole_answer_would(lengths, count, hea
     def qkv(tokens):
         return [torch.randn(1, tokens, H, 8) for H in (heads[0], heads[1], heads[1])]
 
-    cache, prompts = generation.Cache(lengths, count, 3, dist.Mesh()), qkv(sum(lengths))
+    cache, prompts = AnswerCache(lengths, count, 3, dist.Mesh()), qkv(sum(lengths))
     starts = np.cumsum([0, *lengths])
     (read,) = cache.read_prompts(kernels.attend_within(torch.tensor(starts), sum(lengths)), layers=1)
     read(*prompts)

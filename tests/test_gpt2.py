@@ -31,14 +31,14 @@ import dist
 import kernels
 import train_gpt2
 from plaintrain.checkpoints import checkpoints
-from plaintrain.corpus import find_files
+from plaintrain.gpt2.corpus import find_files, masked_crc
+from plaintrain.gpt2.token_cache import TokenCache, whole_words
+from plaintrain.gpt2.token_formats import example_ids, map_megatron, map_tokens
+from plaintrain.gpt2.vocabularies import byte_vocabulary, own_vocabulary, stored_vocabulary
 from plaintrain.messages import UserError
 from plaintrain.order import shuffled
 from plaintrain.reading import read_json
 from plaintrain.sources import Source
-from plaintrain.token_cache import whole_words
-from plaintrain.token_formats import example_ids, map_megatron, map_tokens, masked_crc
-from plaintrain.vocabularies import byte_vocabulary, own_vocabulary, stored_vocabulary
 
 from helpers import (
     ARTICLES,
@@ -75,8 +75,9 @@ from helpers import (
     [("gpt2", 124_439_808), ("gpt2-medium", 354_823_168), ("gpt2-large", 774_030_080), ("gpt2-xl", 1_557_611_200)],
 )
 def test_gpt2_presets_have_the_published_sizes(name, size):
+    given = SimpleNamespace(source=None, vocabulary=SimpleNamespace(size=50257))
     with torch.device("meta"):
-        model = train_gpt2.GPT2(train_gpt2.preset_config(train_gpt2.parse_args(["--model", name]), 50257))
+        model = train_gpt2.GPT2(train_gpt2.make_config(given, train_gpt2.parse_args(["--model", name])))
     assert sum(p.numel() for p in model.parameters()) == size
 
 
@@ -227,20 +228,23 @@ def test_gpt2_a_damaged_shard_gives_tokens_or_our_own_error(tmp_path_factory, he
         assert str(path) in str(error)
 
 
-def test_gpt2_text_is_tokenized_once_until_it_changes(tmp_path, monkeypatch):
+def test_gpt2_text_is_tokenized_once_until_it_or_its_reader_changes(tmp_path):
+    def tokens(documents=train_gpt2.documents):
+        found = TokenCache(args, documents).tokenize([path], vocabulary)
+        return bytes(found.tolist()), os.stat(found.filename).st_ino
+
     (path := tmp_path / "a.txt").write_text("abc")
     vocabulary, status = byte_vocabulary(), path.stat()
     args = train_gpt2.parse_args(words("--cache-dir", tmp_path))
-    assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"abc"
-    with monkeypatch.context() as patch:
-        patch.delattr("plaintrain.token_cache.whole_words")
-        assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"abc"
+    assert tokens() == tokens() and tokens()[0] == b"abc"
     time.sleep(0.02)  # a file system's clock ticks coarsely
     path.write_text("xyz")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"xyz"
-    monkeypatch.setattr(train_gpt2, "documents", functools.partial(lambda *_: [("here", iter(["new"]))]))
-    assert bytes(train_gpt2.token_cache(args).tokenize([path], vocabulary).tolist()) == b"new"
+    stock = tokens()
+    assert stock[0] == b"xyz"
+    assert tokens(functools.partial(lambda *_: [("here", iter(["new"]))]))[0] == b"new"
+    assert tokens(lambda *_: [("here", iter(["old"]))])[0] == b"old"
+    assert tokens() == stock
 
 
 # ---- Token formats and benchmarks ------------------------------------------------------------------------------------
@@ -411,7 +415,7 @@ def test_gpt2_epochs_are_real_and_the_folder_is_as_documented(gpt2, text, tmp_pa
     assert metric(tmp_path, "tokens")[-1] == 2 * (text.stat().st_size - 1)
     assert len(checkpoints(tmp_path)) == 2 and list(tmp_path.glob("samples/*.txt"))
     assert (tmp_path / "source" / "dist.py").read_bytes() == (ROOT / "dist.py").read_bytes()
-    assert read_json(final(tmp_path) / "trainer_state.json")["format_version"] == 1
+    assert read_json(final(tmp_path) / "trainer_state.json")["format_version"] == 2
 
 
 def test_gpt2_eval_only_repeats_the_last_validation(gpt2, text, tmp_path):
@@ -476,7 +480,7 @@ def test_gpt2_quiet_steps_never_read_the_device(gpt2, tmp_path, monkeypatch, fla
     setup, log_step, quiet = dist.setup, dist.Run.log_step, []
 
     def log_quietly(run, *values):
-        run.step += 1  # step 1 always logs
+        run.progress.step += 1  # step 1 always logs
         log_step(run, *values)
         quiet.append(values[0].device.type)
         if len(quiet) == 2:

@@ -1,10 +1,6 @@
-"""Where the code may lie: a wheel, an editable install, a run's source/, and which way its imports run."""
+"""Where the code may lie: a wheel, a git URL, an editable install, or a fork that has just its own wing."""
 
-import ast
-import graphlib
 import os
-import pkgutil
-import re
 import shutil
 import subprocess
 import sys
@@ -12,44 +8,18 @@ import sysconfig
 
 import pytest
 
-import interface
 from helpers import ROOT, TRAINERS, assert_same_run, python, slow, words
 
-
-def imports_of(file):
-    """The modules of ours that it imports when it runs, within functions too."""
-    tree = ast.parse(file.read_text(encoding="utf-8"))
-    tree.body = [x for x in tree.body if not (isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING")]
-    found = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            found |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module == "plaintrain":
-            found |= {f"plaintrain.{alias.name}" for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            found |= {node.module} if node.module else {alias.name for alias in node.names}
-    return {name for name in found if name in interface.MODULES or name.startswith("plaintrain.")}
+WINGS = {"gpt2": "gpt2", "vlm": "vlm", "video": "cogvideox"}
 
 
-def test_installs_imports_run_one_way():
-    plumbing = {f"plaintrain.{file.stem}": imports_of(file) for file in ROOT.glob("plaintrain/*.py")}
-    top_level = {name: imports_of(ROOT / f"{name}.py") for name in interface.MODULES}
-    assert len(list(graphlib.TopologicalSorter(plumbing | top_level).static_order())) == len(plumbing) + 5
-    assert not set().union(*plumbing.values()) & set(top_level)
-    assert not set().union(*top_level.values()) & set(interface.TRAINERS)
-    assert "plaintrain.reading" in plumbing["plaintrain.sources"] and "kernels" in top_level["dist"]
-
-
-def test_installs_the_docs_name_every_module_and_only_names_that_exist():
-    page = (ROOT / "docs/names.md").read_text(encoding="utf-8")
-    listed = {}
-    for module, names in re.findall(r"(?m)^\| `([\w/]+)\.py` \|[^|]*\|(.*)\|$", page):
-        listed[module.replace("/", ".")] = re.findall(r"`([\w.]+)`", names)
-    assert set(listed) == {*interface.MODULES, *(f"plaintrain.{file.stem}" for file in ROOT.glob("plaintrain/*.py"))}
-    for module, names in listed.items():
-        for name in names:
-            assert name.partition(".")[0] in vars(pkgutil.resolve_name(module)), f"{module}.{name}"
-            pkgutil.resolve_name(f"{module}:{name}")
+def copy_checkout(folder):
+    folder.mkdir()
+    for file in "pyproject.toml", "README.md", *ROOT.glob("*.py"):
+        shutil.copy(ROOT / file, folder)
+    for name in "plaintrain", ".build":
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
 
 
 @slow
@@ -89,13 +59,8 @@ def test_installs_three_files_with_no_package_say_what_else_to_copy(tmp_path):
 
 
 @slow
-def test_installs_an_editable_one_runs_the_checkouts_files_as_they_are_now(gpt2, tmp_path):
-    checkout, venv = tmp_path / "a checkout", tmp_path / "venv"
-    checkout.mkdir()
-    for name in "pyproject.toml", "README.md", *(f"{module}.py" for module in interface.MODULES):
-        shutil.copy(ROOT / name, checkout)
-    for name in "plaintrain", ".build":
-        shutil.copytree(ROOT / name, checkout / name)
+def test_installs_an_editable_one_runs_the_checkouts_files_as_they_are_now(gpt2, vlm, video, tmp_path):
+    checkout, venv = copy_checkout(tmp_path / "a checkout"), tmp_path / "venv"
     python("-m pip install --quiet --no-deps --no-build-isolation --ignore-installed --prefix", venv, "-e", checkout)
     (site,) = venv.glob("lib/*/site-packages")
     python("-m venv --without-pip", venv)
@@ -111,10 +76,15 @@ def test_installs_an_editable_one_runs_the_checkouts_files_as_they_are_now(gpt2,
         if "plaintrain" not in path.name:
             (packages / path.name).symlink_to(path.path)
     (site / "others.pth").write_text(str(packages))
-    for file, old, new in ("train_gpt2.py", "layers of width", "edited"), ("plaintrain/runs.py", "plan: ", "changed: "):
+    for file, old, new in (
+        ("train_gpt2.py", "layers of width", "edited"),
+        ("plaintrain/runs/__init__.py", "plan: ", "changed: "),
+    ):
         (checkout / file).write_text((checkout / file).read_text().replace(old, new))
     printed = run(venv / "bin/plaintrain-gpt2", gpt2(tmp_path / "run", "--dtype bf16 --steps 1"))
     assert "edited" in printed and "changed: " in printed
+    for command, argv in ("vlm", vlm), ("cogvideox", video):
+        assert "changed: " in run(venv / f"bin/plaintrain-{command}", argv(tmp_path / command, "--steps 1"))
     assert "None" in run(["-c", "import importlib.util as u; print(u.find_spec('dist'), u.find_spec('train_gpt2'))"])
     fork = tmp_path / "run/source"  # a fork's own folder still comes first
     assert str(fork) in run(["-c", "from plaintrain import forks; print(forks.FOLDER.resolve())"], cwd=fork)
@@ -127,6 +97,21 @@ def test_installs_a_runs_source_is_a_whole_fork(request, tmp_path, kind):
     TRAINERS[kind].main(argv(tmp_path / "run", "--steps 1"))
     python(f"{TRAINERS[kind].__name__}.py", argv(tmp_path / "again", "--steps 1"), cwd=tmp_path / "run/source")
     assert_same_run(tmp_path / "again", tmp_path / "run", 1e-5)
-    assert sorted(os.listdir(tmp_path / "again/source/plaintrain")) == sorted(
-        x.name for x in ROOT.glob("plaintrain/*.py")
+    kept = {x.relative_to(tmp_path / "again/source") for x in tmp_path.glob("again/source/plaintrain/**/*.py")}
+    every = {x.relative_to(ROOT) for x in ROOT.glob("plaintrain/**/*.py")}
+    assert kept == {x for x in every if x.parts[1] == WINGS[kind] or x.parts[1] not in WINGS.values()}
+
+
+@slow
+def test_installs_from_a_git_url_the_files_are_those_of_the_checkout(tmp_path):
+    checkout = copy_checkout(tmp_path / "checkout")
+    for command in "init -q", "add .", "-c user.name=a -c user.email=a@example.com commit -qm all":
+        subprocess.run(["git", *command.split()], cwd=checkout, check=True)
+    python(
+        "-m pip install --quiet --no-deps --no-build-isolation --target",
+        tmp_path / "site",
+        [f"git+{checkout.as_uri()}"],
     )
+    for file in {*checkout.glob("*.py"), *checkout.glob("plaintrain/**/*.py")} - {checkout / "test_all.py"}:
+        place = str(file.relative_to(checkout)).removeprefix("plaintrain/")
+        assert (tmp_path / "site/plaintrain" / place).read_bytes() == file.read_bytes()

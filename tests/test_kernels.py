@@ -21,14 +21,7 @@ from torch.testing import assert_close
 import kernels
 from plaintrain import backends
 
-from helpers import (
-    DEVICE,
-    attention_in_float64,
-    needs_triton,
-    python,
-    relative_error,
-    slow,
-)
+from helpers import DEVICE, attention_in_float64, needs_triton, python, relative_error, slow
 
 # ---- Attention -------------------------------------------------------------------------------------------------------
 

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shutil
 import struct
 import sys
 import zlib
@@ -16,29 +15,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 from scipy.spatial.transform import Rotation
-from test_release import release, train_all  # noqa: F401
 
 import train_cogvideox as cog
-import train_vlm
-from plaintrain import decoding, misreads, pose_files, tiling
-from plaintrain.caching import content_hash
-from plaintrain.clip_lists import read_list
-from plaintrain.conversations import Placeholder
+from plaintrain.cogvideox import pose_files
+from plaintrain.cogvideox.clip_lists import read_list
 from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
+from plaintrain.vlm import tiling
+from plaintrain.vlm.conversations import Placeholder
 
-from helpers import (
-    assert_same_run,
-    clip_row,
-    llava,
-    metric,
-    moving_frames,
-    open_cog,
-    refusal,
-    slow,
-    words,
-    write_rows,
-)
+from helpers import clip_row, llava, open_cog, refusal, slow, write_rows
 
 # ---- Making videos, and playing them ---------------------------------------------------------------------------------
 
@@ -339,8 +325,7 @@ def test_media_a_tiffs_sign_is_taken_from_its_header(tmp_path):
         assert abs(np.asarray(read_picture(tmp_path / "a.tif")) - 255 * RAMP[..., None]).max() <= 1
 
 
-def test_media_12_bits_in_a_16_bit_file_draw_one_warning(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(decoding, "warned", set())
+def test_media_12_bits_in_a_16_bit_file_draw_one_warning(tmp_path, capsys):
     for name, white in {"full.png": 65535, "dim.png": 4095, "dimmer.png": 1023}.items():
         Image.fromarray((white * RAMP).astype(np.uint16)).save(tmp_path / name)
         read_picture(tmp_path / name)
@@ -435,7 +420,7 @@ def test_media_a_mirrored_camera_file_is_refused_for_generating_too(tmp_path):
         cog.poses_along(str(tmp_path / "a.txt"), 9, 1)
 
 
-# ---- In the trainers, and after the first release --------------------------------------------------------------------
+# ---- In the trainers -------------------------------------------------------------------------------------------------
 
 
 @slow
@@ -453,76 +438,5 @@ def test_media_a_cut_clip_trains_on_the_frames_after_its_cut(pipelines, recordin
     encode_clip = cache.encode
     cache.encode = lambda vae, pixels, clip: seen.append(counted(pixels.unbind(1))) or encode_clip(vae, pixels, clip)
     listing = write_rows(tmp_path / "a.jsonl", [clip_row(str(recordings / name)) for name in FIRST_SHOWN])
-    read_list(listing, "--data", cog.read_clip, cache, ours.args, ours.mesh)
+    read_list(listing, "--data", cog.read_clip, cache, watch=lambda *files: None)
     assert seen == [list(range(first, first + 9)) for first in FIRST_SHOWN.values()]
-
-
-@pytest.fixture(scope="module")
-def awkward(recordings, tmp_path_factory):
-    """Files that the first release read wrongly, by name, and some that it read rightly."""
-    folder = shutil.copytree(recordings, tmp_path_factory.mktemp("awkward") / "files")
-    marked = moving_frames(40)
-    encode(folder / "mirrored.mp4", marked, prepare=turned(hflip=True))
-    encode(folder / "turned.mp4", marked, prepare=turned(90))
-    encode(folder / "mpeg4.avi", marked, "mpeg4", b_frames=0)
-    pan = [np.roll(np.random.default_rng(0).integers(256, size=(32, 192, 3), dtype="u1"), n, 1) for n in range(40)]
-    encode(folder / "refresh.mp4", pan, key_every=6, b_frames=0, **{"intra-refresh": "1"})
-    Image.fromarray(RAMP.astype("f4")).save(folder / "float.tif")
-    Image.fromarray((65535 * RAMP).astype("i4")).save(folder / "int32.tif")
-    Image.fromarray(marked[0, :16]).save(folder / "turned.tif", exif=exif_of(6))
-    return folder
-
-
-READ_RIGHTLY = ["uncut.mp4", "uncut.mkv", "turned.mp4", "mpeg4.avi"]
-MISREAD = ["trimmed.mp4", "h264.avi", "mirrored.mp4"]
-
-
-@pytest.mark.parametrize("name", [*READ_RIGHTLY, *MISREAD, "stream.ts", "refresh.mp4"])
-def test_media_only_what_was_misread_is_encoded_again(awkward, tmp_path, name):
-    content = content_hash(awkward / name)
-    for _ in "found out", "remembered":
-        assert misreads.clip_differs(awkward / name, content, 9, tmp_path) == (name not in READ_RIGHTLY)
-
-
-@pytest.fixture(scope="module")
-def awkward_jobs(awkward, vlm, video):
-    """name -> (trainer, a function from the folder of all runs to this one's flags)."""
-    videos = READ_RIGHTLY + MISREAD
-    chats = [llava("Hm?", "So", video=name) for name in videos]
-    chats += [llava("Hm?", "So", image=name) for name in ("float.tif", "int32.tif", "turned.tif")]
-    clips = [clip_row(name) for name in videos]
-    clips += [clip_row("uncut.mp4", camera_extrinsics=rigid_motions().transpose(0, 2, 1).tolist())]
-
-    def flags(argv, name, rows):
-        data = write_rows(awkward / f"{name}.jsonl", rows)
-        more = words("--steps 2 --save-every 1 --batch-size", len(rows), "--data", data, "--val-data", data)
-        return lambda runs: argv(runs / name, more, "--skip-limit 0.5 --cache-dir", runs / "cache")
-
-    return {"vlm": (train_vlm, flags(vlm, "vlm", chats)), "video": (cog, flags(video, "video", clips))}
-
-
-@pytest.fixture(scope="module")
-def awkward_runs(release, awkward_jobs, tmp_path_factory):  # noqa: F811
-    return train_all(release, awkward_jobs, tmp_path_factory.mktemp("awkward-runs"))
-
-
-@slow
-@pytest.mark.parametrize(("name", "cache", "remade"), [("vlm", "features", 5), ("video", "latents", 3)])
-def test_media_a_released_run_keeps_its_reading_and_a_new_one_remakes_the_misread(
-    awkward_runs, awkward_jobs, tmp_path, capsys, monkeypatch, name, cache, remade
-):
-    monkeypatch.setattr(decoding, "warned", set())
-    trainer, argv = awkward_jobs[name]
-    used = shutil.copytree(awkward_runs, tmp_path / "used")
-    released = set((used / "cache" / cache).iterdir())
-
-    # With no cache to lean on, the run must read each file as it did.
-    shutil.copytree(awkward_runs / name, tmp_path / "resumed" / name, ignore=shutil.ignore_patterns("checkpoint-2"))
-    trainer.main(words(argv(tmp_path / "resumed"), "--resume"))
-    assert_same_run(tmp_path / "resumed" / name, awkward_runs / name, 1e-5)
-    assert "a new run would read it rightly" in capsys.readouterr().err
-
-    trainer.main(words(argv(used), "--steps 1 --out-dir", used / "new"))
-    trainer.main(words(argv(tmp_path / "fresh"), "--steps 1"))
-    assert metric(used / "new") == pytest.approx(metric(tmp_path / "fresh" / name), rel=1e-5)
-    assert len(set((used / "cache" / cache).iterdir()) - released) == remade

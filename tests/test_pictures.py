@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 import train_vlm
-from plaintrain import pictures
-from plaintrain.features import ImageFeatures
-from plaintrain.tiling import Media, cut_tiles, load_for_device, load_tiles, picture_media
+from plaintrain.vlm import pictures
+from plaintrain.vlm.features import ImageFeatures
+from plaintrain.vlm.tiling import Media, cut_tiles, load_for_device, load_tiles, picture_media
 
 from helpers import assert_same_run, moving_frames, photo, save_video
 

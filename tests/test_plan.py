@@ -9,15 +9,7 @@ import train_cogvideox as cog
 import train_gpt2
 from plaintrain.reading import read_json
 
-from helpers import (
-    TRAINERS,
-    assert_same_run,
-    exit_codes,
-    record_peak_memory,
-    slow,
-    start_ranks,
-    words,
-)
+from helpers import TRAINERS, assert_same_run, exit_codes, record_peak_memory, slow, start_ranks, words
 
 
 def planned(capsys, trainer, argv):

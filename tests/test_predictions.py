@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import train_vlm
-from plaintrain import predictions, rewards
-from plaintrain.rewards import exact_reward
+from plaintrain.vlm import predictions, rewards
+from plaintrain.vlm.rewards import exact_reward
 
 from helpers import llava, metric, open_vlm, refusal, run_ranks, slow, their_vlm, their_vlm_inputs, words, write_rows
 

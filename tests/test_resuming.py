@@ -11,15 +11,17 @@ import httpx
 import huggingface_hub
 import numpy as np
 import pytest
+from filelock import FileLock
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import train_gpt2
 import train_vlm
-from plaintrain import caching, fingerprints, sample_cache
-from plaintrain.checkpoints import checkpoints, stored_state
+from plaintrain import caching
+from plaintrain.checkpoints import checkpoints, resuming, stored_state
 from plaintrain.messages import UserError
-from plaintrain.sources import find_folder
+from plaintrain.sources import find_folder, fingerprints
+from plaintrain.vlm import sample_cache
 
 from helpers import (
     TRAINERS,
@@ -187,14 +189,14 @@ def test_resuming_weights_are_the_same_however_they_are_cut_into_files(small_gpt
     for number in range(2):
         save_file(dict(tensors[number::2]), tmp_path / f"{number}.safetensors")
     whole = fingerprints.of_weights([small_gpt2 / "model.safetensors"], tmp_path)
-    assert fingerprints.of_weights(tmp_path.glob("*.safetensors"), tmp_path) == whole
-    assert fingerprints.of_weights(tmp_path.glob("0.safetensors"), tmp_path) != whole
+    assert fingerprints.of_weights(sorted(tmp_path.glob("*.safetensors")), tmp_path) == whole
+    assert fingerprints.of_weights([tmp_path / "0.safetensors"], tmp_path) != whole
 
 
 def test_resuming_a_run_may_be_given_its_own_checkpoint_as_the_model(gpt2, small_gpt2, tmp_path):
     for steps, model in enumerate([small_gpt2, tmp_path, small_gpt2], 1):
         train_gpt2.main(gpt2(tmp_path, "--resume --model", model, "--steps", steps))
-    assert len({stored_state(path)["identity"][fingerprints.BASE] for path in checkpoints(tmp_path)}) == 1
+    assert len({stored_state(path)["identity"][resuming.BASE] for path in checkpoints(tmp_path)}) == 1
 
 
 def test_resuming_of_many_pictures_an_even_spread_is_watched_and_the_rest_named_when_read(
@@ -212,6 +214,47 @@ def test_resuming_of_many_pictures_an_even_spread_is_watched_and_the_rest_named_
     assert "row 66: its picture or video has been touched" in capsys.readouterr().err
     flip_picture(tmp_path / "0.png")
     assert "pictures and videos was" in refusal(capsys, train_vlm, words(argv, "--steps 3"))
+
+
+# ---- Flags, and branches ---------------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_resuming_recalls_the_flags_that_are_not_typed(request, tmp_path, kind):
+    argv = request.getfixturevalue(kind)(tmp_path / "whole", "--steps 5 --save-every 1 --keep-last 0 --lr 0.0001")
+    TRAINERS[kind].main(argv)
+    for name, lost in {"late": "checkpoint-[345]", "early": "checkpoint-*"}.items():
+        shutil.copytree(tmp_path / "whole", tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns(lost))
+        TRAINERS[kind].main(words("--resume --out-dir", tmp_path / name))
+        assert_same_run(tmp_path / name, tmp_path / "whole")
+        assert len(checkpoints(tmp_path / name)) == 5
+
+
+def test_resuming_typed_flags_replace_the_stored_ones_and_are_stored_in_turn(gpt2, tmp_path, capsys):
+    train_gpt2.main(
+        gpt2(tmp_path, "--resume --steps 2 --lr-schedule constant --warmup-steps 0 --time-limit @9999999999")
+    )
+    assert "starts afresh" in capsys.readouterr().out
+    train_gpt2.main(words("--resume --epochs 0.15 --lr 0.5 --out-dir", tmp_path))
+    train_gpt2.main(words("--resume --steps 6 --out-dir", tmp_path))
+    assert metric(tmp_path, "lr") == [0.003] * 2 + [0.5] * 4 and "time-limit @" not in capsys.readouterr().out
+
+
+def test_resuming_from_a_checkpoint_branches_with_its_optimizer_on_the_same_or_other_data(gpt2, text, tmp_path, capsys):
+    train_gpt2.main(gpt2(tmp_path / "trunk", "--save-every 2 --tokenizer char"))
+    branch = words("--resume-from", tmp_path / "trunk/checkpoint-2", "--out-dir")
+    train_gpt2.main(words(branch, tmp_path / "same"))
+    assert metric(tmp_path / "same") == metric(tmp_path / "trunk")[2:]
+    (other := tmp_path / "other.txt").write_text("the tea " * 200)
+    assert "--resume-from" in refusal(
+        capsys, train_gpt2, words("--resume --out-dir", tmp_path / "trunk", "--data", other)
+    )
+    train_gpt2.main(words(branch, tmp_path / "other", "--data", other))
+    state = stored_state(final(tmp_path / "other"))
+    assert (state["step"], state["position"]) == (6, 4 * 6)
+    assert load_file(final(tmp_path / "other") / "optimizer.safetensors")["counters"][0] == 6
+    assert "n_embd" in refusal(capsys, train_gpt2, words(branch, tmp_path / "wider", "--n-embd 64"))
+    assert "neither a checkpoint" in refusal(capsys, train_gpt2, gpt2(tmp_path / "none", "--resume-from", text.parent))
 
 
 # ---- The hub ---------------------------------------------------------------------------------------------------------
@@ -250,8 +293,7 @@ def test_resuming_a_gated_models_message_keeps_the_part_that_helps(monkeypatch):
 
 
 @pytest.mark.parametrize("batches", [(2, 8, 1), (8, 2, 4)])
-@pytest.mark.parametrize("is_released", [False, True])
-def test_resuming_with_another_batch_the_rate_follows_the_share_that_is_done(gpt2, tmp_path, batches, is_released):
+def test_resuming_with_another_batch_the_rate_follows_the_share_that_is_done(gpt2, tmp_path, batches):
     flags = "--epochs 0.5 --steps 999 --lr-schedule linear --warmup-steps 2 --save-every 3 --keep-last 0 --resume"
     positions = [0]
     for batch in batches:
@@ -263,9 +305,6 @@ def test_resuming_with_another_batch_the_rate_follows_the_share_that_is_done(gpt
             state = stored_state(path)
             if state["step"] > kept:
                 shutil.rmtree(path)
-            elif is_released and batch == batches[0]:
-                del state["schedule"]
-                (path / "trainer_state.json").write_text(json.dumps(state))
     done = np.array([position for position in positions if position < end]) / batches[0]  # in the first batch's steps
     steps = np.ceil(end / batches[0])
     assert metric(tmp_path, "lr") == pytest.approx(
@@ -317,11 +356,7 @@ DAMAGE = {
     "flipped at its end": lambda file: flip(file, -9),
     "flipped at its start": lambda file: flip(file, 2),
 }
-ENTRIES = {
-    "gpt2": ["tokens/*.bin", "tokens/*.json"],
-    "vlm": ["samples/*.bin", "samples/*.json", "features/*", "files/*"],
-    "video": ["clips/*.bin", "clips/*.bin.json", "latents/*", "texts/*", "files/*"],  # files/ is read to remake clips/
-}
+ENTRIES = {"gpt2": ["tokens"], "vlm": ["samples", "features"], "video": ["clips", "latents", "texts"]}
 
 
 @slow
@@ -333,9 +368,11 @@ def test_resuming_a_damaged_cache_entry_is_made_again_with_one_notice(request, t
 
     train("clean")
     draw = random.Random(0)
+    folders = [tmp_path / "cache/v2" / name for name in ENTRIES[kind]]
     for name, damage in DAMAGE.items():
-        for round, patterns in enumerate([ENTRIES[kind][::2], ENTRIES[kind][1::2]]):  # an entry, or else its notes
-            files = [draw.choice(sorted(tmp_path.glob(f"cache/{pattern}"))) for pattern in patterns]
+        for round, ending in enumerate(["", ".json"]):  # an entry, or else its notes
+            entries = [sorted(set(x.glob("[!.]*")) - set(x.glob("*.json"))) for x in folders]
+            files = [Path(f"{draw.choice(some)}{ending}") for some in entries]
             for file in files:
                 damage(file)
             notices = train(f"{name}-{round}")
@@ -372,14 +409,14 @@ def test_resuming_a_token_file_that_is_cut_in_mid_run_is_named(tmp_path):
 def test_resuming_clears_the_partial_files_of_dead_runs_and_no_others(vlm, tmp_path):
     argv = vlm(tmp_path / "run", "--resume --steps 1 --cache-dir", tmp_path)
     train_vlm.main(argv)
-    dead = ["samples/.a.bin", "features/.0123456789abcdef", "run/.0123456789abcdef", "run/.checkpoint.partial/a"]
-    alive = ["samples/.b.bin", "features/.fedcba9876543210"]
+    dead = ["v2/samples/.a.bin", "v2/features/.0123456789abcdef", "run/.0123456789abcdef", "run/.checkpoint.partial/a"]
+    alive = ["v2/samples/.b.bin", "v2/features/.fedcba9876543210"]
     (tmp_path / "run/.checkpoint.partial").mkdir()
     for name in "a", "b":
-        (tmp_path / f"samples/{name}.bin.json").touch()
+        caching.lock_file(tmp_path / f"v2/samples/{name}.bin").touch()
     for name in dead + alive:
         (tmp_path / f"{name}.partial").touch()
     os.utime(tmp_path / f"{dead[1]}.partial", (1, 1))
-    with caching.lock_of(tmp_path / "samples/b.bin"):
+    with FileLock(caching.lock_file(tmp_path / "v2/samples/b.bin")):
         train_vlm.main(argv)
     assert set(tmp_path.rglob("*.partial")) == {Path(f"{tmp_path / name}.partial") for name in alive}

@@ -21,9 +21,12 @@ from xopen import xopen
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
-from plaintrain import data_files, reading, rows
+from plaintrain import reading, rows
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips
+from plaintrain.rows.json_rows import list_items
+from plaintrain.shared_flags import set_context
+from plaintrain.vlm.subsets import row_files
 
 from helpers import ROOT, assert_same_run, clip_row, metric, refusal, run_ranks, slow, words, write_rows
 
@@ -121,7 +124,7 @@ def test_rows_come_back_from_any_container_as_they_went_in(tmp_path_factory, lis
 def test_rows_of_a_json_list_do_not_depend_on_where_its_pieces_end(listed, size, is_indented):
     text = json.dumps(listed, indent=is_indented or None)
     pieces = (text[start : start + size] for start in range(0, len(text), size))
-    assert list(rows.list_items(pieces, Path())) == listed
+    assert list(list_items(pieces, Path())) == listed
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "feather", "tar"])
@@ -233,7 +236,8 @@ def test_rows_of_an_unclear_spreadsheet_are_refused_with_the_cause(tmp_path, con
 
 def test_rows_columns_renames_drops_and_says_when_it_finds_nothing(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("Photo File,Ask,Notes,prompt\na.png,Who?,x,unused\n")
-    train_vlm.parse_args(words("--data x --columns", ["image=Photo File"], "question=ask ignore=notes answer=reply"))
+    flags = words("--data x --columns", ["image=Photo File"], "question=ask ignore=notes answer=reply")
+    set_context(train_vlm.parse_args(flags))
     assert rows_in(tmp_path / "a.csv") == [{"image": "a.png", "question": "Who?", "prompt (replaced)": "unused"}]
     assert "has a field 'reply'" in capsys.readouterr().err
 
@@ -251,7 +255,7 @@ def downloaded(folder):
 
 def test_rows_of_a_downloaded_folder_are_its_training_split(tmp_path, capsys):
     def stems(pattern, flag="--data"):
-        return [file.stem for file in data_files.row_files(pattern, flag)]
+        return [file.stem for file in row_files(pattern, flag)]
 
     assert stems(downloaded(tmp_path)) == ["train-00000", "train-00001"]
     assert "not training on 2 validation or test files" in capsys.readouterr().out

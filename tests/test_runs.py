@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import shutil
 import time
 import warnings
@@ -16,10 +15,11 @@ from safetensors.torch import load_file
 import dist
 import train_gpt2
 import train_vlm
-from plaintrain import decoding, lora, tiling
-from plaintrain.conversations import media_of
-from plaintrain.messages import is_out_of_memory
-from plaintrain.sample_cache import cached_samples
+from plaintrain import decoding, lora
+from plaintrain.messages import cleanup, is_out_of_memory
+from plaintrain.vlm import tiling
+from plaintrain.vlm.conversations import media_of
+from plaintrain.vlm.sample_cache import cached_samples
 
 from helpers import TRAINERS, final, llava, metric, moving_frames, open_vlm, refusal, save_video, words, write_rows
 
@@ -96,17 +96,13 @@ def test_runs_an_adapter_given_as_the_model_trains_at_an_adapters_rate(small_gpt
 
     (new,) = rates("new", "--lora-rank 2 --model", small_gpt2)
     assert rates("on", "--model", tmp_path / "new") == [new]
-    state = json.loads((file := final(tmp_path / "on") / "trainer_state.json").read_text())
-    state["flags"]["lr"] = new / 5  # as the first release chose it
-    file.write_text(json.dumps(state))
-    assert rates("on", "--resume --steps 2 --model", tmp_path / "new") == [new, new / 5]
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_runs_leave_pillows_limit_as_the_program_set_it(tmp_path, monkeypatch, name):
     Image.new("RGB", (50, 40), "red").save(tmp_path / name)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), cleanup:  # as in `main`
         warnings.simplefilter("error")
         assert decoding.read_picture(tmp_path / name).getcolors() == [(2000, (255, 0, 0))]
     with pytest.raises(Image.DecompressionBombError):
@@ -132,15 +128,18 @@ def test_runs_tell_errors_and_files_apart_by_kind_and_not_by_their_words(small_g
 
 
 def test_runs_tokenise_conversations_again_after_an_edit_to_a_reader(tiny_vlm, chats, tmp_path, monkeypatch):
-    ours, reads = open_vlm(tiny_vlm, "--cache-dir", tmp_path), []
-    parse_turns = train_vlm.parse_turns
-    monkeypatch.setattr(train_vlm, "parse_turns", lambda row: reads.append(row) or parse_turns(row))
-    (folder := tmp_path / "plaintrain").mkdir()
-    monkeypatch.setattr("plaintrain.forks.FOLDER", folder)
-    for source, total in ("one", 6), ("one", 6), ("other", 12):
-        (folder / "conversations.py").write_text(source)
-        cached_samples(chats, "--data", ours.chat, ours.args)
-        assert len(reads) == total
+    def entries():
+        tokens = [x.tokens.tolist() for x in cached_samples(chats, "--data", ours.chat, ours.args)]
+        return tokens, {file.stat().st_ino for file in tmp_path.glob("v2/samples/*.json")}
+
+    ours = open_vlm(tiny_vlm, "--cache-dir", tmp_path)
+    stock = entries()
+    monkeypatch.setattr(train_vlm, "sft_loss", lambda *_: None)
+    assert entries() == stock
+    with monkeypatch.context() as patch:  # two calls away from `parse_turns`
+        patch.setattr("plaintrain.vlm.conversations.content_of", lambda message: message["value"] + "!")
+        assert entries()[0] != stock[0]
+    assert entries()[0] == stock[0] and stock[1] < entries()[1]
 
 
 @pytest.mark.parametrize("name", ["a.MKV", "a.m4v", "a.mpg", "a.ts", "a.flv"])

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +17,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import train_gpt2
-from plaintrain import compare, token_cache
+from plaintrain import compare
 from plaintrain.checkpoints import checkpoints
-from plaintrain.vocabularies import Vocabulary, byte_vocabulary, train_bpe
+from plaintrain.gpt2 import token_cache
+from plaintrain.gpt2.vocabularies import Vocabulary, byte_vocabulary, train_bpe
 
 from helpers import assert_same_run, final, metric, refusal, run_ranks, slow, words, write_rows
 
@@ -161,11 +163,12 @@ def test_scores_a_trained_bpe_opens_in_transformers_and_encodes_as_training_did(
 
 def test_scores_a_bpe_is_trained_once_and_a_resume_takes_the_checkpoints(gpt2, tmp_path, monkeypatch, capsys):
     flags = words("--tokenizer bpe:270 --lr-schedule constant --warmup-steps 0 --eval-every 3 --resume --cache-dir")
+    monkeypatch.setattr(token_cache, "train_bpe", training := mock.Mock(wraps=token_cache.train_bpe))
     train_gpt2.main(gpt2(tmp_path / "whole", flags, tmp_path / "cache"))
-    monkeypatch.delattr(token_cache, "train_bpe")
     train_gpt2.main(gpt2(tmp_path / "broken", flags, tmp_path / "cache", "--steps 3"))
     train_gpt2.main(gpt2(tmp_path / "broken", flags, tmp_path / "empty"))
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    assert training.call_count == 1
     argv = gpt2(tmp_path / "more", "--model", tmp_path / "whole", "--tokenizer bpe:280")
     assert "trained on other tokens" in refusal(capsys, train_gpt2, argv)
 

@@ -16,20 +16,13 @@ import pytest
 import dist
 import train_cogvideox as cog
 import train_gpt2
-from plaintrain import background, checkpoints, generation, interrupts, shared_flags, stopping, token_cache, vae
-from plaintrain.messages import UserError
+from plaintrain import checkpoints, generation, shared_flags, stopping
+from plaintrain.cogvideox import vae
+from plaintrain.gpt2 import token_cache
+from plaintrain.messages import UserError, interrupts
+from plaintrain.tensor_files import background
 
-from helpers import (
-    TRAINERS,
-    assert_same_run,
-    exit_codes,
-    final,
-    metric,
-    run_ranks,
-    slow,
-    start_ranks,
-    words,
-)
+from helpers import TRAINERS, assert_same_run, exit_codes, final, metric, run_ranks, slow, start_ranks, words
 
 
 def is_last_rank():

@@ -15,13 +15,14 @@ import kernels
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
-from plaintrain import backends, vlm_flags
+from plaintrain import backends
 from plaintrain.cli import Args
 from plaintrain.compiling import should_compile
-from plaintrain.metrics import profile_table
 from plaintrain.quantized import Quantized
-from plaintrain.sample_cache import open_data
+from plaintrain.runs.profiles import profile_table
 from plaintrain.sources import open_model
+from plaintrain.vlm import flags as vlm_flags
+from plaintrain.vlm.sample_cache import open_data
 
 from helpers import RING, TRAINERS, assert_same_run, exit_codes, metric, refusal, slow, start_ranks, words
 

@@ -21,7 +21,6 @@ from plaintrain import backends
 from plaintrain.checkpoints import checkpoints
 from plaintrain.ranks import set_switches
 
-import interface
 from helpers import (
     ROOT,
     TRAINERS,
@@ -31,6 +30,7 @@ from helpers import (
     needs_triton,
     open_gpt2,
     open_vlm,
+    parser_of,
     poison,
     python,
     refusal,
@@ -87,7 +87,7 @@ ONLY_READ_BY_THE_PARSER = """given checkpoint_input_dir async_dataloader use_wan
     bf16 fp16 replicated_tensor_sharding remap_logit calculate_per_sample_loss calculate_square_loss
     calculate_token_loss
     data_balance_sorting_algo mbs_data_balance_sorting_algo dpo_loss_type peft_enable padding_side trust_remote_code
-    apply_diagonal_block_attention loss_reduction_all_gather remove_unused_columns"""
+    apply_diagonal_block_attention loss_reduction_all_gather remove_unused_columns typed"""
 
 
 @pytest.mark.parametrize("kind", ALIASES)
@@ -200,10 +200,9 @@ def test_upstream_loss_scaling_adapts_only_when_asked(gpt2, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("on", [True, False])
 def test_upstream_gpu_switches_reach_torch(monkeypatch, on):
-    matmul = SimpleNamespace()
     names = ["allow_tf32", *(f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))]
     assert all(hasattr(torch.backends.cuda.matmul, name) for name in names)
-    monkeypatch.setattr(torch.backends.cuda, "matmul", matmul)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", matmul := SimpleNamespace(**dict.fromkeys(names)))
     args = train_gpt2.parse_args(words("--allow-tf32", on, "--enable-half-partials", on, "--pin_memory", on))
     set_switches(args, dist.Mesh(device=torch.device("cuda")))
     assert [getattr(matmul, name) for name in names] == [on] * 3
@@ -221,7 +220,6 @@ def test_upstream_gpu_switches_reach_torch(monkeypatch, on):
 ])  # fmt: skip
 def test_upstream_flags_switch_our_kernels_off(vlm, tmp_path, monkeypatch, flags, launched):
     chosen = set()
-    monkeypatch.setattr(backends, "switched_off", set())
     monkeypatch.setattr(backends, "can_run_triton", lambda x: True)
     monkeypatch.setattr(
         backends, "choose", lambda kernel, reference, backend, *_: chosen.add((kernel.__name__, backend)) or reference
@@ -236,7 +234,7 @@ def test_upstream_flags_switch_our_kernels_off(vlm, tmp_path, monkeypatch, flags
 def test_upstream_num_workers_moves_loading_to_threads(gpt2, tmp_path, monkeypatch, workers, in_main_thread):
     where, batch = set(), train_gpt2.Windows.batch
     note = lambda: where.add(threading.current_thread() is threading.main_thread())  # noqa: E731
-    monkeypatch.setattr(train_gpt2.Windows, "batch", lambda *given: note() or batch(*given))
+    monkeypatch.setattr(train_gpt2.Windows, "batch", lambda *given, **named: note() or batch(*given, **named))
     train_gpt2.main(gpt2(tmp_path, "--num_workers", workers))
     assert where == {in_main_thread}
 
@@ -279,6 +277,6 @@ def test_upstream_profile_stage_picks_whose_blocks_are_timed(gpt2, tmp_path):
 def test_upstream_every_flag_in_the_docs_is_taken_or_refused_by_name():
     tables = (ROOT / "docs/upstream.md").read_text(encoding="utf-8").partition("## ")[2].partition("## accelerate")[0]
     listed = set(re.findall(r"--[a-z][\w-]+", tables.replace("_", "-")))
-    parsers = [interface.parser_of(trainer) for trainer in interface.TRAINERS]
+    parsers = [parser_of(trainer) for trainer in TRAINERS.values()]
     known = {flag for parser in parsers for flag in [*parser.aliases, *parser.refusals]}
     assert len(listed) > 150 and not listed - known

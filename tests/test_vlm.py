@@ -22,18 +22,20 @@ from torch.testing import assert_close
 import dist
 import kernels
 import train_vlm
-from plaintrain import backends, vlm_flags
+from plaintrain import backends
 from plaintrain.caching import content_hash
 from plaintrain.checkpoints import checkpoints
-from plaintrain.conversations import without_answer
 from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
 from plaintrain.quantized import Quantized
-from plaintrain.rewards import add_up
-from plaintrain.sample_cache import cached_samples, read_samples, to_json
 from plaintrain.sources import open_model
-from plaintrain.tiling import FrameChoice, load_tiles, pick_frames
-from plaintrain.vlm_parts import part_of
+from plaintrain.vlm import flags as vlm_flags
+from plaintrain.vlm.conversations import without_answer
+from plaintrain.vlm.features import ImageFeatures
+from plaintrain.vlm.rewards import add_up
+from plaintrain.vlm.sample_cache import cached_samples, read_samples, to_json
+from plaintrain.vlm.tiling import FrameChoice, load_tiles, pick_frames
+from plaintrain.vlm.tuning import part_of
 
 from helpers import (
     DEVICE,
@@ -569,8 +571,8 @@ def test_vlm_dynamic_batching_fills_rows_and_keeps_the_loss(vlm, tmp_path):
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
 def test_vlm_a_frozen_tower_runs_once_a_picture_and_changes_nothing(vlm, tmp_path, monkeypatch, flags):
-    tiles, forward = [], train_vlm.Tower.forward
-    monkeypatch.setattr(train_vlm.Tower, "forward", lambda self, x: tiles.append(len(x)) or forward(self, x))
+    tiles, run_frozen = [], ImageFeatures.run_frozen
+    monkeypatch.setattr(ImageFeatures, "run_frozen", lambda self, x: tiles.append(len(x)) or run_frozen(self, x))
     counts = []
     for name, more in [("off", "--feature-cache-gb 0"), ("cold", ""), ("warm", ""), ("other", "--dtype bf16")]:
         train_vlm.main(vlm(tmp_path / name, flags, more, "--cache-dir", tmp_path))
@@ -610,7 +612,7 @@ def test_vlm_the_feature_cache_keeps_its_cap_and_notices_changes(vlm, chats, tmp
         train_vlm.main(vlm(tmp_path / f"cached{number}", flags, change))
         train_vlm.main(vlm(tmp_path / f"plain{number}", flags, change, "--feature-cache-gb 0"))
         assert_same_run(tmp_path / f"cached{number}", tmp_path / f"plain{number}")
-    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("features/*")) <= 2e4
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("v2/features/*.safetensors")) <= 2e4
 
 
 @slow

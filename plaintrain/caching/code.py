@@ -1,0 +1,92 @@
+"""The one rule for "the reader has changed": a cache entry is named by the code that makes it.
+
+That is the functions as they are in memory, so an edit counts whether it was made in their file or from outside.
+An edit to a comment does not count, nor one to code that they never mention, such as the model's or the loop's.
+"""
+
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from plaintrain.caching import digest
+from plaintrain.messages import LIBRARIES
+
+NO_SAY = (
+    "plaintrain.messages",
+    "plaintrain.caching",
+    "plaintrain.backends",
+    "plaintrain.context",
+)  # in what a reader gives
+
+
+def code_of(*readers: object) -> str:
+    """A name for these functions and classes, and for all that they mention, and so on, short of libraries."""
+    packages = {"plaintrain", *(module_of(reader).partition(".")[0] for reader in readers)} - {"torch", "functools"}
+    seen: dict[int, object] = {}
+
+    def is_followed(x: object) -> bool:
+        package = module_of(x).partition(".")[0]
+        file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+        is_library = package in sys.stdlib_module_names or any(map(file.is_relative_to, LIBRARIES))
+        return (package in packages or not is_library) and not module_of(x).startswith(NO_SAY)
+
+    def describe(x: Any) -> Any:
+        if isinstance(x, str | bytes | int | float | Path | np.ndarray | Tensor):
+            return repr(x)
+        if isinstance(x, set | frozenset):
+            return sorted(map(repr, x))
+        if isinstance(x, FunctionType | type) and (id(x) in seen or not is_followed(x)):
+            return x.__name__
+        if id(x) in seen and not isinstance(x, tuple | CodeType):  # which cannot lead back to themselves
+            return None
+        seen[id(x)] = x
+        return [describe(part) for part in parts_of(x, is_followed)]
+
+    return digest(describe(readers))
+
+
+def module_of(x: object) -> str:
+    return x.__name__ if isinstance(x, ModuleType) else str(getattr(x, "__module__", ""))
+
+
+def parts_of(x: Any, is_followed: Callable[[object], bool]) -> Iterable:
+    """What decides its behaviour. Of a library's object, nothing is known."""
+    if isinstance(x, FunctionType):
+        return [x.__code__, x.__defaults__, x.__kwdefaults__, *mentioned_by(x, is_followed)]
+    if isinstance(x, CodeType):
+        return [x.co_code, x.co_names, x.co_consts]
+    if isinstance(x, type):
+        return [*x.__bases__, *(member for name, member in vars(x).items() if callable(member) or name[:2] != "__")]
+    if isinstance(x, MethodType | classmethod | staticmethod | property | functools.partial | re.Pattern):
+        return [getattr(x, name, None) for name in ("__func__", "fget", "func", "args", "keywords", "pattern")]
+    if isinstance(x, dict | list | tuple):
+        return x.items() if isinstance(x, dict) else x
+    if hasattr(type(x), "cache_info"):
+        return [x.__wrapped__]
+    return [type(x), getattr(x, "__dict__", None)] if is_followed(type(x)) else []
+
+
+def mentioned_by(function: FunctionType, is_followed: Callable[[object], bool]) -> list:
+    """Its closure and the globals that it names, and what it names within those that are modules."""
+    names = names_in(function)
+    found = [cell.cell_contents for cell in function.__closure__ or [] if cell != CellType()]
+    found += [function.__globals__[name] for name in names if name in function.__globals__]
+    found += [importlib.import_module(name) for name in names if name.startswith("plaintrain.")]  # imported late
+    spaces = [vars(x) for x in found if isinstance(x, ModuleType | SimpleNamespace) and is_followed(x)]
+    return found + [space[name] for space in spaces for name in names if name in space]
+
+
+def names_in(function: Any) -> list[str]:
+    """The globals and attributes that its code names."""
+    codes = [function.__code__] if hasattr(function, "__code__") else []
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return [name for code in codes for name in code.co_names if name[:2] != "__"]

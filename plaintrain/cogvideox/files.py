@@ -1,0 +1,254 @@
+"""CogVideoX's pipelines, adapters and checkpoints, as diffusers and RealCam-I2V have them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from plaintrain.caching import hub
+from plaintrain.checkpoints import resuming
+from plaintrain.cli import Args, unused
+from plaintrain.cogvideox.vae import vae_config
+from plaintrain.messages import UserError, warn
+from plaintrain.reading import as_config, parse_json, read_json
+from plaintrain.sources import (
+    adapter_config,
+    find_folder,
+    finding_the_base,
+    lasting_name,
+    newest_or_itself,
+    read_weights,
+    stored_adapter,
+)
+from plaintrain.tensor_files import Weights, read_tensors, weight_files
+
+LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+OWN_LAYERS = (  # of the transformer and the camera branch; see `load_weights`
+    r"\.(to_([qkv]|out\.0)|norm(_[qk]|_final|_out|[12])?|(norm([12]|_out)\.|gate_|scale_shift_)linear|linear_[12]"
+    r"|(patch_embed|net\.0)\.proj|text_proj|proj_out|(net|mlp)\.[02]|conv|conv_shortcut|emb_projector)\.(base_layer\.)?\w+$"
+)
+WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix of its tensors in our model
+    "controlnetxs": ("controlnetxs.safetensors", "control."),
+    "lora": ("pytorch_lora_weights.safetensors", ""),
+    "sft": ("diffusion_pytorch_model.safetensors", "transformer."),
+}
+REMEMBERED = [  # the flags that a checkpoint is used with, as it was trained with them
+    "image_latent_scale",
+    "train_resolution",
+    "keep_aspect_ratio",
+    "allow_switch_hw",
+    "enable_tiling",
+    "camera_condition_start_timestep",
+    "time_sampling_type",
+    "time_sampling_mean",
+    "time_sampling_std",
+    "enable_align_factor",
+    "buckets",
+    "fps",
+    "bits",
+    "quant_type",
+    "double_quant",
+]
+
+
+@dataclasses.dataclass
+class TransformerConfig:
+    """Older files leave the newer keys out, so these are diffusers' defaults."""
+
+    num_attention_heads: int = 30
+    attention_head_dim: int = 64
+    num_layers: int = 30
+    in_channels: int = 16  # twice `out_channels` if a picture's latent goes in beside the video's
+    out_channels: int = 16
+    time_embed_dim: int = 512
+    ofs_embed_dim: int | None = None
+    text_embed_dim: int = 4096
+    max_text_seq_length: int = 226
+    patch_size: int = 2
+    patch_size_t: int | None = None  # latent frames in a token; only the 1.5 models have it
+    patch_bias: bool = True
+    norm_eps: float = 1e-5
+    sample_frames: int = 49
+    sample_height: int = 60  # in latents
+    sample_width: int = 90
+    use_rotary_positional_embeddings: bool = False
+    use_learned_positional_embeddings: bool = False
+    spatial_interpolation_scale: float = 1.875
+    temporal_interpolation_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.width = self.num_attention_heads * self.attention_head_dim
+        self.takes_image = self.in_channels == 2 * self.out_channels
+
+    @property
+    def rate(self) -> int:
+        """The frames a second that it was trained on."""
+        return 16 if self.patch_size_t else 8
+
+
+def transformer_config(stored: dict) -> TransformerConfig:
+    return as_config(TransformerConfig, stored)
+
+
+@dataclasses.dataclass
+class Pipeline:
+    """What --model and --adapter name. Nothing large is loaded yet."""
+
+    name: str  # by which an adapter refers to the base: the pipeline, or a fully tuned checkpoint
+    origin: str  # the pipeline's own name
+    root: Path  # holds vae/, text_encoder/, tokenizer/ and scheduler/
+    stored: dict  # the transformer's config.json
+    weights: Weights  # under a Denoiser's names
+    addon: str | None = None  # lora or controlnetxs, if the weights hold one
+    lora: dict | None = None
+    settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
+    base_files: Sequence[Path] = ()  # of the transformer's weights
+    addon_files: Sequence[Path] = ()
+
+    def __post_init__(self) -> None:
+        self.config = transformer_config(self.stored)
+        self.vae = vae_config(read_json(self.root / "vae/config.json"))
+
+
+def prefixed(prefix: str, weights: Weights) -> Weights:
+    return {prefix + name: read for name, read in weights.items()}
+
+
+def open_given_pipeline(args: Args) -> Pipeline:
+    """--model, with --adapter on top."""
+    needs_weights = not (args.plan or args.preview)
+    pipe = open_pipeline(args.model, needs_weights, args.load_base_model)
+    if not pipe.settings:
+        unused(args, "as --model is not a checkpoint", "load_base_model")
+    if args.adapter:
+        pipe = add_checkpoint(pipe, args.adapter)
+    if pipe.addon and needs_weights:
+        is_named = bool(args.load_base_model or args.adapter)
+        resuming.check_base(pipe.addon_files[-1].parent, pipe.base_files, is_named, args.cache_dir)
+    return pipe
+
+
+def open_pipeline(name: str, weights: bool = True, base: str | None = None) -> Pipeline:
+    """A diffusers pipeline, or one of our checkpoints on top of the model that it names, or of `base`."""
+    patterns = ["*.json"]
+    parts = ["transformer", "vae"]
+    if weights:
+        patterns += ["*.safetensors", "*.model"]
+        parts += ["text_encoder"]
+    folder = find_folder(name, "--model", patterns)
+    if (folder / "plaintrain.json").exists():
+        notes = read_json(folder / "plaintrain.json")
+        with finding_the_base(folder):
+            under = open_pipeline(base or hub.at_revision(str(notes.get("base")), notes.get("revision")), weights)
+        return add_checkpoint(under, folder)
+    for part in parts:
+        lacks_weights = weights and not any((folder / part).glob("*.safetensors"))
+        if lacks_weights or not (folder / part / "config.json").exists():
+            raise UserError(f"--model {name} is not a diffusers pipeline: {part}/ lacks its config or weights")
+    name = lasting_name(name, folder)
+    found = prefixed("transformer.", read_weights(folder / "transformer"))
+    config = read_json(folder / "transformer/config.json")
+    return Pipeline(name, name, folder, config, found, base_files=weight_files(folder / "transformer"))
+
+
+def read_scheduler(pipe: Pipeline) -> tuple[float, float, float]:
+    """The first and last beta, and the shift of the signal-to-noise ratio."""
+    config = read_json(pipe.root / "scheduler/scheduler_config.json")
+    if config.get("prediction_type") != "v_prediction" or not config.get("rescale_betas_zero_snr"):
+        warn("--model's scheduler is not v-prediction with zero terminal SNR, which is what this trainer uses")
+    return config.get("beta_start", 0.00085), config.get("beta_end", 0.012), config.get("snr_shift_scale", 3)
+
+
+# ---- Checkpoints and adapters --------------------------------------------------------------------
+
+
+def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
+    """Lay a checkpoint over the base: one of our folders, a diffusers LoRA, or RealCam-I2V's .pt."""
+    path = newest_or_itself(path)
+    file = weight_file(path)
+    settings = dict(pipe.settings)
+    if file.with_name("plaintrain.json").exists():
+        settings |= read_json(file.with_name("plaintrain.json"))
+    if file.suffix == ".safetensors":
+        stored = read_tensors(file)
+    else:  # upstream trained with 0.7, but its demo, which people have seen, uses 1
+        stored = read_torch_file(file)
+        settings |= {"image_latent_scale": 1.0, "enable_tiling": True, "camera_condition_start_timestep": 600}
+    kind = kind_of_weights(stored, file)
+    if pipe.addon not in (None, kind):
+        raise UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")
+    weights = pipe.weights | prefixed(WEIGHT_FILES[kind][1], stored)
+    pipe = dataclasses.replace(pipe, weights=weights, settings=settings)
+    if kind == "sft":
+        return dataclasses.replace(pipe, name=str(file.parent.resolve()), base_files=[file])
+    lora = read_lora_config(file, weights) if kind == "lora" else None
+    return dataclasses.replace(pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file])
+
+
+def weight_file(path: Path) -> Path:
+    for file in path, *(path / name for name, _ in WEIGHT_FILES.values()):
+        if file.is_file():
+            return file
+    raise UserError(f"--adapter {path}: there is no such file, or the folder holds no adapter")
+
+
+def kind_of_weights(weights: Weights, file: Path) -> str:
+    if any(".lora_" in name for name in weights):
+        return "lora"
+    if "emb_projector.weight" in weights:
+        return "controlnetxs"
+    if "proj_out.weight" in weights:
+        return "sft"
+    raise UserError(f"{file} holds neither a LoRA, a camera branch, nor a CogVideoX transformer")
+
+
+def read_torch_file(file: Path) -> Weights:
+    try:
+        stored = torch.load(file, "cpu", weights_only=True)
+        tensors = stored.get("module", stored)  # DeepSpeed's name for the model
+        return {name: x.detach for name, x in tensors.items()}
+    except Exception as error:  # torch.load fails in many ways
+        raise UserError(f"--adapter {file} is not a file of plain tensors ({type(error).__name__})") from error
+
+
+def read_lora_config(file: Path, weights: Weights) -> dict:
+    """From the file's metadata. A file that has none is used at scale 1, as diffusers would."""
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata() or {}
+    stored = parse_json(metadata.get("lora_adapter_metadata", "{}"), file)
+    rank = max((len(read()) for name, read in weights.items() if name.endswith("lora_A.weight")), default=1)
+    config = {"r": rank, "lora_alpha": rank}
+    config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
+    layers = {name.removeprefix("transformer."): read for name, read in weights.items()}
+    return stored_adapter(config, layers, file)
+
+
+def plan_adapter(pipe: Pipeline, args: Args) -> dict | None:
+    """The LoRA's peft config, if there is one."""
+    adapter = adapter_config(args, pipe.name, pipe.lora, LORA_TARGETS)
+    return adapter and adapter | {"task_type": None}
+
+
+def needs_frozen_copy(pipe: Pipeline, args: Args) -> bool:
+    """Whether DPO's reference is a second model. If not, it is the model with its adapters off."""
+    is_lora = args.training_type == "lora"
+    if args.eval_only and not (is_lora or args.ref_model):
+        raise UserError("--eval-only --stage dpo needs a --ref-model to measure --model against")
+    return bool(args.ref_model) or not is_lora or bool(pipe.addon and not args.eval_only)
+
+
+def open_reference(pipe: Pipeline, args: Args) -> Pipeline | None:
+    """Where the reference's weights are: in --model or --ref-model, never in this run's checkpoints."""
+    if args.stage != "dpo" or not needs_frozen_copy(pipe, args):
+        return None
+    if not args.ref_model:
+        return pipe
+    other = open_pipeline(args.ref_model, not args.plan)
+    inputs = ["in_channels", "out_channels", "patch_size", "patch_size_t", "text_embed_dim", "max_text_seq_length"]
+    if other.vae != pipe.vae or any(getattr(other.config, name) != getattr(pipe.config, name) for name in inputs):
+        raise UserError(f"--ref-model {args.ref_model} takes other latents or texts than --model")
+    if other.addon == "controlnetxs" and not args.control:
+        raise UserError(f"--ref-model {args.ref_model} has a camera branch, and this run reads no cameras")
+    return other

@@ -1,0 +1,99 @@
+"""What --model, --adapter and --ref-model name, and what is saved in their place. Nothing large is loaded here."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from plaintrain.caching import FORMAT_VERSION, digest, hub
+from plaintrain.checkpoints import resuming
+from plaintrain.cli import Args
+from plaintrain.cogvideox import files, flags
+from plaintrain.cogvideox.clip_index import Clips
+from plaintrain.cogvideox.clips import Clip
+from plaintrain.messages import is_first_rank
+from plaintrain.parameters import parameters, saved_buffers, trained
+from plaintrain.reading import read_json, write_json
+from plaintrain.sources import fingerprints
+from plaintrain.tensor_files import write_tensors
+
+
+class Inputs:
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.pipe = files.open_given_pipeline(args)  # diffusers' word; --adapter is laid over it
+        flags.choose_defaults(args, self.pipe)
+        self.adapter = files.plan_adapter(self.pipe, args)
+        self.reference = files.open_reference(self.pipe, args) if args.prompt is None else None
+
+    def identity(self, clips: Sequence[Clip]) -> dict:
+        """What must be the same when a run is resumed."""
+        args = self.args
+        pipe = self.pipe
+        contents = resuming.weights_identity(pipe.base_files, pipe.addon_files, args)
+        if args.training and is_first_rank():
+            for name, part in {"VAE": "vae", "text encoder": "text_encoder", "tokenizer": "tokenizer"}.items():
+                contents[f"the {name}"] = fingerprints.short(fingerprints.of_folder(pipe.root / part, args.cache_dir))
+            weights = [*self.reference.base_files, *self.reference.addon_files] if self.reference else []
+            contents["the reference's weights"] = fingerprints.of_weights(weights, args.cache_dir)
+        if is_first_rank():
+            contents |= Clips.of(clips).summary(clips_identity)
+        scheduler = read_json(pipe.root / "scheduler/scheduler_config.json")
+        return contents | {
+            "the model": digest(pipe.stored),
+            "the scheduler": {key: value for key, value in scheduler.items() if not key.startswith("_")},
+            "the adapter's settings": fingerprints.of_adapter(self.adapter),
+            "--training-type": args.training_type,
+            "--image-latent-scale": args.image_latent_scale,
+            "--train-resolution": args.buckets or args.train_resolution,
+            "--stage": args.stage,
+            "--bits": args.bits,
+        }
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        args = self.args
+        file, prefix = files.WEIGHT_FILES[args.training_type]
+        is_whole = args.training_type == "sft"
+        named = parameters(model) if is_whole else trained(model)
+        named |= {name: x for name, x in saved_buffers(model).items() if name.startswith(prefix)}
+        metadata = {}
+        if self.adapter:  # without its alpha, diffusers would use it at another strength than it trained at
+            metadata["lora_adapter_metadata"] = json.dumps(files.prefixed("transformer.", self.adapter))
+        write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **metadata)
+        if not is_first_rank():
+            return
+        base = self.pipe.origin if is_whole else self.pipe.name
+        notes = {"format_version": FORMAT_VERSION, "base": base, "revision": hub.commit_of(base)}
+        notes |= {name: getattr(args, name) for name in files.REMEMBERED if args.control or "sampling" not in name}
+        if not args.buckets:
+            del notes["buckets"]
+        write_json(folder / "plaintrain.json", notes)
+        if is_whole:
+            write_json(folder / "config.json", self.pipe.stored)
+
+
+def clips_identity(clips: Sequence[Clip]) -> dict:
+    videos = []
+    captions = []
+    cameras = []
+    cuts = []
+    for clip in (side for pair in clips for side in pair.sides):
+        videos.append(clip.content)
+        captions.append(clip.caption)
+        cameras.append(camera_checksum(clip))
+        cuts.append([clip.content, clip.caption, *clip.other_frames])
+    return {
+        "the clips' videos": fingerprints.short(videos),
+        "the clips' captions": fingerprints.short(captions),
+        "the clips' poses and intrinsics": fingerprints.short(cameras),
+        "--data": f"{len(clips)} clips (checksum {digest(cuts)[:8]})",
+    }
+
+
+def camera_checksum(clip: Clip) -> int:
+    """Rounded, since another processor's last bits may differ."""
+    values = np.concatenate([clip.poses.ravel(), clip.intrinsics])
+    return zlib.crc32((values * 1e4).round().astype(np.int64).data)

@@ -1,0 +1,26 @@
+"""The one context: what `main` tells code that cannot be handed it, such as the readers that a fork calls.
+
+`shared_flags.set_context` fills it in from the flags. It is emptied when `main` ends.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+
+@dataclasses.dataclass
+class Context:
+    encoding: str | None = None
+    columns: Sequence[tuple[str, str]] = ()  # (our name for a field, the data's)
+    csv_as_text: bool = False
+    cache_dir: Path | None = None  # where pictures that lie inside rows are unpacked
+    revisions: dict[str, str] = dataclasses.field(default_factory=dict)  # the commit of each download
+    warned: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # see `reading.warn_of`
+    kernels_off: tuple[str, ...] = ()  # for these, `auto` is torch
+    script: Path | None = None  # one that stands in for the trainer
+
+    def reset(self, **values: object) -> None:
+        vars(self).update(vars(Context()) | values)
+
+
+context = Context()

@@ -1,0 +1,129 @@
+"""train_gpt2.py's flags for formats, benchmarks and Graphcore's spellings; the checks, and the defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from plaintrain.cli import Args, Parser, boolean, count, fill_defaults, positive, warn_unused
+from plaintrain.gpt2.corpus import is_demo
+from plaintrain.messages import UserError
+from plaintrain.shared_flags import remember_flags
+from plaintrain.sources import find_folder
+
+if TYPE_CHECKING:
+    from train_gpt2 import Config
+
+TOKEN_DTYPES = ["uint8", "uint16", "int16", "uint32", "int32", "int64"]
+DATA_FLAGS = "dataset token_dtype stride val_num one_source"
+LOSS_FLAGS = """
+    doc_attention loss_chunk padded_vocab_size dropout
+    embedding_serialization_factor enable_sequence_serialized
+"""
+
+
+def declare(parser: Parser) -> None:
+    flag = parser.section("data")
+    formats = ["generated", "text", "bin", "npy", "mmap", "tfrecord", "pickle"]
+    advice = "text, bin, npy, mmap, tfrecord or pickle (default: detected); generated is random tokens"
+    flag("--dataset", choices=formats, metavar="FORMAT", help=advice)
+    flag("--token-dtype", choices=TOKEN_DTYPES, help="of a bare .bin (default: uint16)")
+    flag("--stride", type=positive, help="tokens between windows' starts (default: --seq-len)")
+    flag("--val-num", type=count, help="hold out this many windows")
+    flag("--one-source", type=boolean, help="join all of --data, and hold out only the end of the whole")
+    flag("--eval-task", choices=["wikitext", "lambada", "hellaswag"], help="score --val-data as that benchmark does")
+
+    flag = parser.section("model")
+    flag("--loss-chunk", "--serialized-seq-len", type=positive, help="tokens whose logits exist at once")
+    flag("--padded-vocab-size", type=positive, help="width of the head's matmuls")
+
+    # Graphcore's own.
+    parser.hidden("--checkpoint-input-dir")
+    parser.hidden("--enable-sequence-serialized", type=boolean, default=None)
+    parser.hidden("--embedding-serialization-factor", type=positive)
+    parser.switch("--async-dataloader", false={"num_workers": 0})
+    parser.switch("--remap-logit", true="it places logits on an IPU's tiles, and other devices have none")
+    parser.refuse("--matmul-proportion", "it shares out an IPU's on-chip memory, and other devices have none")
+
+
+def settle(args: Args, presets: Container[str]) -> None:
+    """Check the flags against each other, and fill in the defaults that need no model."""
+    check_pipeline_flags(args)
+    if args.compile_only and not args.data:
+        args.dataset = "generated"
+    if is_demo(args) and args.dataset:
+        raise UserError(f"--dataset {args.dataset} needs --data")
+    if args.eval_task and not (args.eval_only and args.val_data):
+        raise UserError("--eval-task needs --eval-only, and the benchmark's file as --val-data")
+    args.model = args.checkpoint_input_dir or args.model  # upstream gets both, and the folder wins
+    if args.async_dataloader:
+        args.num_workers = max(args.num_workers, 1)
+    fill_defaults(args, model="tiny" if is_demo(args) else "gpt2", batch_size=12, weight_decay=0.1)
+    if not args.training and args.model in presets:
+        advice = "give a checkpoint or a hub id (openai-community/gpt2)"
+        raise UserError(f"--model {args.model} has random weights; {advice}")
+    warn_unused(  # (when the flags apply, why they otherwise do not, the flags)
+        args,
+        (args.model in presets, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
+        (args.prompt is None, "with --prompt", f"out_dir {LOSS_FLAGS} {DATA_FLAGS}"),
+        (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
+        (args.eval_task in (None, "wikitext"), f"with --eval-task {args.eval_task}", DATA_FLAGS),
+        (args.dataset != "generated", "with --dataset generated", "data"),
+        (not args.val_data, "with --val-data", "val_num"),
+        (args.val_num is None, "with --val-num", "val_fraction"),
+        (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
+        (not args.plan, "with --plan", "doc_attention stride val_num"),
+        (not args.eval_task, "with --eval-task", "data doc_attention"),
+    )
+
+
+def choose_defaults(args: Args, config: Config, lr: float, default_chunk: int) -> None:
+    """What depends on the model. Then the flags are checked against it."""
+    if args.resume_training_from_checkpoint and Path(args.model).is_dir():  # the rate must not change under that run
+        remember_flags(args, find_folder(args.model, "--model"), "lr")
+    fill_defaults(args, lr=lr, seq_len=config.n_positions)
+    is_modern = config.arch == "modern"  # its rotary positions turn a head's channels in pairs
+    if config.n_embd % (config.n_head * (2 if is_modern else 1)):
+        multiple = "an even multiple" if is_modern else "a multiple"
+        raise UserError(f"--n-embd {config.n_embd} must be {multiple} of --n-head {config.n_head}")
+    if args.seq_len > config.n_positions:
+        raise UserError(f"--seq-len {args.seq_len} is more than the model's context of {config.n_positions}")
+    if (args.stride or 0) > args.seq_len:
+        raise UserError(f"--stride {args.stride} is more than --seq-len {args.seq_len}, so it would skip tokens")
+    if (args.padded_vocab_size or config.vocab_size) < config.vocab_size:
+        raise UserError(f"--padded-vocab-size must be at least the vocabulary's {config.vocab_size}")
+
+    # Graphcore's two ways to hold fewer logits both come down to a chunk.
+    tokens = args.batch_size * args.seq_len
+    if args.enable_sequence_serialized:
+        args.loss_chunk = args.loss_chunk or 128
+    elif args.enable_sequence_serialized is False:
+        args.loss_chunk = tokens
+    if args.embedding_serialization_factor:
+        share = tokens // args.embedding_serialization_factor
+        args.loss_chunk = max(1, min(args.loss_chunk or default_chunk, share))
+
+
+def kernels_used(args: Args) -> list[str]:
+    """Sequences of one document, and dropout, are left to PyTorch's attention."""
+    if args.eval_task in ("lambada", "hellaswag"):
+        return []
+    has_dropout = args.training and args.dropout
+    if args.doc_attention and not has_dropout and not args.eval_task:
+        return ["attention", "cross_entropy"]
+    return ["cross_entropy"]
+
+
+def check_pipeline_flags(args: Args) -> None:
+    """Any two of --pipeline-stages, --virtual-stages and --stage-layers' length give the third."""
+    listed = len(args.stage_layers or [])
+    fill_defaults(args, pipeline_stages=max(1, listed // (args.virtual_stages or 1)))
+    fill_defaults(args, virtual_stages=max(1, listed // args.pipeline_stages))
+    if listed > 1 and listed != args.pipeline_stages * args.virtual_stages:
+        wanted = f"{args.pipeline_stages} ranks x {args.virtual_stages} virtual stages"
+        raise UserError(f"--stage-layers (--layers-per-ipu) lists {listed} stages, but there are {wanted}")
+    if args.virtual_stages > 1 and args.pipeline_stages == 1:
+        raise UserError("--virtual-stages interleaves the stages of several ranks; add --pipeline-stages 2")
+    if (args.profile_stage or 0) >= args.pipeline_stages:
+        raise UserError(f"--profile-stage: the pipeline's ranks are numbered 0 to {args.pipeline_stages - 1}")

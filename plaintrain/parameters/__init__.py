@@ -1,0 +1,216 @@
+"""A model's parameters: built without values, filled a tensor at a time, and saved as published."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from plaintrain.caching import hub
+from plaintrain.messages import UserError, is_first_rank, say, warn
+from plaintrain.order import generator, seed_from
+from plaintrain.parameters.building import on_meta as on_meta
+from plaintrain.parameters.building import stock_value
+from plaintrain.ranks import Mesh
+from plaintrain.reading import write_json
+from plaintrain.tensor_files import Weights, folder_of, local, my_rows, whole, write_tensors
+
+
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """By name, in their resting form: after a forward pass alone, FSDP leaves some gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return dict(model.named_parameters())
+
+
+def trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in parameters(model).items() if x.requires_grad}
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a state_dict would hold. The stock models have none."""
+    buffers = {}
+    for name, x in model.named_buffers():
+        path, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(path)._non_persistent_buffers_set:
+            buffers[name] = x
+    return buffers
+
+
+def grad(parameter: Tensor) -> Tensor:
+    """The part of its gradient that this rank holds."""
+    assert parameter.grad is not None
+    return local(parameter.grad)
+
+
+# ---- Building and loading ------------------------------------------------------------------------
+
+
+def load_weights(
+    model: nn.Module,
+    weights: Weights,
+    mesh: Mesh,
+    seed: int,
+    fresh: Callable[..., Tensor] | None = None,
+    own_layers: str = "",
+) -> None:
+    """Give a model on the meta device its values, a tensor at a time. Each rank keeps its shard.
+
+    A layer that `weights` lacks comes from `fresh(name, shape, generator)`, the same on any ranks.
+    But one whose name the pattern `own_layers` does not match is a fork's, and starts as torch starts it.
+    """
+    make_room(model, mesh)
+    added = []
+    for name, parameter in model.named_parameters():
+        if not mesh.holds(name):
+            continue
+        value = stored_value(model, name, weights)
+        path, _, leaf = name.rpartition(".")
+        if value is None and ".lora_" in name:
+            from plaintrain.lora import first_value
+
+            value = first_value(model, name, lambda name: stored_value(model, name, weights), generator(seed, name))
+        if value is None and not re.search(own_layers, name):
+            value = stock_value(model.get_submodule(path), leaf, seed_from(seed, path))
+            added.append(name)
+        if value is None and fresh:
+            value = fresh(name, parameter.shape, generator(seed, name))
+        if value is None:
+            advice = "If the layer is one that you added, give `load_weights` a `fresh` function for it"
+            raise UserError(f"the weights of --model lack {name}; is the folder complete? {advice}")
+        if value.shape != parameter.shape:
+            needed = list(parameter.shape)
+            raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {needed}")
+        assign(parameter, value)
+    for name, buffer in saved_buffers(model).items():
+        if name in weights:
+            stored = weights[name]()
+            if stored.shape != buffer.shape:
+                raise UserError(f"--model: the buffer {name} is {list(stored.shape)}, and not {list(buffer.shape)}")
+            assign(buffer, stored)
+    if weights and added:
+        say(f"        not in --model, so new: {', '.join(added)}")
+    name_left_over(model, weights)
+
+
+def make_room(model: nn.Module, mesh: Mesh) -> None:
+    """Memory on the device for this rank's parameters. Those of other stages stay on meta."""
+    # `to_empty` wipes buffers and gives tied weights a copy each, so both are noted and put back.
+    buffers = {name: x for name, x in model.named_buffers(remove_duplicate=False) if not x.is_meta}
+    first_names = {x: name for name, x in model.named_parameters()}
+    tied_to = {name: first_names[x] for name, x in model.named_parameters(remove_duplicate=False)}
+    if mesh.homes:
+        for layer in {name.rpartition(".")[0] for name in mesh.homes if mesh.holds(name)}:
+            model.get_submodule(layer).to_empty(device=mesh.device, recurse=False)
+    else:
+        model.to_empty(device=mesh.device)
+    for name, buffer in buffers.items():
+        put_back(model, name, buffer.to(mesh.device))
+    for name, first in tied_to.items():
+        if name != first:
+            put_back(model, name, model.get_parameter(first))
+
+
+def put_back(model: nn.Module, name: str, value: Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(path), leaf, value)
+
+
+def left_over(model: nn.Module, weights: Weights) -> list[str]:
+    """Stored tensors that nothing in the model answers to.
+
+    Published files have some to spare, such as a tied head, so there only those within the blocks count.
+    """
+
+    def plain(name: str) -> str:
+        return name.replace(".base_layer", "").replace(".packed", ".weight")
+
+    blocks = set(getattr(model, "blocks", []))
+    places = tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
+    names = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    known = {plain(name) for name, _ in names}
+    used = {read for name, read in weights.items() if plain(name) in known}
+    unused = {read: name for name, read in weights.items() if read not in used}  # one tensor may have two names
+    if not unused:
+        return []
+    ours = {folder for folder in set(map(folder_of, unused)) if folder and (folder / "trainer_state.json").exists()}
+    within = {read: name for name, read in weights.items() if name.startswith(places)}
+    return [within.get(read, name) for read, name in unused.items() if read in within or folder_of(read) in ours]
+
+
+def name_left_over(model: nn.Module, weights: Weights) -> None:
+    left = left_over(model, weights)
+    if not left:
+        return
+    folder = folder_of(weights[left[0]])
+    source = folder and folder.parent / "source"
+    advice = f"The code that it was trained with is in {source}" if source and source.is_dir() else "Is it a fork's?"
+    warn(f"--model has {len(left)} tensors that this script has no use for, and drops: {', '.join(left)}. {advice}")
+
+
+def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
+    """A parameter as the files have it, or made from what they have instead, or as it was written."""
+    read = weights.get(name) or weights.get(name.replace(".base_layer", ""))
+    if read:
+        return read()
+    path, _, leaf = name.rpartition(".")
+    layer = model.get_submodule(path)
+    if leaf == "packed":
+        weight = stored_value(model, f"{path}.weight", weights)
+        return None if weight is None else layer.quantize(weight)
+    return getattr(layer, "as_written", {}).get(leaf)
+
+
+@torch.no_grad()
+def assign(target: Tensor, value: Tensor) -> None:
+    """Copy a whole tensor into one that may be sharded."""
+    local(target).copy_(my_rows(value, target))
+
+
+# ---- Saving --------------------------------------------------------------------------------------
+
+
+def save_model(
+    folder: Path,
+    model: nn.Module,
+    config: dict,
+    adapter: dict | None,
+    frozen: Weights,
+    mesh: Mesh | None = None,
+) -> None:
+    """Write the weights as transformers would or, with an `adapter`, as peft would. On every rank.
+
+    What did not train is copied from `frozen`, its files, since the model may hold it rounded.
+    """
+
+    def came_with_adapter(name: str) -> bool:
+        """peft may store a frozen table beside the factors, when it is not the base's."""
+        origin = folder_of(frozen[name]) if name in frozen else None
+        return bool(origin and (origin / "adapter_config.json").exists())
+
+    buffers = saved_buffers(model)
+    named = parameters(model) | buffers
+    ours = {name: name for name in named}  # the published name, and ours
+    if adapter:
+        from plaintrain.lora import in_adapter, peft_name
+
+        kept = [name for name in named if in_adapter(name, adapter) or name in buffers or came_with_adapter(name)]
+        ours = {peft_name(model, name): name for name in kept}
+        config = adapter | {"revision": hub.commit_of(str(adapter.get("base_model_name_or_path")))}
+
+    def fetch(published: str) -> Tensor:
+        name = ours[published]
+        if name in frozen and name not in buffers and not named[name].requires_grad:
+            return frozen[name]()
+        return mesh.whole(name, named[name]) if mesh else whole(named[name])
+
+    prefix = "adapter_" if adapter else ""
+    shapes = {published: torch.empty(named[name].shape, device="meta") for published, name in ours.items()}
+    shapes |= {published: buffers[name] for published, name in ours.items() if name in buffers}  # in their own types
+    write_tensors(folder / f"{prefix}model.safetensors", shapes, fetch)
+    if is_first_rank():
+        write_json(folder / f"{prefix}config.json", config)

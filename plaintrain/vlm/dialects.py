@@ -1,0 +1,125 @@
+"""The rows of the Cauldron, FineVision, trl, ms-swift and spreadsheets, put in the forms of conversations.py.
+
+Each step adds a field and takes none away, and passes over a row that is not of its kind.
+"""
+
+from typing import Any
+
+from plaintrain.decoding import kind_of
+from plaintrain.rows import unquoted
+from plaintrain.vlm.conversations import ANSWER_KEYS, PROMPT_KEYS, is_answer, messages_of, prompt_turns, with_answer
+from plaintrain.vlm.fields import Row, Unfit, peek, tracked
+
+LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos"
+TURN_FIELDS = ["prompt", "completion", "chosen", "rejected"]  # these may also be plain text that looks like JSON
+
+
+def prepare(row: dict) -> Row:
+    """The row as it would be in JSON, ready to note which fields are read."""
+    lists = {key: unquoted(row[key]) for key in LIST_FIELDS.split() if key in row}
+    turns = {key: parsed for key in TURN_FIELDS if is_turns(parsed := unquoted(row.get(key)))}
+    return tracked(row | lists | turns)
+
+
+def translate(row: Row, stage: str) -> dict:
+    for step in with_pairs, with_synonyms, with_history, with_frames:
+        row = row | step(row)
+    if stage == "dpo":
+        return row | with_swift_pair(row)
+    check_one_answer(row, stage)
+    return row | with_completion(row)
+
+
+def is_turns(value: Any) -> bool:
+    turns = value if isinstance(value, list) else [value]
+    return bool(turns) and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns)
+
+
+def has_any(row: dict, keys: Any) -> bool:
+    return any(peek(row, key) not in (None, "", []) for key in keys)
+
+
+def has_prompt(row: dict) -> bool:
+    return has_any(row, [*PROMPT_KEYS, "instruction", "input"])
+
+
+def exchange(question: Any, answer: Any) -> list[dict]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+# ---- The steps. Each returns the fields to add. --------------------------------------------------
+
+
+def with_pairs(row: dict) -> dict:
+    """The Cauldron's and FineVision's "texts": the questions and answers of one conversation."""
+    pairs = peek(row, "texts")
+    is_pairs = isinstance(pairs, list) and all(isinstance(pair, dict) and "assistant" in pair for pair in pairs)
+    if not is_pairs or has_prompt(row):
+        return {}
+    return {"messages": [turn for pair in row["texts"] for turn in exchange(pair.get("user", ""), pair["assistant"])]}
+
+
+def with_synonyms(row: dict) -> dict:
+    """ms-swift's "query", and the "problem" and "solution" of maths sets."""
+    added = {key: "0" for key in ("prompt", "question", "instruction", "input") if peek(row, key) == 0}
+    question = next((key for key in ("query", "problem") if key in row), None)
+    if question and not has_prompt(row):
+        added["question"] = row[question]
+    has_answer = has_any(row, [*ANSWER_KEYS, "conversations", "messages", "completion", "chosen", "ground_truth"])
+    if "solution" in row and not has_answer:
+        added["answer"] = row["solution"]
+    return added
+
+
+def with_history(row: dict) -> dict:
+    """The exchanges that came before the question, as [question, answer] pairs or as turns."""
+    history = peek(row, "history")
+    if not history or not has_prompt(row) or has_any(row, ["conversations", "messages"]):
+        return {}
+    if is_turns(history) and isinstance(history, list):
+        return {"prompt": row["history"] + prompt_turns(row)}
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return {"prompt": [turn for pair in row["history"] for turn in exchange(*pair)] + prompt_turns(row)}
+    return {}
+
+
+def with_frames(row: dict) -> dict:
+    """Several pictures under "video" are the frames of one, unless each has a placeholder."""
+    names = peek(row, "video") or peek(row, "videos")
+    are_frames = isinstance(names, list) and len(names) > 1 and all(kind_of(name) == "image" for name in names)
+    if are_frames and str(row).count("<video>") < 2:
+        return {"video": [row.get("video") or row["videos"]]}
+    return {}
+
+
+def with_completion(row: dict) -> dict:
+    """trl trains on the "completion" alone, and not on the assistant's turns within the prompt."""
+    if "completion" not in row or not has_prompt(row) or has_any(row, ANSWER_KEYS):
+        return {}
+    prompt = prompt_turns(row)
+    if not is_turns(prompt) or (is_answer(prompt[-1]) and "prompt" not in row):
+        return {}
+    untrained = [turn | {"weight": 0} if is_answer(turn) else turn for turn in prompt]
+    return {"conversations": with_answer(row | {"conversations": untrained}, "completion")["conversations"]}
+
+
+def with_swift_pair(row: dict) -> dict:
+    """ms-swift writes the conversation with its better answer, and the worse one beside it."""
+    key = next((key for key in ("rejected_response", "rejected_messages") if key in row), None)
+    if not key or "chosen" in row:
+        return {}
+    chosen = messages_of(row)
+    rejected = row[key]
+    if not is_turns(rejected):
+        rejected = {"role": "assistant", "content": rejected}
+    turns = rejected if isinstance(rejected, list) else [rejected]
+    return {"chosen": chosen, "rejected": chosen[:-1] + turns if is_answer(turns[0]) else turns}
+
+
+def check_one_answer(row: dict, stage: str) -> None:
+    """A list of parts is joined into one text, which COCO's five captions must not be."""
+    key = next((key for key in ANSWER_KEYS if key in row), "")
+    answers = peek(row, key)
+    is_many = isinstance(answers, list) and len(answers) > 1 and all(isinstance(text, str) for text in answers)
+    if is_many and stage == "sft" and not has_any(row, ["conversations", "messages"]):
+        raise Unfit(f'its "{key}" is a list of {len(answers)} texts; give each a row of its own')
