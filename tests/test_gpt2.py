@@ -646,7 +646,11 @@ def test_gpt2_killed_at_any_moment_equals_the_unbroken_run(gpt2, tmp_path):
     flags = "--steps 300 --optimizer muon --dropout 0.1 --save-every 2 --eval-every 3 --keep-last 1 --resume"
     run_ranks(1, train_gpt2, gpt2(tmp_path / "whole", flags))
     argv, draw = gpt2(tmp_path / "broken", flags), random.Random(0)
-    points = [("dist.Optimizer", "save"), ("plaintrain.runs", "publish"), ("plaintrain.checkpoints", "checkpoints")]
+    points = [
+        ("dist.Optimizer", "save"),
+        ("plaintrain.runs.folder", "publish"),
+        ("plaintrain.checkpoints", "checkpoints"),
+    ]
     for point in [*points, ("shutil", "rmtree")]:
         assert exit_codes(start_ranks(1, train_gpt2, argv, functools.partial(die_in_second_call, *point))) == [-9]
     for _ in range(20):
@@ -667,9 +671,7 @@ def test_gpt2_killed_at_any_moment_equals_the_unbroken_run(gpt2, tmp_path):
 def test_gpt2_a_runs_source_is_a_fork_that_needs_no_triton_and_spares_transformers(gpt2, tmp_path):
     train_gpt2.main(gpt2(tmp_path / "run", "--steps 1"))
     shutil.copytree(tmp_path / "run/source", tmp_path, dirs_exist_ok=True)
-    kept = {str(path.relative_to(tmp_path / "run/source")) for path in (tmp_path / "run/source").rglob("*.py")}
-    folder = {f"plaintrain/{path.name}" for path in ROOT.glob("plaintrain/*.py")}
-    assert kept == {"train_gpt2.py", "dist.py", "kernels.py", *folder}
+    assert {path.name for path in tmp_path.glob("*.py")} == {"train_gpt2.py", "dist.py", "kernels.py"}
     script = "import sys; sys.modules['triton'] = None; import train_gpt2; train_gpt2.main(['--steps', '20'])"
     script += "; from transformers import GPT2LMHeadModel as M; import glob; M.from_pretrained(*glob.glob('out/*/ch*'))"
     assert "this is a demo" in python(["-c", script], cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), HF_HUB_OFFLINE="1")

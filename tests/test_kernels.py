@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import types
 from types import SimpleNamespace
 from unittest import mock
 
@@ -333,4 +334,11 @@ def test_kernels_keep_their_plumbing_when_pypis_package_has_a_module_of_that_nam
     with mock.patch.object(kernels, "__path__", [str(tmp_path / "kernels")], create=True), mock.patch.dict(sys.modules):
         sys.modules.pop("kernels.backends", None)
         assert importlib.import_module("kernels.backends").theirs == 7
+    assert kernels.backends is backends
+
+
+def test_kernels_keeps_its_own_names_when_a_module_of_the_package_of_that_name_is_imported(monkeypatch):
+    if not hasattr(kernels, "__path__"):
+        pytest.skip("needs PyPI's kernels")
+    monkeypatch.setattr(kernels, "backends", types.ModuleType("kernels.backends"))
     assert kernels.backends is backends

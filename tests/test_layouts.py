@@ -166,6 +166,7 @@ def sum_over_copies_in_every_order():
             loss = model(x[mesh.rank], blocks)
             loss.backward() if last is None else gradients.backward(loss, last)
             whole(x, blocks).backward()
+        gradients.all_reduce()
         assert_close(
             [tensor_files.whole(p.grad) for p in trained(model).values()], [p.grad for p in whole.parameters()]
         )
@@ -281,6 +282,7 @@ def compare_with_the_plain_forms():
     adamws = {x: torch.optim.AdamW([x], 0.1, (0.9, 0.95), weight_decay=0) for x in plain.parameters()}
     for x in torch.randn(2, mesh.size, 5)[:, mesh.rank]:
         gradients.backward(fast(x).square().sum(), last=True)
+        gradients.all_reduce()
         plain(x).square().sum().backward()
         dist.plain_all_reduce(plain)
         torch.testing.assert_close(*[[x.grad for x in model.parameters()] for model in (fast, plain)])

@@ -306,7 +306,7 @@ resource.setrlimit(resource.RLIMIT_AS, (held + (3 << 29),) * 2)
 for name in sys.argv[1:]:
     try:
         next(rows.read_rows(Path(name), reading.Skips()))
-    except rows.UserError as error:
+    except reading.UserError as error:
         print(error)
 """
 

@@ -152,8 +152,8 @@ def test_stops_do_not_wait_for_long_work_to_end(request, tmp_path, kind, ranks, 
 
 
 def stop_at_second_clip():
-    encode, calls = cog.Cache.encode, []
-    cog.Cache.encode = lambda *given: (calls and send("SIGUSR1")) or calls.append(1) or encode(*given)
+    store, calls = cog.Cache.store, []
+    cog.Cache.store = lambda *given: (calls and send("SIGUSR1")) or calls.append(1) or store(*given)
 
 
 @slow
@@ -163,7 +163,7 @@ def test_stops_before_the_first_step_keep_the_finished_cache_entries(request, tm
         return request.getfixturevalue(kind)(tmp_path / name, "--resume --batch-size 1 --cache-dir", tmp_path / name)
 
     def entries():
-        return {(file, file.stat().st_ino) for file in tmp_path.glob("broken/[fl]*s/*.safetensors")}
+        return {(file, file.stat().st_ino) for file in tmp_path.glob("broken/v2/[fl]*s/*.safetensors")}
 
     in_validation = functools.partial(stop_within, "validation", 0, tmp_path / "calls")
     sabotage, status = (in_validation, 143) if kind == "vlm" else (stop_at_second_clip, -signal.SIGUSR1)
@@ -184,7 +184,7 @@ def stop_while_tokenising():
 def test_stops_in_mid_entry_leave_no_lock_and_no_partial_file(gpt2, tmp_path):
     argv = gpt2(tmp_path / "run", "--cache-dir", tmp_path)
     assert exit_codes(start_ranks(1, train_gpt2, argv, stop_while_tokenising)) == [128 + signal.SIGUSR1]
-    assert [file.suffix for file in tmp_path.rglob("*") if file.is_file()] == [".json"]
+    assert not [file for file in tmp_path.rglob("*") if file.is_file()]
 
 
 def test_stops_by_the_clock_leave_time_for_a_step_and_a_save(gpt2, tmp_path, monkeypatch):

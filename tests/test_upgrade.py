@@ -69,7 +69,7 @@ def halfway(run, folder):
 def test_upgrade_runs_resume_to_the_losses_of_their_release(old_runs, jobs, tmp_path, is_bare):
     for commit, runs in old_runs.items():
         for name, (trainer, argv) in jobs.items():
-            if commit == "bf73ac3" and name in ("table", "wide", "folder"):
+            if commit == "bf73ac3" and name in ("table", "wide", "folder", "grpo"):  # it drew answers in another way
                 continue
             run = halfway(runs / name, tmp_path / commit / name)
             flags = words([] if is_bare else argv(runs), "--resume --save-every 1 --out-dir", run)

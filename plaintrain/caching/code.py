@@ -8,7 +8,7 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -17,26 +17,14 @@ import numpy as np
 from torch import Tensor
 
 from plaintrain.caching import digest
-from plaintrain.messages import LIBRARIES
 
-NO_SAY = (
-    "plaintrain.messages",
-    "plaintrain.caching",
-    "plaintrain.backends",
-    "plaintrain.context",
-)  # in what a reader gives
+# These have no say in what a reader gives, or hold state that changes as it reads.
+NO_SAY = ("plaintrain.messages", "plaintrain.caching", "plaintrain.backends", "plaintrain.context")
 
 
 def code_of(*readers: object) -> str:
     """A name for these functions and classes, and for all that they mention, and so on, short of libraries."""
-    packages = {"plaintrain", *(module_of(reader).partition(".")[0] for reader in readers)} - {"torch", "functools"}
     seen: dict[int, object] = {}
-
-    def is_followed(x: object) -> bool:
-        package = module_of(x).partition(".")[0]
-        file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
-        is_library = package in sys.stdlib_module_names or any(map(file.is_relative_to, LIBRARIES))
-        return (package in packages or not is_library) and not module_of(x).startswith(NO_SAY)
 
     def describe(x: Any) -> Any:
         if isinstance(x, str | bytes | int | float | Path | np.ndarray | Tensor):
@@ -48,19 +36,29 @@ def code_of(*readers: object) -> str:
         if id(x) in seen and not isinstance(x, tuple | CodeType):  # which cannot lead back to themselves
             return None
         seen[id(x)] = x
-        return [describe(part) for part in parts_of(x, is_followed)]
+        return [describe(part) for part in parts_of(x)]
 
     return digest(describe(readers))
 
 
-def module_of(x: object) -> str:
-    return x.__name__ if isinstance(x, ModuleType) else str(getattr(x, "__module__", ""))
+def is_followed(x: object) -> bool:
+    module = x.__name__ if isinstance(x, ModuleType) else str(getattr(x, "__module__", ""))
+    return not module.startswith(NO_SAY) and not is_library(module.partition(".")[0])
 
 
-def parts_of(x: Any, is_followed: Callable[[object], bool]) -> Iterable:
+@functools.cache
+def is_library(package: str) -> bool:
+    """Python's own, or one that lies where pip has left its records."""
+    module = sys.modules.get(package)
+    place = next(iter(getattr(module, "__path__", [])), None) or getattr(module, "__file__", None)
+    is_installed = package not in ("plaintrain", "kernels") and place and any(Path(place).parent.glob("*.dist-info"))
+    return package in sys.stdlib_module_names or bool(is_installed)
+
+
+def parts_of(x: Any) -> Iterable:
     """What decides its behaviour. Of a library's object, nothing is known."""
     if isinstance(x, FunctionType):
-        return [x.__code__, x.__defaults__, x.__kwdefaults__, *mentioned_by(x, is_followed)]
+        return [x.__code__, x.__defaults__, x.__kwdefaults__, *mentioned_by(x)]
     if isinstance(x, CodeType):
         return [x.co_code, x.co_names, x.co_consts]
     if isinstance(x, type):
@@ -74,7 +72,7 @@ def parts_of(x: Any, is_followed: Callable[[object], bool]) -> Iterable:
     return [type(x), getattr(x, "__dict__", None)] if is_followed(type(x)) else []
 
 
-def mentioned_by(function: FunctionType, is_followed: Callable[[object], bool]) -> list:
+def mentioned_by(function: FunctionType) -> list:
     """Its closure and the globals that it names, and what it names within those that are modules."""
     names = names_in(function)
     found = [cell.cell_contents for cell in function.__closure__ or [] if cell != CellType()]
