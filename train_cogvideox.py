@@ -79,12 +79,14 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--training-type", choices=["controlnetxs", "lora", "sft"], help=advice)
     options: dict = {"type": flags.resolution, "nargs": "+", "metavar": "FxHxW"}
     flag("--train-resolution", "--resolution", **options, help="a clip takes the nearest (default: the model's own)")
-    flag("--fps", type=cli.number(float, 1e-3, 1000), help="frames taken a second (default: every frame)")
+    advice = "frames taken a second, or all; auto thins a faster video towards the model's rate"
+    flag("--fps", type=flags.frame_rate, default="auto", help=advice)
     flag("--bits", type=int, choices=[4, 8, 16], default=16, help="4 or 8 quantises the frozen blocks")
     flag("--stage", choices=["sft", "dpo"], default="sft", help="learn from clips, or from pairs of them")
     flag("--precompute", type=cli.boolean, help="fill the cache of latents and embeddings, and stop")
 
     flag = parser.section("data")
+    flag("--group-by", metavar="FIELD", help="rows that share it are held out together, as those of a video are")
     flag("--windows", type=cli.positive, default=1, help="the most clips to cut from one video")
     flag("--caption-dropout", type=cli.fraction, default=0.0, help="the share of clips that are shown no caption")
     flag("--keep-aspect-ratio", type=cli.boolean, default=True, help="crop the middle; false stretches")
@@ -93,7 +95,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     flag = parser.section("model")
     options = {"type": flags.sampling_type, "choices": ["uniform", "truncated_normal"]}
-    advice = "default: truncated_normal for controlnetxs, as layout is settled while noise is high"
+    advice = "default: uniform. RealCam-I2V's truncated_normal trains a camera branch only while noise is high"
     flag("--time-sampling-type", **options, help=advice)
     flag("--time-sampling-mean", type=cli.fraction, default=0.8, help="a share of the 1000 timesteps")
     flag("--time-sampling-std", type=cli.number(float, 1e-6), default=0.075, help="likewise")
@@ -117,7 +119,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--negative-prompt", default="", help="what guidance steers away from")
     flag("--guidance-scale", type=cli.amount, default=6.0, help="1 turns it off, and halves the work")
     flag("--sampling-steps", type=cli.number(int, 1, 1001), default=25, help="of the DPM solver")
-    flag("--gen-fps", type=cli.positive, default=16, help="frame rate of saved videos")
+    flag("--gen-fps", type=cli.positive, default=16, help="frame rate of saved videos, unless the model has its own")
 
     flag = parser.section("DPO")
     flag("--ref-model", help="what the model is held close to (default: --model as it starts)")
@@ -709,7 +711,8 @@ def build_model(
     # FSDP slices a weight's first dimension, and this one's is 1.
     whole = [x for name, x in model.named_parameters() if name.endswith("pos_embedding")]
     dist.prepare(model, model.blocks, args, mesh, flops, whole, steps)
-    parameters.load_weights(model, pipe.weights, mesh, args.seed, fresh, files.OWN_LAYERS)
+    is_final = args.eval_only or args.prompt is not None
+    parameters.load_weights(model, pipe.weights, mesh, args.seed, fresh, files.OWN_LAYERS, is_final)
     return model
 
 
@@ -729,7 +732,7 @@ def count_tokens(pipe: Pipeline, args: Args, shape: Sequence[int] | None = None)
 
 
 def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Clip:
-    """One row of the list. Unless --fps or --windows say otherwise, its first F frames are the ones that train."""
+    """One row of the list. Its first F frames at --fps are the ones that train, unless --windows says otherwise."""
     video = clip_lists.video_of(row, root)
     caption = clip_lists.caption_of(row)
     lens = torch.ones(4)  # fx, fy, cx, cy, as shares of the video's width and height
@@ -739,7 +742,7 @@ def read_clip(where: str, row: dict, root: Path, cache: Cache, args: Args) -> Cl
         scale = pose_files.align_factor_of(row) if args.enable_align_factor else 1
         path = relative_poses(extrinsics, scale)
     facts = cache.video_facts(video)
-    crop, frames = clips.cut(video, facts, path, row, args)
+    crop, frames = clips.cut(video, facts, path, row, args, cache.pipe.config.rate)
     poses = torch.eye(4).repeat(len(frames), 1, 1)
     if path is not None:  # the world is the camera of the clip's own first frame
         poses = path[frames[0]].inverse() @ path[frames]

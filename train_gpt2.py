@@ -38,7 +38,7 @@ else:  # installed from a wheel
 
 from plaintrain import cli, debugging, generation, order, parameters, pipelines, reading, rows, shared_flags
 from plaintrain.cli import Args
-from plaintrain.gpt2 import corpus, flags, scoring, token_streams
+from plaintrain.gpt2 import corpus, flags, scoring, splitting, token_streams
 from plaintrain.gpt2.files import under_our_names
 from plaintrain.gpt2.inputs import Inputs
 from plaintrain.gpt2.token_cache import TokenCache
@@ -386,7 +386,8 @@ def build_model(
     dist.prepare(model, model.blocks, args, mesh, flops, steps=steps)
     pipelines.place_stages(model, args, mesh)
     fresh = None if weights else model.first_value
-    parameters.load_weights(model, under_our_names(weights), mesh, args.seed, fresh, model.own_layers)
+    is_final = args.eval_only or args.prompt is not None
+    parameters.load_weights(model, under_our_names(weights), mesh, args.seed, fresh, model.own_layers, is_final)
     return model
 
 
@@ -490,8 +491,7 @@ def load_data(
     separator = vocabulary.end_of_text if args.doc_attention else None
     cut = functools.partial(Windows, seq_len=args.seq_len, vocab_size=config.vocab_size, separator=separator)
     cache = TokenCache(args, documents)  # text is tokenised once
-    read_source = functools.partial(cache.read_source, vocabulary=vocabulary, read_tokens=read_tokens)
-    train, val = token_streams.split(files, val_files, read_source, cut, args)
+    train, val = splitting.split(files, val_files, vocabulary, cache, read_tokens, cut)
     val_stride = args.stride if args.eval_only else None  # consecutive windows cost least
     return cut(train, stride=args.stride), cut(val, stride=val_stride, only_new=True)
 
@@ -515,7 +515,7 @@ def evaluate(model: LanguageModel, data: Windows, args: Args, mesh: dist.Mesh, s
 def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Args, mesh: dist.Mesh) -> str:
     """Continue the prompt. All ranks draw the same tokens, so a sharded model stays in step."""
     room = model.config.n_positions
-    opening = vocabulary.opening(prompt, model.config.vocab_size)
+    opening = vocabulary.opening(prompt, model.config.vocab_size, args.doc_attention)
     context = torch.empty(0, dtype=torch.long, device=mesh.device)
     caches = [kernels.KVCache(room) for _ in model.blocks]
 

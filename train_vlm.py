@@ -50,6 +50,7 @@ from plaintrain import cli, debugging, generation, lora, order, parameters, quan
 from plaintrain.cli import Args
 from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, switch_dropout_off, widen
 from plaintrain.messages import UserError, entrypoint, say
+from plaintrain.reading import Skips
 from plaintrain.sources import Source
 from plaintrain.vlm import answer_cache, conversations, files, flags, predictions, rewards, sample_cache, tiling, tuning
 from plaintrain.vlm.conversations import Placeholder, Turn
@@ -70,6 +71,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag = parser.section("everyday")
     flag("--data", "--data-mixture", type=Path, help="conversations (.json, .jsonl) or a mixture")
     flag("--val-data", type=Path, help="held-out conversations (default: a few from --data)")
+    flag("--group-by", metavar="FIELD", help="rows that share it are held out together, as those of a picture are")
     flag("--data-folder", type=Path, help="where the media are (default: beside the data file)")
     flag("--model", "--model-name-or-path", default=DEFAULT_MODEL, help="folder, hub id or adapter")
     flag("--preview", type=cli.positive, nargs="?", const=3, metavar="N", help="show samples as the model sees them")
@@ -385,7 +387,8 @@ def build_model(
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
     unrounded = tuning.tables_trained_in(like, model) if like else []
     dist.prepare(model, model.blocks, args, mesh, flops, whole, steps, frozen_blocks, dynamic=True, unrounded=unrounded)
-    parameters.load_weights(model, weights, mesh, args.seed, own_layers=files.OWN_LAYERS)
+    is_final = args.eval_only or args.prompt is not None
+    parameters.load_weights(model, weights, mesh, args.seed, None, files.OWN_LAYERS, is_final)
     return model
 
 
@@ -695,7 +698,7 @@ class Loader:
         self.args = args
         self.power = LOSS_POWERS["sample"] if args.stage == "dpo" else power  # an answer weighs 1
         self.size = len(Packs.samples_in(packs))
-        self.failed: set[str] = set()
+        self.failed = Skips(args.skip_limit)
 
     def __call__(self, numbers: list[int]) -> Batch:
         samples = []
@@ -708,7 +711,7 @@ class Loader:
                 loaded += self.images.load_all(together)
                 samples += together
             except UserError as error:
-                sample_cache.count_unreadable(self.failed, sample.where, error, self.size, self.args.skip_limit)
+                sample_cache.count_unreadable(self.failed, sample.where, error, self.size)
         return self.collate(samples, loaded)
 
     def collate(self, samples: list[Sample], loaded: list) -> Batch:
@@ -990,8 +993,8 @@ def validate(model: SmolVLM, val: Loader, reference: Reference | None, reward: C
     predicted = {}
     if args.predict:
         with_answers, questions = predictions.parts_of(val)  # under --eval-only, a row need not have one
-        answered = Loader(with_answers, val.chat, val.images, args)
-        predicted = predict(model, Loader(questions, val.chat, val.images, args), run, args, run.mesh)
+        answered = Loader(with_answers, val.chat, val.images, val.args)
+        predicted = predict(model, Loader(questions, val.chat, val.images, val.args), run, args, run.mesh)
     if answered.packs:
         run.log_validation(**held_out_scores(model, answered, reference, reward), **predicted)
     if args.training and args.max_new_tokens:
@@ -999,7 +1002,7 @@ def validate(model: SmolVLM, val: Loader, reference: Reference | None, reward: C
 
 
 def write_sample(model: SmolVLM, val: Loader, run: dist.Run, args: Args) -> None:
-    failed = set().union(*run.mesh.gather(val.failed))
+    failed = set().union(*run.mesh.gather(val.failed.reasons))
     sample = next((pack[0] for pack in val.packs if pack[0].where not in failed), None)
     if sample is None:
         return
@@ -1104,7 +1107,8 @@ def main(argv: list[str] | None = None) -> None:
     reference = Reference(model, given.reference, args, mesh) if files.needs_reference(args) else None
     images = ImageFeatures(model, args, mesh)
     train = Loader(packs, chat, images, args, LOSS_POWERS[args.loss_reduction])
-    val = Loader(Packs.of_one_each(val_samples), chat, images, args)
+    val_args = args.but(skip_limit=shared_flags.skip_limit_of("--val-data", args))
+    val = Loader(Packs.of_one_each(val_samples), chat, images, val_args)
     if args.eval_only:
         run.start(model, kernels=flags.kernels_used(args))
         return validate(model, val, reference, reward, run)

@@ -12,9 +12,11 @@ from pathlib import Path
 class Context:
     encoding: str | None = None
     columns: Sequence[tuple[str, str]] = ()  # (our name for a field, the data's)
-    csv_as_text: bool = False
+    as_text: bool = False  # --dataset text: only a file's ending can make it rows, and a table's does not
     cache_dir: Path | None = None  # where pictures that lie inside rows are unpacked
     revisions: dict[str, str] = dataclasses.field(default_factory=dict)  # the commit of each download
+    opened: dict[str, Path] = dataclasses.field(default_factory=dict)  # the folder that each model's name stood for,
+    places: dict[str, Path] = dataclasses.field(default_factory=dict)  # and the one that a run has pinned it to
     warned: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # see `reading.warn_of`
     kernels_off: tuple[str, ...] = ()  # for these, `auto` is torch
     script: Path | None = None  # one that stands in for the trainer

@@ -35,7 +35,9 @@ def plumbing_files(own_code: str) -> list[Path]:
     return [file for file, entry in entries.items() if entry not in others + IN_A_WHEEL]
 
 
-def keep_source(folder: Path, top_level: Iterable[Path], step: int) -> None:
+def keep_source(folder: Path, top_level: Iterable[Path], step: int) -> list[str]:
+    """Returns the files that are not as they were when the run began."""
+    edited = []
     places = {Path(file.name): file for file in top_level}
     if context.script:  # from there it finds the trainer's copy, one folder up
         places[Path("examples", context.script.name)] = context.script
@@ -45,10 +47,12 @@ def keep_source(folder: Path, top_level: Iterable[Path], step: int) -> None:
         content = file.read_bytes()
         copy = folder / place
         if copy.exists() and copy.read_bytes() != content:  # edited since the run began: keep both
+            edited.append(str(place))
             copy = folder / f"from-step-{step}" / place
         if not copy.exists() or copy.read_bytes() != content:
             with atomic(copy) as partial:
                 partial.write_bytes(content)
+    return edited
 
 
 def say_done(result: Path | None, script: str | Path, *flags: str) -> None:

@@ -74,6 +74,54 @@ def split_off(samples: Sequence[T], fraction: float | None, cap: int, training: 
     return train, val
 
 
+def held_out_groups(groups: np.ndarray, fraction: float | None, cap: int, training: bool) -> np.ndarray:
+    """Whether each row is held out, given a 64-bit hash that rows share if they must stay together.
+
+    The least hashes go, so that as the data grows, nothing that has been trained on is held out later.
+    With no `fraction`, that is 5% up to `cap` rows, and none of under 20.
+    """
+    hashes, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    is_held = hashes / 2.0**64 < (0.05 if fraction is None else fraction)
+    fits = np.ones(len(hashes), bool)
+    if fraction is None:
+        fits = sizes <= max(cap, sizes.min(initial=len(groups)))
+        is_held &= fits & (np.cumsum(sizes * fits) <= cap) & (len(groups) >= 20)
+    wanted = len(groups) // 20 if fraction is None else round(len(groups) * fraction)
+    if wanted and not is_held.any():  # a small set still gets both parts
+        is_held[fits.argmax()] = True
+    if len(hashes) > 1 or training:
+        is_held[-1:] &= not is_held.all()
+    if fraction and wanted and not is_held.any():
+        raise UserError("--val-fraction: all rows share a picture, a video or their --group-by; give --val-data")
+    if not training and not is_held.any():
+        raise UserError("no samples are left to validate on; see --val-fraction")
+    return is_held[places]
+
+
+class Groups:
+    """Keys that come together in one row, such as its pictures, make one group of all their rows."""
+
+    def __init__(self) -> None:
+        self.joined: dict[int, int] = {}  # a key, and a lesser one of its group
+
+    def least(self, key: int) -> int:
+        path = []
+        while key in self.joined:
+            path.append(key)
+            key = self.joined[key]
+        self.joined.update(dict.fromkeys(path, key))
+        return key
+
+    def add(self, keys: Iterable) -> int:
+        """Returns a number that `hashes` will take to the row's group."""
+        first, *others = sorted({self.least(seed_from(key)) for key in keys})
+        self.joined.update(dict.fromkeys(others, first))
+        return first
+
+    def hashes(self, numbers: np.ndarray) -> np.ndarray:
+        return _scramble(np.array([self.least(number) for number in numbers.tolist()], np.uint64))
+
+
 def prefetch(work: Callable[[Any], T], jobs: Iterable, workers: int) -> Iterator[T]:
     """map(work, jobs), running ahead in threads: decoders and copies let go of Python's lock."""
     if not workers:

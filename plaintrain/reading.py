@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from plaintrain.context import context
-from plaintrain.messages import UserError, naming, raise_if_a_bug, warn
+from plaintrain.messages import UserError, is_machine_fault, naming, raise_if_a_bug, warn
 
 T = TypeVar("T")
 
@@ -23,7 +23,6 @@ LONGEST_LINE = 1 << 28
 DEEPEST_NESTING = 100
 
 PIECE = 1 << 16  # bytes, and then characters, read at once
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # given more to choose from, a detector misguesses short files
 
 
 def warn_of(topic: str, message: str, most: int = 5) -> None:
@@ -114,17 +113,23 @@ def decode_as_detected(pieces: Iterator[bytes], where: object) -> Iterator[str]:
 
 
 def detect_encoding(sample: bytes, where: object) -> str:
+    """Unicode, or Windows-1252 if the library finds that about as likely as any. Its other guesses are often wrong."""
     import chardet
 
-    guess = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False, max_bytes=len(sample))
-    encoding = guess["encoding"] or "cp1252"
-    if encoding == "cp1252" and b"\0" not in sample:
-        line = next((line for line in sample.splitlines() if not line.isascii()), b"")
-        telling = next((at for at, byte in enumerate(line) if byte > 127), 0)
-        shown = line[max(0, telling - 30) :][:80].decode(encoding, "replace")
-        advice = "If that looks wrong, give its --encoding, such as cp1251, cp1253 or shift_jis"
-        warn_of("encoding", f"{where} is not Unicode, so it is read as Windows-1252: {shown!r}. {advice}")
-    return encoding
+    is_wide = b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    as_utf8 = sample.decode("utf-8", "replace")
+    if not is_wide and 3 * len(re.findall("[^\0-\x7f\ufffd]", as_utf8)) >= as_utf8.count("\ufffd"):
+        return "utf-8"  # in which a stray byte is then refused
+    telling = sample if is_wide else b" ".join(word for word in sample.split() if not word.isascii())
+    guesses = chardet.detect_all(telling, True, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)
+    best = guesses[0]
+    if is_wide:
+        return best["encoding"] if str(best["encoding"]).startswith("utf") else "utf-8"
+    likely = [guess["encoding"] or "ascii" for guess in guesses if guess["confidence"] >= best["confidence"] / 2]
+    western = telling.decode("cp1252", "replace")
+    if any(telling.decode(name, "replace") == western for name in likely) and not re.search("(?i)[ðþý]", western):
+        return "cp1252"  # those three letters are mostly Turkish ones, misread
+    raise UserError(f"{where} is not Unicode, and may be in {likely[0]}; say with --encoding, or export it as UTF-8")
 
 
 def is_text(value: Any) -> bool:
@@ -236,7 +241,7 @@ def as_config(kind: type[T], stored: dict) -> T:
 class Skips:
     """Bad samples among good ones are named and counted. Past `limit`, a share, the run stops."""
 
-    def __init__(self, limit: float = 0.1) -> None:
+    def __init__(self, limit: float = 0.01) -> None:
         self.limit = limit
         self.reasons: dict[str, str] = {}
 
@@ -246,19 +251,32 @@ class Skips:
         try:
             yield
         except (UserError, OSError) as error:
-            raise_if_a_bug(error)
-            self.reasons[where] = str(error)
+            self.note(where, error)
+
+    def note(self, where: str, error: Exception) -> None:
+        raise_if_a_bug(error)
+        if is_machine_fault(error):
+            raise error
+        self.reasons[where] = str(error)
+
+    def check(self, total: int) -> None:
+        """One bad sample among good ones passes, unless the limit is 0."""
+        bad = len(self.reasons)
+        summary = f"{bad} of {total} samples are unusable"
+        if bad and bad >= total:
+            raise UserError(f"{summary}:{self._listing()}")
+        if bad and not self.limit:
+            raise UserError(
+                f"{summary}, and none may be missing from --val-data or under --skip-limit 0:{self._listing()}"
+            )
+        if bad > max(1, self.limit * total):
+            raise UserError(f"{summary}, too many for --skip-limit {self.limit}:{self._listing()}")
 
     def report(self, good: int) -> None:
         bad = len(self.reasons)
-        if not bad:
-            return
-        summary = f"{bad} of {bad + good} samples"
-        if not good:
-            raise UserError(f"{summary} are unusable:{self._listing()}")
-        if bad > max(1, self.limit * (bad + good)):
-            raise UserError(f"{summary} are unusable, too many for --skip-limit {self.limit}:{self._listing()}")
-        warn(f"skipping {summary}:{self._listing()}")
+        self.check(bad + good)
+        if bad:
+            warn(f"skipping {bad} of {bad + good} samples:{self._listing()}")
 
     def _listing(self, most: int = 20) -> str:
         listing = ""

@@ -38,6 +38,7 @@ TRAINING_ONLY = """
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
     sync_every compile time_limit overfit watch keep_best resume_from
 """
+SPLIT_FLAGS = ["val_fraction", "val_num", "one_source", "group_by"]
 WITHOUT_A_FLAG = {  # what these settings are in a trainer that has no flag for them
     "plan": False,
     "pipeline_stages": 1,
@@ -91,7 +92,7 @@ def add_everyday_flags(parser: Parser, optimizers: Iterable[str]) -> None:
 
     flag = parser.section("data")
     flag("--val-fraction", type=fraction, help="the share of --data to hold out (default: 5%%, up to a cap)")
-    flag("--skip-limit", type=amount, default=0.1, help="stop if over one sample, and over this share, is unusable")
+    flag("--skip-limit", type=amount, default=0.01, help="stop if over one sample, and over this share, is unusable")
     advice = "which field is the text, question, answer, image, video, caption...; ignore=FIELD drops one"
     flag("--columns", type=column_pair, nargs="+", action="extend", default=[], metavar="OURS=THEIRS", help=advice)
     flag("--encoding", type=encoding_name, help="of text files, as cp1251 (default: UTF-8, UTF-16 or Windows-1252)")
@@ -294,7 +295,8 @@ def check_shared_flags(args: Args) -> None:
 def remember_flags(args: Args, folder: Path, *names: str) -> None:
     """A checkpoint is best used as it was trained: these flags default to its values."""
     stored = stored_flags(folder)
-    for name in names:
+    is_split_again = args.eval_only and not args.val_data and not set(args.given) & set(SPLIT_FLAGS)
+    for name in [*names, *SPLIT_FLAGS] if is_split_again else names:
         if name in stored and name not in args.given:
             setattr(args, name, stored[name])
 
@@ -328,7 +330,7 @@ def name_unused_flags(args: Args) -> None:
         (args.training, "when nothing is trained", TRAINING_ONLY),
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
         (args.prompt is None, "with --prompt", "columns encoding"),
-        (not args.val_data, "with --val-data", "val_fraction"),
+        (not args.val_data, "with --val-data", "val_fraction group_by"),
         (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
         (args.optimizer != "sgd", "with --optimizer sgd", "beta2 eps"),
         (args.lr_schedule == "wsd", "without --lr-schedule wsd", "decay_fraction"),
@@ -360,6 +362,8 @@ def context_of(args: Args) -> Iterator[None]:
     before = dict(vars(context))
     vars(context).update(encoding=args.encoding, columns=args.columns, cache_dir=args.cache_dir)
     context.revisions = resumed_state(args).get("revisions", {})
+    context.places = resuming.places_of_inputs(args)
+    context.opened = {}
     try:
         yield
     except OSError as error:
@@ -371,3 +375,9 @@ def context_of(args: Args) -> Iterator[None]:
         raise
     finally:
         context.reset(**before)
+
+
+def skip_limit_of(flag: str, args: Args) -> float:
+    """A score over a given --val-data is one over all of it. What is also given as --data is as usable as there."""
+    is_given = flag == "--val-data" and args.val_data and args.val_data != args.data
+    return 0 if is_given and not resuming.has_old_split(args) else args.skip_limit

@@ -34,6 +34,7 @@ from plaintrain.cogvideox import flags as cogvideox_flags
 from plaintrain.cogvideox.files import add_checkpoint, open_pipeline
 from plaintrain.gpt2.corpus import choose_files
 from plaintrain.gpt2.files import config_fields
+from plaintrain.gpt2.vocabularies import byte_vocabulary
 from plaintrain.messages import UserError
 from plaintrain.shared_flags import context_of
 from plaintrain.sources import find_folder, open_model
@@ -236,7 +237,7 @@ def token_windows(cache, *flags):
     args = train_gpt2.parse_args(words("--seq-len 8 --cache-dir", cache, *flags))
     with context_of(args):
         files, val_files, _ = choose_files(args)
-        return train_gpt2.load_data(files, val_files, None, SimpleNamespace(vocab_size=70001), args)
+        return train_gpt2.load_data(files, val_files, byte_vocabulary(), SimpleNamespace(vocab_size=70001), args)
 
 
 def poison(monkeypatch, bad_steps, factor=math.nan):

@@ -20,7 +20,7 @@ import train_cogvideox as cog
 from plaintrain.checkpoints import stored_flags
 from plaintrain.cogvideox import point_clouds
 from plaintrain.decoding import video_length
-from plaintrain.reading import read_json, write_json
+from plaintrain.reading import read_json
 
 from helpers import (
     ROOT,
@@ -41,20 +41,17 @@ from helpers import (
 START = "camera_condition_start_timestep"
 
 
-def test_cameras_a_new_branch_starts_at_600_and_an_old_one_keeps_its_value(video, tmp_path):
+def test_cameras_a_new_branch_is_trained_wherever_it_is_sampled_and_an_old_one_keeps_its_value(video, tmp_path):
     def start_of(name, *flags):
         cog.main(video(tmp_path / name, "--steps 1", *flags))
         value = read_json(final(tmp_path / name) / "plaintrain.json")[START]
         assert value == stored_flags(final(tmp_path / name))[START] == getattr(open_cog(tmp_path / name).args, START)
         return value
 
-    assert start_of("base", "--training-type sft") == start_of("uniform", "--time-sampling-type uniform") == 0
-    assert start_of("new", "--model", tmp_path / "base") == 600
-    assert start_of("old", "--camera-condition-start-timestep 0") == 0
-    state = read_json(final(tmp_path / "old") / "trainer_state.json")
-    state["flags"]["given"].remove(START)  # as when 0 was the default
-    write_json(final(tmp_path / "old") / "trainer_state.json", state)
-    assert start_of("old", "--resume --steps 2") == start_of("further", "--model", tmp_path / "old") == 0
+    assert start_of("base", "--training-type sft") == start_of("new", "--model", tmp_path / "base") == 0
+    assert stored_flags(final(tmp_path / "new"))["time_sampling_type"] == "uniform"
+    assert start_of("old", "--time-sampling-type truncated_normal") == 600
+    assert start_of("old", "--resume --steps 2") == start_of("further", "--model", tmp_path / "old") == 600
 
 
 # ---- Depth -----------------------------------------------------------------------------------------------------------
@@ -140,7 +137,7 @@ def test_cameras_shaping_puts_the_noised_preview_where_it_is_covered_in_the_firs
     mask[2:] = torch.tensor(covered[1:].reshape(2, 4, 4, 8, 6, 8).mean((1, 3, 5)) > 0.9)
     assert 0.3 < mask[2:].float().mean() < 0.9
 
-    def model(inputs, *_):
+    def model(inputs, *_, **__):
         seen.append(inputs[0, :, :4])
         return torch.zeros_like(inputs[:, :, :4])
 
@@ -199,7 +196,7 @@ def test_cameras_dpo_equals_a_plain_calculation_in_float64(dpo, pipelines, tmp_p
     tuned = CogVideoXTransformer3DModel.from_pretrained(final(tmp_path)).double()
     seen, losses, forward = [], cog.Diffusion.denoising_losses, cog.Denoiser.forward
     monkeypatch.setattr(cog.Diffusion, "denoising_losses", lambda *x: seen.append(x[2]) or losses(*x))
-    monkeypatch.setattr(cog.Denoiser, "forward", lambda *x: seen.append(x[1:4]) or forward(*x))
+    monkeypatch.setattr(cog.Denoiser, "forward", lambda *x, **y: seen.append(x[1:4]) or forward(*x, **y))
     cog.main(dpo(tmp_path, flags, "--steps 2"))
 
     batch, (noisy, texts, t) = seen[:2]

@@ -156,8 +156,9 @@ def test_clips_rates_that_differ_draw_a_warning_at_every_start(pipelines, tmp_pa
     rows = {rate: film(tmp_path / f"{rate}.mp4", rate, 1) for rate in (10, 16, 60)}
     for rates, flags, warning in [
         ([16], "", None),
-        ([60], "", "have 60 frames a second, and this model plays at 16.*--fps 16"),
-        ([16, 60], "", "from 16 to 60"),
+        ([16, 60], "", None),
+        ([60], "--fps all", "have 60 frames a second.*this model's 16"),
+        ([10, 60], "--fps all", "from 10 to 60"),
         ([10], "--fps 16", "repeats frames"),
     ]:
         data = write_rows(tmp_path / "a.jsonl", [rows[rate] for rate in rates])

@@ -304,7 +304,7 @@ def test_cogvideox_timesteps_follow_their_distributions():
 def test_cogvideox_the_loss_is_diffusers_v_prediction_on_a_front_padded_latent(pipelines, clips, tmp_path):
     ours, theirs = open_cog(pipelines("1.5-i2v"), "--cache-dir", tmp_path), their_pipeline(pipelines("1.5-i2v"))
     cache, calls = cog.Cache(ours.pipe, ours.args, ours.mesh), []
-    found = read_list(clips, "--data", cog.read_clip, cache, watch=lambda *files: None)
+    found = read_list([clips], "--data", cog.read_clip, cache, watch=lambda *files: None)
     cache.fill_texts([clip.caption for clip in found])
     ours.model.register_forward_hook(lambda _, inputs, v: calls.append((*inputs, v)))
     losses = ours.diffusion.denoising_losses(ours.model, batch := cache.batch(found, [0, 1]), "seed")
@@ -345,7 +345,9 @@ def test_cogvideox_lora_and_sft_output_opens_in_diffusers(video, pipelines, clip
 
 
 def test_cogvideox_generates_from_checkpoints_and_from_upstreams_pt(video, pipelines, clips, tmp_path):
-    cog.main(video(tmp_path / "run", "--image-latent-scale 1 --lr 0.05 --steps 4"))
+    cog.main(
+        video(tmp_path / "run", "--image-latent-scale 1 --lr 0.05 --steps 4 --time-sampling-type truncated_normal")
+    )
     torch.save({"module": load_file(final(tmp_path / "run") / "controlnetxs.safetensors")}, tmp_path / "upstream.pt")
     (tmp_path / "path.txt").write_text(pose_text("pan-left"))
     flags = words(
@@ -434,9 +436,12 @@ def test_cogvideox_bad_input_gets_a_clear_message(
 
 def test_cogvideox_short_clips_are_counted_and_named(video, clips, tmp_path, capsys):
     data = write_rows(tmp_path / "a.jsonl", [clip_row("short.mp4"), clip_row("a.mp4"), clip_row("b.mp4", poses=3)])
-    cog.main(video(tmp_path / "out", "--precompute --data", data, "--data-root", clips.parent))
+    argv = video(tmp_path / "out", "--precompute --data", data, "--data-root", clips.parent)
+    assert "2 of 3 samples are unusable, too many for --skip-limit 0.01" in refusal(capsys, cog, argv)
+    cog.main(words(argv, "--skip-limit 0.7"))
     printed = capsys.readouterr()
     assert re.search(r"2 of 3 .*row 1: short.mp4.*row 3: b.mp4", printed.err, re.DOTALL) and "1 clips" in printed.out
+    assert "too many for --skip-limit" in refusal(capsys, cog, argv)  # though the list is now in the cache
 
 
 @slow

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import train_gpt2
 from plaintrain import reading
 from plaintrain.context import context
-from plaintrain.gpt2 import corpus, token_streams
+from plaintrain.gpt2 import corpus, splitting
 from plaintrain.gpt2.vocabularies import byte_vocabulary
 from plaintrain.messages import UserError
 from plaintrain.shared_flags import context_of
@@ -73,20 +73,29 @@ def test_corpus_unicode_is_never_misguessed_however_short(content, encoding):
     assert not context.warned
 
 
-def test_corpus_json_lines_under_another_ending_are_rows_or_draw_a_warning(tmp_path, capsys):
-    listed = [{"text": "One."}, {"text": "Two."}]
-    for name in "a.jl", "a.jsonl.txt", "a.JSONL":
-        assert documents_of(tmp_path, write_rows(tmp_path / name, listed)) == ["One.", "Two."]
+@pytest.mark.parametrize("name", ["a.jl", "a.jsonl.txt", "a.JSONL", "a.data", "a.txt", "a"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_corpus_rows_are_known_under_any_ending(tmp_path, capsys, name, encoding):
+    listed = [{"id": 1, "text": "One."}, {"id": 2, "text": "Two."}]
+    forms = ["\n".join(map(json.dumps, listed)), json.dumps(listed, indent=2)]
+    for form in forms if "j" in name.lower() else [*forms, "id\ttext\n1\tOne.\n2\tTwo.\n"]:
+        (tmp_path / name).write_text(form, encoding)
+        assert documents_of(tmp_path, tmp_path / name) == ["One.", "Two."]
     assert not capsys.readouterr().err
-    documents_of(tmp_path, write_rows(tmp_path / "a.data", listed))
-    assert "looks like JSON lines" in capsys.readouterr().err
 
 
-def test_corpus_a_spreadsheet_gives_its_column_of_text(tmp_path, capsys):
+@pytest.mark.parametrize("text", ["Well, well\nso it goes, they say, again\n", "{a} is a set\n", "[1] See above\n"])
+def test_corpus_prose_is_not_taken_for_rows(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert documents_of(tmp_path, tmp_path / "a.txt") == [text]
+
+
+def test_corpus_a_spreadsheet_gives_its_column_of_text(tmp_path):
     (tmp_path / "a.csv").write_text("Id;Body\n1;One, two.\n2;Three.\n")
     assert documents_of(tmp_path, tmp_path / "a.csv", "--columns text=body") == ["One, two.", "Three."]
-    assert documents_of(tmp_path, tmp_path / "a.csv") == [(tmp_path / "a.csv").read_text()]
-    assert "--columns text=" in capsys.readouterr().err
+    assert documents_of(tmp_path, tmp_path / "a.csv", "--dataset text") == [(tmp_path / "a.csv").read_text()]
+    with pytest.raises(UserError, match=r"no `text` column.*--columns text="):
+        documents_of(tmp_path, tmp_path / "a.csv")
 
 
 @slow
@@ -237,7 +246,7 @@ def test_corpus_a_bad_mixture_is_refused(gpt2, two_sources, tmp_path, capsys, en
     st.integers(0, 100),
     st.booleans(),
 )
-def test_corpus_no_held_out_token_is_trained_on_and_none_is_lost(sources, percent, is_weighted):
+def test_corpus_no_held_out_token_is_trained_on_and_none_is_lost(scratch, sources, percent, is_weighted):
     sizes = [size for size, _ in sources]
     weights = [weight for _, weight in sources] if is_weighted else None
     tokens = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
@@ -245,9 +254,10 @@ def test_corpus_no_held_out_token_is_trained_on_and_none_is_lost(sources, percen
     files.sources = [corpus.Files([number]) for number in files]
     for source in files.sources:
         source.weight = weights and weights[source[0]]
-    args = train_gpt2.parse_args(words("--seq-len 4 --val-fraction", percent / 200))
+    args = train_gpt2.parse_args(words("--seq-len 4 --val-fraction", percent / 200, "--cache-dir", scratch))
     total = sum(sizes) - int(sum(sizes) * (1 - percent / 200))
     cut = functools.partial(train_gpt2.Windows, seq_len=4, vocab_size=1000)
-    split = token_streams.split(files, [], lambda source, *_, **__: [("", tokens[source[0]])], cut, args)
+    cache = SimpleNamespace(args=args, read_source=lambda source, *_: [("", tokens[source[0]])])
+    split = splitting.split(files, [], byte_vocabulary(), cache, None, cut)
     train, val = ([int(n) for _, part in parts for n in np.asarray(part)] for parts in split)
     assert len(val) == total and not set(train) & set(val) and len({*train, *val}) == sum(sizes)

@@ -102,7 +102,7 @@ def test_faults_files_as_people_save_them_give_the_clean_files_result(tiny_vlm, 
         )
         (scene,) = cog.listed_scenes(video.pipe, video.args)
         cache = cog.Cache(video.pipe, video.args, video.mesh)
-        (clip,) = read_list(folder / ending("clips.jsonl"), "", cog.read_clip, cache, watch=lambda *files: None)
+        (clip,) = read_list([folder / ending("clips.jsonl")], "", cog.read_clip, cache, watch=lambda *files: None)
         texts = ["".join(pieces) for _, pieces in train_gpt2.documents([folder / ending("text.jsonl")], 0)]
         chats = [
             (x.tokens.tolist(), content_hash(*x.media[0].files)) for x in vlm_samples(ours, folder / ending("mix.yaml"))
@@ -356,11 +356,11 @@ def test_faults_a_slip_is_named_with_its_remedy(gpt2, tmp_path, monkeypatch, cap
 
 
 def test_faults_a_run_that_will_disappoint_says_so(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("title,body\n" * 50)
-    argv = words("--model tiny --tokenizer byte --max-new-tokens 0 --resume --data", tmp_path / "a.csv")
+    (tmp_path / "a.txt").write_text("A title.\n" * 50)
+    argv = words("--model tiny --tokenizer byte --max-new-tokens 0 --resume --data", tmp_path / "a.txt")
     argv = words(argv, "--out-dir", tmp_path / "run", "--cache-dir", tmp_path)
     train_gpt2.main(argv)
-    assert re.search("a.csv is read as it stands.*\n.*so little data", capsys.readouterr().err)
+    assert "so little data" in capsys.readouterr().err
     train_gpt2.main(words(argv, "--dataset text"))
     assert re.fullmatch("warning: this run is over.*\n", capsys.readouterr().err)
     refused = refusal(capsys, train_gpt2, words(argv, "--n-layer 2"))

@@ -31,7 +31,6 @@ from helpers import (
     final,
     metric,
     open_cog,
-    open_gpt2,
     open_vlm,
     refusal,
     run_ranks,
@@ -91,16 +90,15 @@ def test_forks_new_tensors_start_as_written(gpt2, tmp_path, capsys):
     assert "no gradient in the first step: transformer.h.0.gate, transformer.h.1.gate." in capsys.readouterr().err
 
 
-def test_forks_extra_tensors_are_all_named_by_the_stock_trainer(gpt2, tmp_path, capsys):
+def test_forks_extra_tensors_are_refused_and_named_by_the_stock_trainer(gpt2, tmp_path, capsys):
     outside = "        self.drop = nn.Dropout(config.dropout)\n        self.transformer"
     edits = (
         additions("self.register_buffer('ramp', torch.arange(3))"),
         (outside, f"        self.extra = nn.Linear(2, 2)\n{outside}"),
     )
     fork(tmp_path, *edits).main(gpt2(tmp_path / "fork", "--steps 1"))
-    capsys.readouterr()
-    open_gpt2(tmp_path / "fork")
-    names, advice = re.search("has 4 tensors .* drops: (.*)\\. (.*)", capsys.readouterr().err).groups()
+    refused = refusal(capsys, train_gpt2, words("--prompt a --model", tmp_path / "fork"))
+    names, advice = re.search("has 4 tensors .* such as (.*)\\. (.*)", refused).groups()
     assert sorted(names.split(", ")) == ["extra.bias", "extra.weight", "transformer.h.0.ramp", "transformer.h.1.ramp"]
     assert advice.endswith(str(tmp_path / "fork/source"))
 

@@ -263,6 +263,7 @@ def test_resuming_from_a_checkpoint_branches_with_its_optimizer_on_the_same_or_o
 def test_resuming_keeps_to_the_hubs_commit_that_the_run_began_with(gpt2, small_gpt2, tmp_path, monkeypatch):
     first, second = (shutil.copytree(small_gpt2, tmp_path / (letter * 40)) for letter in "ab")
     nudge_weights(second / "model.safetensors")
+    (second / "trainer_state.json").unlink()
     branches = {None: first, "v2": second, first.name: first, second.name: second}
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, revision, **_: branches[revision])
 

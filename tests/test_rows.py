@@ -24,6 +24,7 @@ import train_vlm
 from plaintrain import reading, rows
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips
+from plaintrain.rows import check_columns
 from plaintrain.rows.json_rows import list_items
 from plaintrain.shared_flags import set_context
 from plaintrain.vlm.subsets import row_files
@@ -234,12 +235,13 @@ def test_rows_of_an_unclear_spreadsheet_are_refused_with_the_cause(tmp_path, con
         skips.report(len(list(rows.read_rows(tmp_path / "a.csv", skips))))
 
 
-def test_rows_columns_renames_drops_and_says_when_it_finds_nothing(tmp_path, capsys):
+def test_rows_columns_renames_drops_and_refuses_what_it_cannot_find(tmp_path):
     (tmp_path / "a.csv").write_text("Photo File,Ask,Notes,prompt\na.png,Who?,x,unused\n")
     flags = words("--data x --columns", ["image=Photo File"], "question=ask ignore=notes answer=reply")
     set_context(train_vlm.parse_args(flags))
     assert rows_in(tmp_path / "a.csv") == [{"image": "a.png", "question": "Who?", "prompt (replaced)": "unused"}]
-    assert "has a field 'reply'" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no row has a field 'reply'"):
+        check_columns([tmp_path / "a.csv"])
 
 
 # ---- Folders and the hub ---------------------------------------------------------------------------------------------

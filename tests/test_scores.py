@@ -155,7 +155,7 @@ def test_scores_a_trained_bpe_opens_in_transformers_and_encodes_as_training_did(
     flags = "--tokenizer bpe:4096 --steps 1 --data", tmp_path / "words.txt", "--val-data", tmp_path / "held-out.txt"
     train_gpt2.main(gpt2(tmp_path / "out", *flags, "--cache-dir", tmp_path))
     theirs = AutoTokenizer.from_pretrained(final(tmp_path / "out"))
-    cached = [np.fromfile(file, "<u2").tolist() for file in tmp_path.glob("tokens/*.bin")]
+    cached = [np.fromfile(file, "<u2").tolist() for file in tmp_path.glob("v2/tokens/*.bin")]
     assert len(theirs) == 4096 and theirs(text).input_ids in cached
     assert theirs.decode(theirs("Any 🐈\tat all").input_ids) == "Any 🐈\tat all"
     assert len(theirs("xyzzy").input_ids) == 5  # nothing was learnt from the held-out text

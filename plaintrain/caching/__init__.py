@@ -18,7 +18,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from plaintrain.messages import naming, noting_warnings, say, warn
+from plaintrain.messages import naming, noting_warnings, say, show, warn
 from plaintrain.messages.interrupts import handling_signals, interrupt
 
 FORMAT_VERSION = 2  # of checkpoints and caches
@@ -168,7 +168,7 @@ def find(path: Path, in_full: bool = False) -> dict | None:
         pass
     with suppress(OSError):  # whoever deletes it says so, of all the threads and ranks that have seen it
         notes_file(path).unlink()
-        print(f"warning: {path} was damaged, and is made again", file=sys.stderr)
+        show(f"warning: {path} was damaged, and is made again", sys.stderr)
     return None
 
 

@@ -53,8 +53,11 @@ def mark_of(file: str | bytes | Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def write_records(path: Path, items: Iterable[tuple[Any, tuple]], kind: np.dtype, watched: dict) -> None:
-    """Each item comes with its facts. By their end, `watched` has each file's mark, or None if it need only exist."""
+def write_records(path: Path, items: Iterable[tuple[Any, tuple]], kind: np.dtype, watched: dict, groups: Any) -> None:
+    """Each item comes with its facts. By their end, `watched` has each file's mark, or None if it need only exist.
+
+    One fact is the item's `group`, which only `groups.hashes` can tell, once it has seen them all.
+    """
     facts = bytearray()
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)) as tables, tables:
@@ -63,6 +66,8 @@ def write_records(path: Path, items: Iterable[tuple[Any, tuple]], kind: np.dtype
                 packed = zlib.compress(json.dumps(item, default=str).encode(), level=1)  # which has a checksum
                 tables.execute("INSERT INTO items VALUES (?, ?)", (place, packed))
                 facts += np.array((place, *own_facts), kind).tobytes()
+            table = np.frombuffer(facts, kind)
+            table["group"] = groups.hashes(table["group"])
             parts = ([facts[start : start + 2**20]] for start in range(0, len(facts), 2**20))
             tables.executemany("INSERT INTO facts VALUES (?)", parts)
             tables.executemany("INSERT INTO watched VALUES (?, ?)", ((os.fsencode(f), watched[f]) for f in watched))

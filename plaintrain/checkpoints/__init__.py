@@ -35,7 +35,9 @@ def stored_state(folder: Path) -> dict:
 
 
 def stored_flags(folder: Path) -> dict:
-    """The flags that a checkpoint was made with; none if it is not one of ours, or is damaged."""
+    """The flags that a checkpoint or a merged model was made with; none if it is not one of ours, or is damaged."""
+    if (folder / "plaintrain.json").exists() and not (folder / "trainer_state.json").exists():
+        return read_json(folder / "plaintrain.json").get("flags", {})
     return stored_state(folder).get("flags", {})
 
 

@@ -9,17 +9,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plaintrain.checkpoints import checked_state, newest_whole_checkpoint, resumed_state, stored_flags, stored_state
+import numpy as np
+
+from plaintrain.checkpoints import (
+    checked_state,
+    newest_whole_checkpoint,
+    resumed_checkpoint,
+    resumed_state,
+    stored_flags,
+    stored_state,
+)
 from plaintrain.cli import Args, Command, as_flag, unused
+from plaintrain.context import context
 from plaintrain.messages import UserError, is_first_rank, say, warn
+from plaintrain.order import held_out_groups, split_off
 from plaintrain.ranks import launchers
 from plaintrain.reading import read_json
-from plaintrain.sources import Source, checkpoints, find_folder, newest_or_itself, open_model
+from plaintrain.sources import Source, checkpoints, find_folder, newest_or_itself, open_model, places_in
 from plaintrain.sources.fingerprints import of_weights
 from plaintrain.tensor_files import weight_files
 
 BASE = "the base's weights"
 ADAPTER = "the given adapter's weights"
+DERIVED = {"training", "control", "buckets"}  # stored with the flags, but worked out from them
 LAYOUT = """
     shard replicated_tensor_sharding replication_factor pipeline_stages stage_layers virtual_stages profile_stage
     seq_parallel_size seq_parallel_ring_size seq_parallel_ring_type debug_rank
@@ -55,6 +67,11 @@ def recalled_flags(args: Args) -> Command:
         dropped.update(LAYOUT.split())
     if "@" in str(command.get("time_limit")):  # that hour is past
         dropped.add("time_limit")
+    if args.resume and not stored and not args.data and (args.out_dir / "metrics.jsonl").exists():
+        raise UserError(f"--resume: {args.out_dir} has no checkpoint and no record of its flags; type them again")
+    if theirs := sorted(set(state.get("flags", {})) - set(vars(args)) - DERIVED) if "ranks" in state else []:
+        problem = f"this run was made by a script that has {', '.join(map(as_flag, theirs))}, and this one does not"
+        raise UserError(f"--resume: {problem}. The run's own code is in its source/ folder")
     recalled = {name: words for name, words in command.items() if name not in dropped}
     if recalled:
         say(f"flags:  as before, {shlex.join(itertools.chain(*recalled.values()))}")
@@ -74,7 +91,32 @@ def as_stored(value: Any) -> Any:
 
 
 def stored_form(args: Args) -> dict:
-    return as_stored({name: value for name, value in vars(args).items() if name != "typed"})
+    """Checkpoints get published, so a default that holds the home folder is left out."""
+    left_out = {"typed", "cache_dir"} - set(args.given)
+    return as_stored({name: value for name, value in vars(args).items() if name not in left_out})
+
+
+def places_of_inputs(args: Args) -> dict[str, Path]:
+    """Where the run that goes on has its models. Another run's newest checkpoint may since have changed, or gone."""
+    branched = places_in(newest_or_itself(args.resume_from).parent) if args.resume_from else {}
+    return branched | (places_in(args.out_dir) if args.resume else {})
+
+
+def has_old_split(args: Args) -> bool:
+    """Whether the run, or the model that is scored again, had its held-out part chosen by position alone."""
+    checkpoint = context.opened.get(args.model) if args.eval_only and not args.val_data else resumed_checkpoint(args)
+    state = stored_state(checkpoint) if checkpoint else {}
+    is_own = checkpoint and checkpoint.parent == args.out_dir
+    is_same_data = as_stored(args.data) == state.get("flags", {}).get("data")
+    return bool(state.get("split_by_position") and (is_own or is_same_data))
+
+
+def choose_held_out(groups: np.ndarray, rows: np.ndarray, cap: int, args: Args) -> np.ndarray:
+    """Whether each sample is held out, from its group's hash and the number of its row."""
+    if not has_old_split(args):
+        return held_out_groups(groups, args.val_fraction, cap, args.training)
+    _, held_out = split_off(np.unique(rows).tolist(), args.val_fraction, cap, args.training)
+    return np.isin(rows, held_out)
 
 
 # ---- Its checkpoint ------------------------------------------------------------------------------

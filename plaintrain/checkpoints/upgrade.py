@@ -17,8 +17,11 @@ def upgrade(state: dict) -> dict:
     typed = {name: flags.get(name) for name in flags["given"]}
     if "batch_size" in typed and "grad_accum" not in typed:  # CogVideoX may have moved the one into the other
         typed["batch_size"] = per_rank
-    if flags.get("training_type") == "controlnetxs":  # defaults that are no longer the same
-        typed["camera_condition_start_timestep"] = flags["camera_condition_start_timestep"]
+    typed["skip_limit"] = flags["skip_limit"]  # this and the next are defaults that are no longer the same
+    if "training_type" in flags:
+        typed |= {"fps": flags.get("fps") or "all", "skip_limit": 1}  # clips that were too short did not count
+    if flags.get("training_type") == "controlnetxs":
+        typed |= {name: flags[name] for name in ("camera_condition_start_timestep", "time_sampling_type")}
     if "train_resolution" in typed:
         typed["train_resolution"] = ["x".join(map(str, x)) for x in flags.get("buckets") or [flags["train_resolution"]]]
     if has_first_readers and isinstance(flags.get("data"), list) and len(flags["data"]) > 1:
@@ -35,6 +38,7 @@ def upgrade(state: dict) -> dict:
         "schedule": state.get("schedule", {"samples": state["step"] * batch, "batch": batch}),
         "identity": identity,
         "command": {name: words_of(name, value) for name, value in typed.items() if value is not None},
+        "split_by_position": True,
         "lacks_bos": has_first_readers,  # GPT-2 was trained without what its tokenizer puts around a text
         "lora_changes_head": flags.get("adapts_head", True),  # a LoRA on GPT-2's embedding, that is
     }

@@ -8,7 +8,7 @@ from plaintrain import reading
 from plaintrain.decoding import kind_of
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips
-from plaintrain.rows import data_files, data_sets
+from plaintrain.rows import cards, data_sets
 from plaintrain.rows.data_files import Splits
 
 CAPTION_ENDINGS = [".txt", ".TXT", ".Txt", ".caption"]
@@ -32,7 +32,7 @@ def splits_in(folder: Path) -> Splits:
     clips = [file for file in media if kind_of(file) == "video" or file.with_suffix("") not in videos]  # no thumbnails
     splits: Splits = {}
     for file in lists or clips:  # by their folders alone: test.mp4 and dog-training.mp4 are just clips
-        splits.setdefault(data_files.SPLITS.get(split_folder(file, folder), "train"), []).append(file)
+        splits.setdefault(cards.SPLITS.get(split_folder(file, folder), "train"), []).append(file)
     return splits
 
 
@@ -42,7 +42,7 @@ def stem_of(file: Path) -> tuple[Path, str]:
 
 def split_folder(file: Path, folder: Path) -> str:
     names = [name.lower() for name in file.parent.relative_to(folder).parts]
-    return next((name for name in names if name in data_files.SPLITS), "")
+    return next((name for name in names if name in cards.SPLITS), "")
 
 
 def is_ours(file: Path) -> bool:

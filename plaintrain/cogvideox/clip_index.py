@@ -15,21 +15,24 @@ from pathlib import Path
 
 import numpy as np
 
-from plaintrain import caching, order
+from plaintrain import caching
 from plaintrain.caching import digest, entry, remembered
 from plaintrain.caching.code import code_of, names_in
 from plaintrain.caching.records import Listing, Records, mark_of, write_records
+from plaintrain.checkpoints.resuming import choose_held_out
 from plaintrain.cli import Args
 from plaintrain.cogvideox import clip_folders, clip_lists
 from plaintrain.cogvideox.clips import Clip, Crop
 from plaintrain.cogvideox.latent_cache import LatentCache
 from plaintrain.messages import noting_warnings, warn
-from plaintrain.rows import data_files
+from plaintrain.order import Groups
+from plaintrain.rows import check_columns, data_files
+from plaintrain.shared_flags import skip_limit_of
 
-FACTS = np.dtype([("place", "<i8"), ("window", "<i4"), ("shape", "<i4", 3), ("scores", "<f8", 2)])
+FACTS = np.dtype([("place", "<i8"), ("window", "<i4"), ("shape", "<i4", 3), ("scores", "<f8", 2), ("group", "<u8")])
 SHAPING = (  # the flags that a list's clips depend on, besides any that `read_clip` names
     "train_resolution buckets keep_aspect_ratio allow_switch_hw enable_tiling fps windows stage dpo_weight_alpha "
-    "data_root encoding columns skip_limit control enable_align_factor"
+    "data_root encoding columns group_by control enable_align_factor"
 )
 ARRAYS = {"poses": (-1, 4, 4), "intrinsics": (4,)}
 
@@ -43,8 +46,10 @@ class Clips(Listing):
     def of(cls, clips: Sequence[Clip]) -> Clips:
         if isinstance(clips, Clips):
             return clips
-        facts = [(place, *facts_of(clip)) for place, clip in enumerate(clips)]
-        return cls(np.array(facts, FACTS), clips.__getitem__)
+        groups = Groups()
+        facts = np.array([(place, *facts_of(clip, groups)) for place, clip in enumerate(clips)], FACTS)
+        facts["group"] = groups.hashes(facts["group"])
+        return cls(facts, clips.__getitem__)
 
     def summary(self, work_out: Callable[[Clips], dict]) -> dict:
         """Something that takes a pass over all the clips, and so is kept."""
@@ -54,9 +59,9 @@ class Clips(Listing):
         return remembered(Path(f"{self.notes}-{digest(places)}"), lambda: work_out(self))
 
 
-def facts_of(clip: Clip) -> tuple:
+def facts_of(clip: Clip, groups: Groups) -> tuple:
     scores = [clip.score, clip.rejected.score] if clip.rejected and clip.score is not None else [0, 0]
-    return clip.window, clip.shape, scores
+    return clip.window, clip.shape, scores, groups.add([*(side.content for side in clip.sides), *clip.group])
 
 
 def to_json(clip: Clip) -> dict:
@@ -86,7 +91,8 @@ class Index:
         encoders = cache.vae_key, cache.t5_key, cache.pipe.config.max_text_seq_length, cache.pipe.config.rate
         code = code_of(read_clip, clip_lists.read_list, cache.video_facts)
         self.file = entry(args.cache_dir, "clips", path, flag, Path.cwd(), flags, encoders, code)
-        self.key = digest(clip_lists.list_files(path, flag, args))
+        self.files = clip_lists.list_files(path, flag, args)
+        self.key = digest(self.files, skip_limit_of(flag, args), bool(args.val_data))
 
     def watch(self, *files: Path) -> None:
         for file in files if self.cache.mesh.rank == 0 else []:
@@ -103,7 +109,8 @@ class Index:
             self.marks |= dict.fromkeys([self.cache.clip_path(side), self.cache.text_path(side.caption)])
 
         def build(path: Path) -> dict:
-            write_records(path, ((to_json(clip), facts_of(clip)) for clip in clips), FACTS, self.marks)
+            groups = Groups()
+            write_records(path, ((to_json(clip), facts_of(clip, groups)) for clip in clips), FACTS, self.marks, groups)
             return {"key": self.key, "warnings": warnings, "id": os.urandom(8).hex()}
 
         with suppress(OSError):
@@ -122,15 +129,16 @@ def open_lists(lists: dict[str, Path], read_clip: Callable, cache: LatentCache, 
     """The clips of each flag's list, with all that they need in the cache, and these `texts` too."""
     opened = {}
     read = {}
-    for flag, path in lists.items():
-        index = Index(path, flag, read_clip, cache)
+    indexes = {flag: Index(path, flag, read_clip, cache) for flag, path in lists.items()}
+    check_columns(file for index in indexes.values() for file in index.files if not clip_folders.is_ours(file))
+    for flag, index in indexes.items():
         if notes := cache.mesh.first(index.find):
             for message in notes["warnings"]:
                 warn(message)
             opened[flag] = index.open(notes)
         else:
             with noting_warnings() as warnings:
-                read[flag] = index, clip_lists.read_list(path, flag, read_clip, cache, index.watch), warnings
+                read[flag] = index, clip_lists.read_list(index.files, flag, read_clip, cache, index.watch), warnings
     cache.fill_texts(texts + [clip.caption for _, clips, _ in read.values() for clip in clips])  # T5 loads just once
     for flag, (index, clips, warnings) in read.items():
         notes = cache.mesh.first(functools.partial(index.write, clips, warnings))
@@ -139,7 +147,7 @@ def open_lists(lists: dict[str, Path], read_clip: Callable, cache: LatentCache, 
 
 
 def open_data(read_clip: Callable, cache: LatentCache, texts: list[str]) -> tuple[Clips, Clips]:
-    """The training clips and the held-out ones. A video's windows all go the same way."""
+    """The training clips and the held-out ones. All clips of one video go the same way."""
     args = cache.args
     data = args.data and clip_lists.from_root(args.data, args)
     paths = {"--data": args.data, "--val-data": data_files.val_data_of(args, data, clip_folders.splits_in)}
@@ -147,9 +155,7 @@ def open_data(read_clip: Callable, cache: LatentCache, texts: list[str]) -> tupl
     train = opened.get("--data", Clips.of([]))
     if "--val-data" in opened:
         return train, opened["--val-data"]
-    rows = np.cumsum(train.facts["window"] == 0)
-    _, held_out = order.split_off(np.unique(rows).tolist(), args.val_fraction, 32, args.training)
-    is_held_out = np.isin(rows, held_out)
+    is_held_out = choose_held_out(train.facts["group"], np.cumsum(train.facts["window"] == 0), 32, args)
     return train[~is_held_out], train[is_held_out]
 
 

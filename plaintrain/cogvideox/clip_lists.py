@@ -9,15 +9,16 @@ import numpy as np
 
 from plaintrain.cli import Args
 from plaintrain.cogvideox import clip_folders
-from plaintrain.cogvideox.clips import WINDOW, Clip, TooShort, check_rates
+from plaintrain.cogvideox.clips import WINDOW, Clip, check_rates
 from plaintrain.cogvideox.latent_cache import LatentCache
 from plaintrain.cogvideox.pose_files import numbers
 from plaintrain.decoding import kind_of
 from plaintrain.messages import UserError, progress
 from plaintrain.pickles import unpickle
 from plaintrain.reading import Skips, is_missing, is_text, media_path
-from plaintrain.rows import data_files, kind_by_name, read_rows, rename_columns, unquoted
+from plaintrain.rows import data_files, group_keys, hub_files, kind_by_name, read_rows, rename_columns, unquoted
 from plaintrain.rows.containers import with_files
+from plaintrain.shared_flags import skip_limit_of
 
 CAPTION_KEYS = ["long_caption", "caption", "prompt", "short_caption"]
 SYNONYMS = {  # what other tools call our fields
@@ -25,6 +26,8 @@ SYNONYMS = {  # what other tools call our fields
     "caption": ["text", "captions"],
     "rejected": ["file_rejected", "rejected_video"],
     "chosen": ["chosen_video"],
+    "start_time": ["video_start"],
+    "end_time": ["video_end"],
 }
 FILE_KEYS = ["video_path", "video", "pose_file", "chosen", "rejected"]
 LARGEST_LIST = 1 << 32  # bytes once unzipped: 100,000 clips of 300 poses take under half of this
@@ -70,6 +73,14 @@ def list_files(path: Path, flag: str, args: Args) -> list[Path]:
         raise UserError(f"{flag} {path} is a folder with no clips in it; it needs {wanted}")
     if not files:
         raise UserError(f"{flag} {path}: there is no such file")
+    if data_files.is_on_hub(path):
+        listings = [
+            file for file in files if not kind_of(file) and kind_by_name(file) not in ("parquet", "arrow", "tar")
+        ]
+        hub_files.fetch_listed(str(path), ((x.parent, row) for x in listings for _, row in rows_of(x, Skips())))
+    if flag == "--data" and args.val_data:
+        held_out = from_root(args.val_data, args)
+        files = data_files.less_held_out(files, path, list_files(held_out, "--val-data", args), [held_out])
     if not path.is_dir() and not clip_folders.is_ours(files[0]):
         data_files.warn_of_held_out_files(files, flag)
     return files
@@ -86,7 +97,7 @@ def rows_of(file: Path, faults: Skips) -> Iterator[tuple[str, dict]]:
     is_npz = file.suffix.lower() == ".npz" or (not kind_by_name(file) and zipfile.is_zipfile(file))
     for where, row in read_npz(file) if is_npz else read_rows(file, faults):
         if is_npz:
-            row = rename_columns(row, set())
+            row = rename_columns(row)
         yield where, in_our_words(row)
 
 
@@ -159,34 +170,34 @@ def all_rows(files: list[Path], faults: Skips, args: Args, watch: Callable) -> I
             yield where, row, root
 
 
-def read_list(path: Path, flag: str, read_clip: Callable[..., Clip], cache: LatentCache, watch: Callable) -> list[Clip]:
+def read_list(
+    files: list[Path], flag: str, read_clip: Callable[..., Clip], cache: LatentCache, watch: Callable
+) -> list[Clip]:
     """A list's usable clips, with their latents in the cache. The ranks share the work."""
     args = cache.args
     mesh = cache.mesh
-    faults = Skips(args.skip_limit)
-    short = Skips(limit=1)
+    faults = Skips(skip_limit_of(flag, args))
+    group_by = args.group_by if flag == "--data" and not args.val_data else None
     mine: dict[int, list[Clip]] = {}
-    rows = all_rows(list_files(path, flag, args), faults, args, watch)
-    for number, (where, row, root) in enumerate(progress(rows, f"reading {path.name}")):
+    rows = all_rows(files, faults, args, watch)
+    for number, (where, row, root) in enumerate(progress(rows, f"reading {flag}")):
         if number % mesh.size == mesh.rank:
             with faults.sample(where):
-                try:
-                    mine[number] = clips_of(where, row, root, read_clip, cache, args)
-                except TooShort as reason:
-                    short.reasons[where] = str(reason)
+                group = group_keys(row, group_by)
+                mine[number] = [x._replace(group=group) for x in clips_of(where, row, root, read_clip, cache, args)]
         if (number + 1) % mesh.size == 0:
             mesh.sum(0)  # ranks meet after every round, so that none times out
     found = mesh.merge(mine)
-    short.reasons = mesh.merge(short.reasons)
     faults.reasons = mesh.merge(faults.reasons)
-    faults.report(len(found) + len(short.reasons))
-    short.report(len(found))
+    total = len(found) + len(faults.reasons)
+    faults.check(total)  # before the long work of encoding
 
     clips = [clip for number in sorted(found) for clip in found[number]]
     singles = [side for clip in clips for side in clip.sides]
     check_rates(singles, cache.pipe.config.rate, args)
-    stored = {clip.where for clip in cache.fill_clips(singles)}
+    stored = {clip.where for clip in cache.fill_clips(singles, faults)}
+    faults.report(max(0, total - len(faults.reasons)))
     clips = [clip for clip in clips if all(side.where in stored for side in clip.sides)]
     if not clips:
-        raise UserError(f"{flag} {path} holds no usable clips")
+        raise UserError(f"{flag} {files[0]} holds no usable clips")
     return clips

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,14 +14,16 @@ from PIL import Image
 from torch import Tensor
 
 from plaintrain.cli import Args
+from plaintrain.cogvideox.pose_files import numbers
 from plaintrain.decoding import is_still, kind_of, picture_size, read_frames, timeline_of, video_length
 from plaintrain.messages import UserError, warn
 
+OTHER_SPANS = re.compile(r"(clip|time|frame)_(start|end)|(start|end)(_(frame|sec|seconds))?|timestamps")
 WINDOW = "the window's number"  # a key that a row is given under --windows, from 0
 
 
 class TooShort(UserError):
-    """Expected of a good part of a real data set, so these are counted apart from faults."""
+    """A video with fewer frames, or poses, than a clip needs."""
 
 
 class Crop(NamedTuple):
@@ -74,6 +77,7 @@ class Clip(NamedTuple):
     window: int = 0
     rejected: Clip | None = None  # for DPO: a worse clip for the same caption
     score: float | None = None  # and a judge's score of either
+    group: Sequence = ()  # its row's value for --group-by
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -128,14 +132,45 @@ def frames_by_time(video: Path, fps: float) -> np.ndarray:
     return np.searchsorted(timeline.times, ticks + 0.49 * usual_gap, side="right") - 1
 
 
-def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args) -> tuple[Crop, list[int]]:
-    """A clip's crop, and the numbers of its frames. Where there are `poses`, each frame needs one."""
+def frames_in_span(video: Path, row: dict, count: int) -> np.ndarray:
+    """The numbers of all its frames, or of those from the row's `start_time` to its `end_time`, in seconds."""
+    start, end = row.get("start_time"), row.get("end_time")
+    if other := [name for name in row if OTHER_SPANS.fullmatch(name)]:
+        advice = f"give seconds as start_time and end_time or, if the video is cut already, --columns ignore={other[0]}"
+        raise UserError(f"it has {other[0]!r}, which is not read; {advice}")
+    if (start is None and end is None) or count == 1:
+        return np.arange(count)
+    timeline = timeline_of(video)
+    start = 0 if start is None else numbers(start, "start_time").item()
+    end = timeline.seconds if end is None else numbers(end, "end_time").item()
+    if not 0 <= start < end <= timeline.seconds + 0.5:
+        advice = "If it is cut already, give --columns ignore=start_time ignore=end_time"
+        raise UserError(
+            f"{video.name} lasts {timeline.seconds:.4g} s, so it has no span from {start:g} to {end:g}. {advice}"
+        )
+    return np.flatnonzero((timeline.times > start - 1e-3) & (timeline.times < end - 1e-3))
+
+
+def thinned(video: Path, frames: np.ndarray, rate: int, needed: int) -> np.ndarray:
+    """Of a faster video's frames, `rate` a second or, if that leaves too few, the `needed` number. None twice."""
+    at_rate = np.intersect1d(frames_by_time(video, rate), frames)
+    if len(at_rate) >= needed:
+        return at_rate
+    return frames[np.linspace(0, len(frames) - 1, needed).round().astype(int)]
+
+
+def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args, rate: int = 0) -> tuple[Crop, list[int]]:
+    """A clip's crop, and the numbers of its frames, of which each needs one of any `poses`. `rate` is the model's."""
     shapes = shapes_of(args)
-    is_picture = facts["frames"] == 1 and kind_of(video) != "video"
+    count = facts["frames"]
+    is_picture = count == 1 and kind_of(video) != "video"
     if is_picture:
         shapes = [[1, *shape[1:]] for shape in shapes]
-    by_time = args.fps and not is_picture
-    every = frames_by_time(video, args.fps) if by_time else np.arange(facts["frames"])
+    every = frames_in_span(video, row, count)
+    by_time = args.fps not in (None, "auto") and not is_picture
+    if by_time:
+        timed = frames_by_time(video, args.fps)
+        every = timed[np.isin(timed, every)]
     usable = every if poses is None else every[every < len(poses)]
     fewest = min(shape[0] for shape in shapes)
     if len(usable) < fewest:
@@ -143,6 +178,11 @@ def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args) -
         pace = f" at --fps {args.fps:g}" if by_time else ""
         problem = f"{video.name} has {len(usable)} {what}{pace}"
         raise TooShort(f"{problem}, fewer than the {fewest} frames of --train-resolution")
+    if poses is not None and not is_picture and not count - max(2, count / 20) <= len(poses) <= count * 4 / 3:
+        raise UserError(f"{video.name} has {count} frames, but {len(poses)} poses; each frame needs its own")
+    lengths = [shape[0] for shape in shapes if 1 < shape[0] <= len(usable)]
+    if args.fps == "auto" and rate and lengths and facts["rate"] > 1.1 * rate:
+        usable = thinned(video, usable, rate, needed=min(lengths))
     shape = nearest_shape([shape for shape in shapes if shape[0] <= len(usable)], facts["size"], args)
 
     # Windows never overlap. The first opens the video, the last ends it, and the others lie evenly between.
@@ -154,15 +194,12 @@ def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args) -
 
 def check_rates(clips: Sequence[Clip], own_rate: int, args: Args) -> None:
     """A model has no idea of time but frames, so footage at four times its rate teaches it slow motion."""
-    rates = [clip.rate for clip in clips if clip.rate and len(clip.poses) > 1]
-    if not rates:
-        return
-    slowest = min(rates)
-    fastest = max(rates)
-    if args.fps:
-        if slowest < 0.98 * args.fps:
-            warn(f"some clips have only {slowest:.4g} frames a second, so --fps {args.fps:g} repeats frames of them")
-    elif max(fastest, own_rate) > 1.1 * min(slowest, own_rate):
-        span = f"{slowest:.4g}" if fastest < 1.01 * slowest else f"from {slowest:.4g} to {fastest:.4g}"
-        problem = f"the clips have {span} frames a second, and this model plays at {own_rate}"
-        warn(f"{problem}, so it would learn motion at another speed; --fps {own_rate} takes frames by time")
+    cuts = [(clip.rate, sorted(set(clip.frames or []))) for clip in clips]
+    rates = [rate * (len(taken) - 1) / (taken[-1] - taken[0]) for rate, taken in cuts if rate and len(taken) > 1]
+    if args.fps in (None, "auto"):
+        if off := [rate for rate in rates if not 0.8 < rate / own_rate < 1.25]:
+            span = f"from {min(off):.3g} to {max(off):.3g}" if max(off) > 1.01 * min(off) else f"{off[0]:.3g}"
+            problem = f"{len(off):,} clips have {span} frames a second"
+            warn(f"{problem}, and will move at another speed at this model's {own_rate}")
+    elif rates and min(rates) < 0.8 * args.fps:
+        warn(f"some clips have only {min(rates):.4g} frames a second, so --fps {args.fps:g} repeats frames of them")

@@ -1,6 +1,7 @@
 """CogVideoX's pipelines, adapters and checkpoints, as diffusers and RealCam-I2V have them."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,14 +12,18 @@ from plaintrain.caching import hub
 from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args, unused
 from plaintrain.cogvideox.vae import vae_config
-from plaintrain.messages import UserError, warn
+from plaintrain.context import context
+from plaintrain.messages import UserError
 from plaintrain.reading import as_config, parse_json, read_json
 from plaintrain.sources import (
     adapter_config,
+    check_checksums,
     find_folder,
     finding_the_base,
     lasting_name,
     newest_or_itself,
+    places_in,
+    read_config,
     read_weights,
     stored_adapter,
 )
@@ -33,6 +38,13 @@ WEIGHT_FILES = {  # of a checkpoint: the file's name, and the prefix of its tens
     "controlnetxs": ("controlnetxs.safetensors", "control."),
     "lora": ("pytorch_lora_weights.safetensors", ""),
     "sft": ("diffusion_pytorch_model.safetensors", "transformer."),
+}
+SCHEDULER = {  # what the loss and the sampler take for granted, and diffusers' default for it
+    "prediction_type": ("v_prediction", "epsilon"),
+    "rescale_betas_zero_snr": (True, False),
+    "beta_schedule": ("scaled_linear", "scaled_linear"),
+    "num_train_timesteps": (1000, 1000),
+    "trained_betas": (None, None),
 }
 REMEMBERED = [  # the flags that a checkpoint is used with, as it was trained with them
     "image_latent_scale",
@@ -112,7 +124,7 @@ class Pipeline:
         self.vae = vae_config(read_json(self.root / "vae/config.json"))
 
 
-def prefixed(prefix: str, weights: Weights) -> Weights:
+def prefixed(prefix: str, weights: dict) -> dict:
     return {prefix + name: read for name, read in weights.items()}
 
 
@@ -120,75 +132,91 @@ def open_given_pipeline(args: Args) -> Pipeline:
     """--model, with --adapter on top."""
     needs_weights = not (args.plan or args.preview)
     pipe = open_pipeline(args.model, needs_weights, args.load_base_model)
+    if needs_weights:
+        read_scheduler(pipe)
     if not pipe.settings:
         unused(args, "as --model is not a checkpoint", "load_base_model")
     if args.adapter:
-        pipe = add_checkpoint(pipe, args.adapter)
+        is_folder = args.adapter.is_dir() or str(args.adapter) in context.places
+        path = find_folder(str(args.adapter), "--adapter") if is_folder else args.adapter
+        pipe = add_checkpoint(pipe, path, str(args.adapter))
     if pipe.addon and needs_weights:
         is_named = bool(args.load_base_model or args.adapter)
         resuming.check_base(pipe.addon_files[-1].parent, pipe.base_files, is_named, args.cache_dir)
     return pipe
 
 
-def open_pipeline(name: str, weights: bool = True, base: str | None = None) -> Pipeline:
+def open_pipeline(name: str, weights: bool = True, base: str | None = None, places: dict | None = None) -> Pipeline:
     """A diffusers pipeline, or one of our checkpoints on top of the model that it names, or of `base`."""
     patterns = ["*.json"]
     parts = ["transformer", "vae"]
     if weights:
         patterns += ["*.safetensors", "*.model"]
         parts += ["text_encoder"]
-    folder = find_folder(name, "--model", patterns)
+    folder = find_folder(name, "--model", patterns, places)
     if (folder / "plaintrain.json").exists():
         notes = read_json(folder / "plaintrain.json")
+        places = {} if base else places_in(folder.parent) | (places or {})
+        base = base or hub.at_revision(str(notes.get("base")), notes.get("revision"))
         with finding_the_base(folder):
-            under = open_pipeline(base or hub.at_revision(str(notes.get("base")), notes.get("revision")), weights)
-        return add_checkpoint(under, folder)
+            under = open_pipeline(base, weights, places=places)
+        return add_checkpoint(under, folder, name)
     for part in parts:
         lacks_weights = weights and not any((folder / part).glob("*.safetensors"))
         if lacks_weights or not (folder / part / "config.json").exists():
             raise UserError(f"--model {name} is not a diffusers pipeline: {part}/ lacks its config or weights")
-    name = lasting_name(name, folder)
+    name = lasting_name(name)
     found = prefixed("transformer.", read_weights(folder / "transformer"))
-    config = read_json(folder / "transformer/config.json")
+    config = read_config(folder / "transformer")
     return Pipeline(name, name, folder, config, found, base_files=weight_files(folder / "transformer"))
 
 
 def read_scheduler(pipe: Pipeline) -> tuple[float, float, float]:
     """The first and last beta, and the shift of the signal-to-noise ratio."""
     config = read_json(pipe.root / "scheduler/scheduler_config.json")
-    if config.get("prediction_type") != "v_prediction" or not config.get("rescale_betas_zero_snr"):
-        warn("--model's scheduler is not v-prediction with zero terminal SNR, which is what this trainer uses")
+    for name, (needed, default) in SCHEDULER.items():
+        if config.get(name, default) != needed:
+            raise UserError(
+                f"--model's scheduler has {name} = {config.get(name, default)}; this trainer needs {needed}"
+            )
     return config.get("beta_start", 0.00085), config.get("beta_end", 0.012), config.get("snr_shift_scale", 3)
 
 
 # ---- Checkpoints and adapters --------------------------------------------------------------------
 
 
-def add_checkpoint(pipe: Pipeline, path: Path) -> Pipeline:
+def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None) -> Pipeline:
     """Lay a checkpoint over the base: one of our folders, a diffusers LoRA, or RealCam-I2V's .pt."""
     path = newest_or_itself(path)
     file = weight_file(path)
     settings = dict(pipe.settings)
     if file.with_name("plaintrain.json").exists():
-        settings |= read_json(file.with_name("plaintrain.json"))
+        settings |= {"fps": None} | read_json(file.with_name("plaintrain.json"))
+    if name and file.suffix == ".safetensors":
+        check_checksums(file.parent)
     if file.suffix == ".safetensors":
         stored = read_tensors(file)
     else:  # upstream trained with 0.7, but its demo, which people have seen, uses 1
         stored = read_torch_file(file)
         settings |= {"image_latent_scale": 1.0, "enable_tiling": True, "camera_condition_start_timestep": 600}
+        settings |= {"time_sampling_type": "truncated_normal", "fps": None}
     kind = kind_of_weights(stored, file)
+    if kind == "lora":  # peft and diffusers' own transformer each save these under another prefix
+        stored = {
+            re.sub(r"^(base_model\.model\.)?(transformer\.)?", "transformer.", key): x for key, x in stored.items()
+        }
     if pipe.addon not in (None, kind):
         raise UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")
     weights = pipe.weights | prefixed(WEIGHT_FILES[kind][1], stored)
     pipe = dataclasses.replace(pipe, weights=weights, settings=settings)
     if kind == "sft":
-        return dataclasses.replace(pipe, name=str(file.parent.resolve()), base_files=[file])
+        return dataclasses.replace(pipe, name=name or str(path), base_files=[file])
     lora = read_lora_config(file, weights) if kind == "lora" else None
     return dataclasses.replace(pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file])
 
 
 def weight_file(path: Path) -> Path:
-    for file in path, *(path / name for name, _ in WEIGHT_FILES.values()):
+    for file in path, *(path / name for name, _ in WEIGHT_FILES.values()), path / "adapter_model.safetensors":
         if file.is_file():
             return file
     raise UserError(f"--adapter {path}: there is no such file, or the folder holds no adapter")
@@ -214,12 +242,20 @@ def read_torch_file(file: Path) -> Weights:
 
 
 def read_lora_config(file: Path, weights: Weights) -> dict:
-    """From the file's metadata. A file that has none is used at scale 1, as diffusers would."""
+    """From the file's metadata, or peft's config beside it. With neither, each layer has scale 1, as in diffusers."""
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata() or {}
     stored = parse_json(metadata.get("lora_adapter_metadata", "{}"), file)
-    rank = max((len(read()) for name, read in weights.items() if name.endswith("lora_A.weight")), default=1)
-    config = {"r": rank, "lora_alpha": rank}
+    if not stored and file.name == "adapter_model.safetensors":
+        stored = read_json(file.with_name("adapter_config.json"))
+    factors = {
+        name.removeprefix("transformer."): read for name, read in weights.items() if name.endswith(".lora_A.weight")
+    }
+    ranks = {re.escape(name.removesuffix(".lora_A.weight")): len(read()) for name, read in factors.items()}
+    rank = max(ranks.values(), default=1)
+    config: dict = {"r": rank, "lora_alpha": rank}
+    if not stored and min(ranks.values(), default=1) < rank:
+        config |= {"rank_pattern": ranks, "alpha_pattern": ranks}
     config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
     layers = {name.removeprefix("transformer."): read for name, read in weights.items()}
     return stored_adapter(config, layers, file)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from plaintrain.cli import Args, Parser, boolean, fill_defaults, unused, warn_unused
+from plaintrain.cli import Args, Parser, boolean, fill_defaults, number, unused, warn_unused
 from plaintrain.cogvideox.clips import Clip, shapes_of
 from plaintrain.cogvideox.files import REMEMBERED, Pipeline, open_given_pipeline
 from plaintrain.messages import UserError
@@ -22,6 +22,11 @@ def resolution(text: str) -> list[int]:
     if not re.fullmatch(r"\d{1,5}x\d{1,5}x\d{1,5}", text.lower()):
         raise UserError(f"--train-resolution {text} should be frames x height x width, as in 49x480x720")
     return [int(part) for part in text.lower().split("x")]
+
+
+def frame_rate(text: str) -> float | str | None:
+    words = {"all": None, "auto": "auto"}
+    return words[text.lower()] if text.lower() in words else number(float, 1e-3, 1000)(text)
 
 
 def sampling_type(text: str) -> str:
@@ -121,7 +126,7 @@ def recall(args: Args, pipe: Pipeline) -> None:
         if name in pipe.settings and name not in typed:
             setattr(args, name, pipe.settings[name])
     if args.fps and "gen_fps" not in args.given:
-        args.gen_fps = max(1, round(args.fps))
+        args.gen_fps = pipe.config.rate if args.fps == "auto" else max(1, round(args.fps))
 
 
 def own_size_of(pipe: Pipeline) -> list[int]:
@@ -154,12 +159,13 @@ def choose_defaults(args: Args, pipe: Pipeline) -> None:
     recall(args, pipe)
     choose_training_type(args, pipe.addon)
     own_size = own_size_of(pipe)
+    is_shaped = {"time_sampling_mean", "time_sampling_std"} & set(args.given)
     fill_defaults(
         args,
         lr=DEFAULT_LRS[args.training_type],
         train_resolution=own_size,
         image_latent_scale=1 / vae.scaling_factor if vae.invert_scale_latents else vae.scaling_factor,
-        time_sampling_type="truncated_normal" if args.control else "uniform",
+        time_sampling_type="truncated_normal" if args.control and is_shaped else "uniform",
         control_layers=max(1, config.num_layers // 3),
     )
     if args.time_sampling_type == "uniform":

@@ -15,9 +15,9 @@ from plaintrain.cogvideox import files, flags
 from plaintrain.cogvideox.clip_index import Clips
 from plaintrain.cogvideox.clips import Clip
 from plaintrain.messages import is_first_rank
-from plaintrain.parameters import parameters, saved_buffers, trained
+from plaintrain.parameters import parameters, saved_buffers, trained, without_paths
 from plaintrain.reading import read_json, write_json
-from plaintrain.sources import fingerprints
+from plaintrain.sources import fingerprints, name_for_others
 from plaintrain.tensor_files import write_tensors
 
 
@@ -61,18 +61,19 @@ class Inputs:
         named |= {name: x for name, x in saved_buffers(model).items() if name.startswith(prefix)}
         metadata = {}
         if self.adapter:  # without its alpha, diffusers would use it at another strength than it trained at
-            metadata["lora_adapter_metadata"] = json.dumps(files.prefixed("transformer.", self.adapter))
+            adapter = self.adapter | {"base_model_name_or_path": name_for_others(self.pipe.name)}
+            metadata["lora_adapter_metadata"] = json.dumps(files.prefixed("transformer.", adapter))
         write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **metadata)
         if not is_first_rank():
             return
         base = self.pipe.origin if is_whole else self.pipe.name
-        notes = {"format_version": FORMAT_VERSION, "base": base, "revision": hub.commit_of(base)}
+        notes = {"format_version": FORMAT_VERSION, "base": name_for_others(base), "revision": hub.commit_of(base)}
         notes |= {name: getattr(args, name) for name in files.REMEMBERED if args.control or "sampling" not in name}
         if not args.buckets:
             del notes["buckets"]
         write_json(folder / "plaintrain.json", notes)
         if is_whole:
-            write_json(folder / "config.json", self.pipe.stored)
+            write_json(folder / "config.json", without_paths(self.pipe.stored))
 
 
 def clips_identity(clips: Sequence[Clip]) -> dict:

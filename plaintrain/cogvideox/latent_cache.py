@@ -100,13 +100,12 @@ class LatentCache:
 
         return self.mesh.first(look)
 
-    def fill_clips(self, clips: list[Clip]) -> list[Clip]:
-        """Encode the clips that the cache lacks. Returns those that could be decoded."""
+    def fill_clips(self, clips: list[Clip], faults: Skips) -> list[Clip]:
+        """Encode the clips that the cache lacks. Returns those that could be decoded, and notes the others."""
         todo = self.missing(clips, self.clip_path)
         if not todo:
             return clips
         vae = load_vae("encoder", self.pipe, self.args, self.mesh)
-        faults = Skips(self.args.skip_limit)
 
         def decode(clip: Clip) -> tuple[Clip, Tensor | None]:
             with faults.sample(clip.where):
@@ -118,7 +117,6 @@ class LatentCache:
             if pixels is not None:
                 self.store(clip, pixels, vae)
         faults.reasons = self.mesh.merge(faults.reasons)
-        faults.report(len(clips) - len(faults.reasons))
         is_stored = [is_there(self.clip_path(clip)) for clip in clips]
         if len(set(self.mesh.gather(sum(is_stored)))) > 1:
             raise UserError("the ranks see different files in --cache-dir; name a folder that all machines share")

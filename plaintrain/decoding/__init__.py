@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from plaintrain.decoding import colors
 from plaintrain.decoding.timelines import Timeline, Video
-from plaintrain.messages import UserError, set_until_exit
+from plaintrain.messages import UserError, is_machine_fault, set_until_exit
 from plaintrain.reading import warn_of
 
 MOST_PIXELS = 300_000_000  # past this, a file is surely not what it seems
@@ -54,6 +54,8 @@ def decoding(path: Path) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} claims too many pixels, and the limit is {MOST_PIXELS:,}; scale it down") from error
     except Exception as error:
+        if is_machine_fault(error):
+            raise
         raise UserError(f"cannot read {path} ({error or type(error).__name__})") from error
 
 
@@ -92,6 +94,7 @@ def read_header(path: Path) -> Image.Image:
 def open_picture(path: Path) -> Iterator[Image.Image]:
     if Image.MAX_IMAGE_PIXELS != MOST_PIXELS:  # its own limit is below a 200-megapixel phone's photos
         set_until_exit(Image, "MAX_IMAGE_PIXELS", MOST_PIXELS)
+        set_until_exit(PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY)  # tools store whole workflows
     with decoding(path), read_header(path) as image:
         check_pixels(path, *image.size)  # Pillow itself only warns, up to twice the limit
         yield image
@@ -200,9 +203,12 @@ def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
 
     options = {"protocol_whitelist": "file"}  # a playlist must not reach for the network
     with decoding(path), av.open(str(path.resolve()), options=options) as container:
-        if not container.streams.video:
+        covers_last = sorted(container.streams.video, key=lambda x: av.stream.Disposition.attached_pic in x.disposition)
+        if not covers_last:
             raise UserError(f"{path} holds no video")
-        stream = container.streams.video[0]
+        stream = covers_last[0]
+        if "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE")):  # which FFmpeg would drop
+            raise UserError(f"{path} is a transparent WebM; export it on a background, or as ProRes 4444")
         check_pixels(path, stream.width, stream.height)
         yield container, stream
 
@@ -235,6 +241,8 @@ class Screen:
         if self.is_hdr:
             signal = self.converter.reformat(frame, format="rgb48le").to_ndarray()
             image = Image.fromarray(colors.tone_map(signal, frame.color_trc, frame.color_primaries))
+        elif any(component.is_alpha for component in frame.format.components) or frame.format.has_palette:
+            image = colors.on_white(Image.fromarray(self.converter.reformat(frame, format="rgba").to_ndarray()))
         else:
             image = self.converter.reformat(frame, format="rgb24").to_image()
         if self.stretch != 1:

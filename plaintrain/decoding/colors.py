@@ -1,9 +1,13 @@
 """Deep, transparent and HDR pixels, brought to the 8 bits of sRGB that the models were trained on."""
 
 import functools
+import io
+import itertools
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 # Files name their transfer curve and their primaries by the numbers of ITU-T H.273.
 PQ = 16
@@ -33,11 +37,41 @@ def in_srgb(image: Image.Image) -> Image.Image:
         return Image.fromarray(deep_grey_levels(image)).convert("RGB")
     profile = image.info.get("nclx_profile", {})  # a HEIC's colours
     transfer = profile.get("transfer_characteristics")
-    image = on_white(image)
     if transfer not in HDR:
-        return image
+        return on_white(by_its_profile(image))
+    image = on_white(image)
     signal = np.asarray(image).astype(np.uint16) * 257
     return Image.fromarray(tone_map(signal, transfer, profile["color_primaries"]))
+
+
+def by_its_profile(image: Image.Image) -> Image.Image:
+    """Phones store Display P3, and print shops CMYK. Like a viewer, we pass over a profile that does not fit."""
+    if profile := image.info.get("icc_profile"):
+        if image.mode == "P" or (image.mode == "RGB" and image.has_transparency_data):
+            image = image.convert("RGBA")
+        if transform := to_srgb(profile, image.mode):
+            return transform.apply(image)
+    return image
+
+
+@functools.lru_cache(maxsize=16)
+def to_srgb(stored: bytes, mode: str) -> Any:
+    with suppress(OSError, ImageCms.PyCMSError):
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(stored))
+        if mode in ("RGB", "RGBA", "CMYK", "L") and not is_srgb(profile):
+            return ImageCms.buildTransform(
+                profile, ImageCms.createProfile("sRGB"), mode, "RGBA" if mode == "RGBA" else "RGB"
+            )
+    return None
+
+
+def is_srgb(profile: Any) -> bool:
+    """Most are, and converting those would only cost time."""
+    if profile.profile.xcolor_space != "RGB ":
+        return False
+    probe = Image.fromarray(np.array(list(itertools.product([0, 60, 128, 200, 255], repeat=3)), np.uint8)[None])
+    converted = ImageCms.profileToProfile(probe, profile, ImageCms.createProfile("sRGB"))
+    return bool(abs(np.asarray(converted).astype(int) - np.asarray(probe)).max() <= 1)
 
 
 def on_white(image: Image.Image) -> Image.Image:

@@ -223,5 +223,5 @@ def open_task(given: Inputs, documents: Callable, vocab_size: int) -> Any:
     if args.eval_task == "wikitext":
         return WikiText(files, given.vocabulary)
     if args.eval_task == "lambada":
-        return Lambada(files, documents(files, args.skip_limit), given.vocabulary, args.seq_len, vocab_size)
+        return Lambada(files, documents(files, 0), given.vocabulary, args.seq_len, vocab_size)
     return HellaSwag(files, given.vocabulary, args.seq_len, vocab_size)

@@ -6,7 +6,7 @@ import functools
 import re
 import struct
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ TOKEN_FORMATS = {  # by a file's ending
     ".pkl": "pickle",
     ".pickle": "pickle",
 }
-MARKUP = (".csv", ".tsv", ".html", ".htm", ".xml", ".rtf", ".pdf")  # seldom the text that was meant
+MARKUP = (".html", ".htm", ".xml", ".rtf", ".pdf")  # seldom the text that was meant
 MOST_SOURCES = 64  # more names than this are a glob that the shell has expanded
 
 
@@ -59,8 +59,10 @@ def choose_files(args: Args) -> tuple[list[Path], list[Path], Path | None]:
     if args.dataset == "generated":
         return [], find_sources(args.val_data, "--val-data", None), None
     data, own_val_data = own_split(args)
-    files = demo_files() if is_demo(args) else find_sources(data, "--data", args.dataset, args.one_source)
     val_files = find_sources(args.val_data or own_val_data, "--val-data", args.dataset)
+    less_val = functools.partial(data_files.less_held_out, val_files=val_files, val_names=args.val_data or [])
+    files = demo_files() if is_demo(args) else find_sources(data, "--data", args.dataset, args.one_source, less_val)
+    rows.check_columns(file for file in files + val_files if not is_tokens(file, args.dataset))
     if weights_of(val_files):
         warn("a mixture's weight has no effect in --val-data, where every token counts once")
     if "token_dtype" in args.given and all(format_of(file, args.dataset) != "bin" for file in files + val_files):
@@ -109,19 +111,24 @@ def demo_files() -> list[Path]:
     return files
 
 
-def find_sources(patterns: Sequence[str] | None, flag: str, dataset: str | None, as_one: bool = False) -> list[Path]:
-    """Each name is a source, and so is each entry of a mixture."""
+def find_sources(
+    patterns: Sequence[str] | None, flag: str, dataset: str | None, as_one: bool = False, keep: Callable | None = None
+) -> list[Path]:
+    """Each name is a source, and so is each entry of a mixture. `keep(files, name)` may leave some files out."""
+
+    def find(pattern: str) -> Files:
+        found = find_files([pattern], flag, dataset)
+        return Files(keep(found, pattern) if keep else found)
+
     patterns = patterns or []
-    if as_one or len(patterns) > MOST_SOURCES:
-        return find_files(patterns, flag, dataset)
     sources: list[Files] = []
     named: list[Path] = []
     for pattern in patterns:
         path = Path(pattern).expanduser()
         if data_files.is_mixture(path) and "json_path" in reading.read_settings(path):
-            sources += read_mixture(path, flag, dataset)
+            sources += read_mixture(path, find, dataset)
         else:
-            sources.append(Files(find_files([pattern], flag, dataset)))
+            sources.append(find(pattern))
             named += sources[-1]
     check_one_kind(named, flag, dataset)
     data_files.warn_of_held_out_files([file for file in named if str(file) in patterns], flag)
@@ -132,16 +139,17 @@ def find_sources(patterns: Sequence[str] | None, flag: str, dataset: str | None,
     if sources and not kept:
         raise UserError(f"{flag}: every source has a weight of 0")
     files = Files(file for source in kept for file in source)
-    files.sources = kept
+    if not as_one and len(patterns) <= MOST_SOURCES:
+        files.sources = kept
     return files
 
 
-def read_mixture(path: Path, flag: str, dataset: str | None) -> list[Files]:
+def read_mixture(path: Path, find: Callable[[str], Files], dataset: str | None) -> list[Files]:
     from plaintrain.rows import mixtures
 
     def parse(entry: Any) -> Files:
         mixtures.check_entry(entry, ["json_path", "weight", "sampling_strategy"])
-        source = Files(find_files([str(mixtures.pattern_of(entry, path.parent))], flag, dataset))
+        source = find(str(mixtures.pattern_of(entry, path.parent)))
         source.weight = mixtures.weight_of(entry)
         source.strategy = mixtures.strategy_of(entry)
         has_documents = not is_tokens(source[0], dataset) and (len(source) > 1 or holds_rows(source[0]))
@@ -160,7 +168,7 @@ def find_files(patterns: Sequence[str] | None, flag: str, dataset: str | None = 
         if not found:
             raise UserError(f"{flag} {pattern}: no such file, or a folder with nothing to read")
         if not dataset:
-            warn_of_markup(found, pattern)
+            refuse_markup(found, pattern)
         files += found
     check_one_kind(files, flag, dataset)
     indexes = indexes_of(files)
@@ -183,22 +191,19 @@ def check_one_kind(files: Sequence[Path], flag: str, dataset: str | None) -> Non
         raise UserError(f"{flag} mixes text with token files; name one kind, as in 'folder/*.bin'")
 
 
-def warn_of_markup(files: Sequence[Path], pattern: str) -> None:
+def refuse_markup(files: Sequence[Path], pattern: str) -> None:
     for file in files:
         if is_tokens(file) or holds_rows(file):
             continue
-        if rows.kind_by_name(file) == "csv":
-            advice = "Name its column of text, as in --columns text=body"
+        if rows.kind_of(file) == "csv":
+            problem = "is a table with no `text` column. Name that column, as in --columns text=body"
         elif file.suffix.lower() in MARKUP:
-            advice = "Export it as .txt to learn only its words"
-        elif re.match(rb'[\s\xef\xbb\xbf]*\{ ?"[^"\n]*" ?:', next(reading.pieces_of(file), b"")):
-            advice = "It looks like JSON lines: end its name in .jsonl to learn only each row's text"
+            problem = "would be learnt with its markup. Export it as .txt to learn only its words"
         elif data_files.is_mixture(Path(pattern)):
-            advice = "In a mixture, each source needs a json_path"
+            problem = "is no mixture: each source needs a json_path"
         else:
             continue
-        problem = f"{file} is read as it stands, with its markup or columns"
-        return reading.warn_of("markup", f"{problem}. {advice}; --dataset text says that you mean it")
+        raise UserError(f"{file} {problem}. To train on it as it stands, add --dataset text")
 
 
 # ---- A file --------------------------------------------------------------------------------------
@@ -235,7 +240,7 @@ def holds_rows(path: Path) -> bool:
     kind = rows.kind_of(path)
     if kind != "csv":
         return kind is not None
-    if context.csv_as_text:
+    if context.as_text:
         return False
     from plaintrain.rows.spreadsheets import find_header
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plaintrain.cli import Args, Parser, boolean, count, fill_defaults, positive, warn_unused
+from plaintrain.context import context
 from plaintrain.gpt2.corpus import is_demo
 from plaintrain.messages import UserError
 from plaintrain.shared_flags import remember_flags
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 TOKEN_DTYPES = ["uint8", "uint16", "int16", "uint32", "int32", "int64"]
 DATA_FLAGS = "dataset token_dtype stride val_num one_source"
 LOSS_FLAGS = """
-    doc_attention loss_chunk padded_vocab_size dropout
+    loss_chunk padded_vocab_size dropout
     embedding_serialization_factor enable_sequence_serialized
 """
 
@@ -80,8 +81,11 @@ def settle(args: Args, presets: Container[str]) -> None:
 
 def choose_defaults(args: Args, config: Config, lr: float, default_chunk: int) -> None:
     """What depends on the model. Then the flags are checked against it."""
+    is_scored_again = args.eval_only and not args.eval_task
     if args.resume_training_from_checkpoint and Path(args.model).is_dir():  # the rate must not change under that run
         remember_flags(args, find_folder(args.model, "--model"), "lr")
+    if folder := context.opened.get(args.model):
+        remember_flags(args, folder, "doc_attention", *["seq_len"] * is_scored_again)
     fill_defaults(args, lr=lr, seq_len=config.n_positions)
     is_modern = config.arch == "modern"  # its rotary positions turn a head's channels in pairs
     if config.n_embd % (config.n_head * (2 if is_modern else 1)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from plaintrain import reading, rows
 from plaintrain.context import context
-from plaintrain.rows import data_files, data_sets
+from plaintrain.rows import cards, data_files, data_sets
 
 
 def splits_in(folder: Path, format_of: Callable[[Path], str], dataset: str | None) -> data_files.Splits:
@@ -22,7 +22,7 @@ def splits_in(folder: Path, format_of: Callable[[Path], str], dataset: str | Non
             kinds[path] = "text" if path in tables else "other"
         elif path.suffix == ".py" and path.parent == folder:  # the script that loads it
             kinds[path] = "other"
-    return data_sets.by_split(folder, of_one_kind(folder, kinds, dataset))
+    return cards.by_name(folder, of_one_kind(folder, kinds, dataset))
 
 
 def is_data_set(folder: Path, kinds: dict[Path, str]) -> bool:
@@ -30,7 +30,7 @@ def is_data_set(folder: Path, kinds: dict[Path, str]) -> bool:
     found = []
     for path, kind in kinds.items():
         is_table = bool(rows.kind_by_name(path))
-        split = data_files.split_named(path.relative_to(folder))
+        split = cards.split_named(path.relative_to(folder))
         if is_table and split == "train":
             return True
         if not data_sets.is_paperwork(path) and (is_table or kind != "other"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -19,7 +20,7 @@ from plaintrain.gpt2.vocabularies import Vocabulary
 from plaintrain.messages import UserError, is_first_rank, warn
 from plaintrain.parameters import save_model
 from plaintrain.ranks import Mesh
-from plaintrain.sources import adapter_config, fingerprints, read_weights
+from plaintrain.sources import Source, adapter_config, fingerprints, open_model, read_weights
 from plaintrain.tensor_files import Weights
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 class Inputs:
     def __init__(self, args: Args, presets: Collection[str], documents: Callable) -> None:
         self.args = args
-        context.csv_as_text = args.dataset == "text"
+        context.as_text = args.dataset == "text"
         resumed = resumed_checkpoint(args)
         if resumed and model_files.changes_head(resumed):
             advice = f"Give it as --model {resumed}, with another --out-dir: it opens merged, and trains on from there"
@@ -89,6 +90,11 @@ class Inputs:
             "--stride": args.stride or args.seq_len,
         }
 
+    @functools.cached_property
+    def held(self) -> Source:
+        """--model, from where the run keeps it once it has started."""
+        return open_model(self.args.model, base=self.args.load_base_model)
+
     def export(self, model: LanguageModel, mesh: Mesh, folder: Path) -> None:
         vocabulary = self.vocabulary
         end = vocabulary.end_of_text if vocabulary.end_of_text < model.config.vocab_size else None
@@ -96,7 +102,7 @@ class Inputs:
         if vocabulary.prefix:
             config["bos_token_id"] = vocabulary.prefix[0]
         config |= vocabulary.settings.token_ids
-        frozen = model_files.under_our_names(self.weights()) if self.adapter else {}
+        frozen = model_files.under_our_names(self.held.weights) if self.adapter else {}
         save_model(folder, model, config, self.adapter, frozen, mesh)
         if is_first_rank():
             vocabulary.save(folder)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from plaintrain.caching import cached, digest, entry, stamp
+from plaintrain.caching import cached, digest, entry, remembered, stamp
 from plaintrain.caching.code import code_of
 from plaintrain.cli import Args
 from plaintrain.context import context
@@ -18,6 +18,7 @@ from plaintrain.gpt2.corpus import is_tokens, sources_of
 from plaintrain.gpt2.token_streams import Parts, unmapped
 from plaintrain.gpt2.vocabularies import Vocabulary, char_tokenizer, train_bpe
 from plaintrain.messages import UserError, progress, warn
+from plaintrain.shared_flags import skip_limit_of
 
 LONGEST_PIECE = 1 << 20  # characters; while it works, the library holds some 100 bytes for each
 MOST_FOR_BPE = 1 << 30  # characters that merges are learnt from, since every distinct word is held in memory
@@ -42,16 +43,17 @@ class TokenCache:
             return [(str(path), unmapped(read_tokens(path, self.args))) for path in files]
         where = corpus.name_of(files, flag)
         separator: Parts = [] if is_first else [(where, np.array(vocabulary.separator, np.int64))]
-        return [*separator, (where, unmapped(self.tokenize(files, vocabulary)))]
+        return [*separator, (where, unmapped(self.tokenize(files, vocabulary, flag)))]
 
-    def tokenize(self, files: Sequence[Path], vocabulary: Vocabulary) -> np.ndarray:
+    def tokenize(self, files: Sequence[Path], vocabulary: Vocabulary, flag: str = "--data") -> np.ndarray:
         """The documents' tokens, with an end-of-text between each two."""
         strategy = getattr(files, "strategy", "all")
+        limit = skip_limit_of(flag, self.args)
         between = vocabulary.suffix + vocabulary.separator + vocabulary.prefix
 
         def texts() -> Iterator[Text]:
             before = vocabulary.prefix
-            for where, pieces in self.chosen(files):
+            for where, pieces in self.chosen(files, limit):
                 for text in whole_words(pieces):
                     yield Text(where, text, before)
                     before = []
@@ -67,7 +69,7 @@ class TokenCache:
             yield vocabulary.suffix
 
         path = self.path(files, vocabulary.tokenizer.to_str(), vocabulary.end, strategy)
-        return cached_tokens(path, files, "<u2" if vocabulary.size <= 2**16 else "<u4", encoded())
+        return cached_tokens(path, files, "<u2" if vocabulary.size <= 2**16 else "<u4", encoded(), limit)
 
     def characters(self, files: Sequence[Path]) -> Vocabulary:
         """A token for each character that these files have."""
@@ -81,16 +83,34 @@ class TokenCache:
 
         return self.learnt(self.path(files, "char"), files, learn, "--tokenizer char takes its characters")
 
+    def texts_of(self, source: Sequence[Path]) -> Iterator[str]:
+        return (text for _, pieces in self.chosen(source, self.args.skip_limit) for text in whole_words(pieces))
+
+    def text_bytes(self, source: Sequence[Path]) -> int:
+        note = self.path(source, getattr(source, "strategy", "all"), [stamp(file) for file in source])
+        return remembered(note, lambda: {"bytes": sum(len(text.encode()) for text in self.texts_of(source))})["bytes"]
+
+    def unlearnt_bytes(self, source: Sequence[Path]) -> int:
+        """The end of a source, which a BPE never sees. What is held out, a number of tokens, must lie within it."""
+        args = self.args
+        if args.val_data or is_tokens(source[0]):
+            return 0
+        size = self.text_bytes(source)
+        if args.val_num is not None:
+            return min(8 * args.val_num * (args.seq_len or 1024), size // 2)
+        share = 0.05 if args.val_fraction is None else args.val_fraction
+        return int(size * min(1.25 * share, (1 + share) / 2))
+
     def bpe(self, files: Sequence[Path], size: int) -> Vocabulary:
         sources = sources_of(files)
 
         def texts() -> Iterator[str]:
             for source in sources:
-                read = 0
-                for text in (x for _, pieces in self.chosen(source) for x in whole_words(pieces)):
-                    yield text
-                    read += len(text)
-                    if read > MOST_FOR_BPE // len(sources):
+                left = min(self.text_bytes(source) - self.unlearnt_bytes(source), MOST_FOR_BPE // len(sources))
+                for text in self.texts_of(source):
+                    yield text.encode()[:left].decode(errors="ignore")
+                    left -= len(text.encode())
+                    if left <= 0:
                         break
 
         def learn() -> Tokenizer:
@@ -99,16 +119,16 @@ class TokenCache:
                 warn(f"--tokenizer bpe:{size}: --data has only enough text for {tokenizer.get_vocab_size()} tokens")
             return tokenizer
 
-        parts = [(len(source), getattr(source, "strategy", "all")) for source in sources]
+        parts = [(len(source), getattr(source, "strategy", "all"), self.unlearnt_bytes(source)) for source in sources]
         return self.learnt(
             self.path(files, "bpe", size, parts), files, learn, f"--tokenizer bpe:{size} learns its tokens"
         )
 
-    def chosen(self, source: Sequence[Path]) -> Iterator[tuple[str, Iterator[str]]]:
+    def chosen(self, source: Sequence[Path], limit: float) -> Iterator[tuple[str, Iterator[str]]]:
         """The documents that a mixture keeps of it."""
         from plaintrain.rows.mixtures import take
 
-        kept = take(lambda: self.documents(source, self.args.skip_limit), getattr(source, "strategy", "all"))
+        kept = take(lambda: self.documents(source, limit), getattr(source, "strategy", "all"))
         return (document for _, document in kept)
 
     def learnt(self, path: Path, files: Sequence[Path], learn: Callable[[], Tokenizer], need: str) -> Vocabulary:
@@ -124,20 +144,24 @@ class TokenCache:
             return Vocabulary(Tokenizer.from_file(str(path)))
 
     def path(self, files: Sequence[Path], *settings: object) -> Path:
-        reading = [context.encoding, context.columns, context.csv_as_text, code_of(self.documents, TokenCache)]
+        reading = [context.encoding, context.columns, context.as_text, code_of(self.documents, TokenCache)]
         places = [file.resolve() for file in files]
         return entry(self.args.cache_dir, "tokens", places, reading, settings, suffix=".bin")
 
 
-def cached_tokens(path: Path, files: Sequence[Path], dtype: str, pieces: Iterable) -> np.ndarray:
+def cached_tokens(path: Path, files: Sequence[Path], dtype: str, pieces: Iterable, limit: float = 0) -> np.ndarray:
     """What `pieces` makes of these files. It is run only if the cache lacks them, or one of them has changed."""
 
     def build(partial: Path) -> dict:
         with open(partial, "wb") as out:
             out.writelines(np.asarray(piece, dtype).tobytes() for piece in pieces)
-        return {}
+        return {"limit": limit}
 
-    with cached(path, digest([stamp(file) for file in files]), build) as notes:
+    def is_stale(notes: dict) -> bool:
+        """If rows may have been skipped, a lower limit has to count them again."""
+        return limit < notes["limit"] and bool(notes["warnings"])
+
+    with cached(path, digest([stamp(file) for file in files]), build, is_stale) as notes:
         return np.memmap(path, dtype, "r") if notes["bytes"] else np.empty(0, dtype)  # which cannot be mapped
 
 

@@ -1,4 +1,4 @@
-"""Sources of tokens, which stay on disk until a window needs them, as a stream to train on and one held out."""
+"""Tokens that stay on disk until a window needs them."""
 
 from __future__ import annotations
 
@@ -9,17 +9,12 @@ import mmap
 import os
 import threading
 import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 
-from plaintrain import order
-from plaintrain.cli import Args
-from plaintrain.gpt2 import corpus
-from plaintrain.messages import UserError, naming, say
+from plaintrain.messages import UserError, naming
 
 Parts = list[tuple[str, Any]]  # (where they came from, tokens as an array or a Stretch)
 OPEN_FILES = 128  # a process may have as few as 256
@@ -128,96 +123,3 @@ def read_stretch(
     if len(tokens) < stop - start:
         raise UserError(f"{path} has been cut short since the run began; put it back, and --resume")
     return tokens
-
-
-# ---- Holding out, and mixing sources -------------------------------------------------------------
-
-
-def split(
-    files: Sequence[Path], val_files: Sequence[Path], read_source: Callable, cut: Callable, args: Args
-) -> tuple[Parts, Parts]:
-    """Without `val_files`, the end of each source is held out. `cut(parts)` makes the trainer's `Windows`."""
-
-    def read(files: Sequence[Path], flag: str) -> tuple[Any, list[Stream]]:
-        """All of them as windows, and each source alone."""
-        sources = enumerate(corpus.sources_of(files))
-        each = [read_source(source, flag, is_first=n == 0) for n, source in sources]
-        whole = cut([part for parts in each for part in parts])
-        if files and not len(whole):
-            raise UserError(f"{flag} {files[0]} gives {whole.size} tokens; there must be at least 2")
-        if files:
-            whole.stream.fingerprint()  # for its check of the ids
-        return whole, [Stream(parts, whole.vocab_size) for parts in each]
-
-    whole, sources = read(files, "--data")
-    given, _ = read(val_files, "--val-data")
-    if args.dataset == "generated":
-        tokens = torch.randint(1, whole.vocab_size, [2**20], generator=order.generator(args.seed))
-        whole = cut([("--data", tokens.numpy())])
-        sources = [whole.stream]
-    weights = corpus.weights_of(files)
-    total = 0 if val_files else held_out_size(whole, args)
-    least = args.seq_len + 1 if args.val_num is None and args.val_fraction is None else None
-    sizes = [source.size for source in sources]
-    held_out = share_out(total, sizes, weights, least)
-    kept = [size - held for size, held in zip(sizes, held_out, strict=True)]
-    train: Parts = []
-    val: Parts = list(given.parts)
-    for source, size in zip(sources, kept, strict=True):
-        train += source.cut(0, size) if size else []
-        val += source.cut(size, source.size) if size < source.size else []
-    if weights:
-        train = by_weight(sources, kept, weights)
-    if not len(cut(train if args.training else val)):
-        purpose = "train" if args.training else "validate"
-        raise UserError(f"too few tokens to {purpose} on; see --val-fraction and --val-num")
-    train_size, val_size = (sum(len(tokens) for _, tokens in parts) for parts in (train, val))
-    say(f"data:   {train_size:,} tokens to train on, {val_size:,} held out, in windows of {args.seq_len}")
-    return train, val
-
-
-def held_out_size(data: Any, args: Args) -> int:
-    """In tokens. By default 5%, up to a million, and none of under 20 windows."""
-    if args.val_num is not None:
-        return args.val_num * args.seq_len + (args.val_num > 0)
-    if args.val_fraction is not None:
-        return data.size - int(data.size * (1 - args.val_fraction))
-    if args.dataset == "generated":  # there is nothing to learn, so one window will do
-        return args.seq_len + 1
-    if len(data) < 20:
-        return 0
-    return min(data.size // 20, 2**20)
-
-
-def share_out(total: int, sizes: list[int], weights: list[float] | None, window: int | None) -> list[int]:
-    """Each source's part of `total`, by size. Given a `window`, by weight instead, from one window to a 20th."""
-    if window and total and len(sizes) > 1:
-        shares = np.divide(weights or sizes, sum(weights or sizes))
-        return [min(size // 20, max(window, round(total * share))) for size, share in zip(sizes, shares, strict=True)]
-    ends = [min(total, sum(sizes)) * int(end) // max(1, sum(sizes)) for end in np.cumsum([0, *sizes])]
-    return np.diff(ends).tolist()
-
-
-def by_weight(sources: Sequence[Stream], sizes: list[int], weights: list[float]) -> Parts:
-    """An epoch is as long as it must be to hold every source whole, and the others repeat to fill their share."""
-    shares = [weight / sum(weights) for weight in weights]
-    epoch = max(size / share for size, share in zip(sizes, shares, strict=True))
-    parts: Parts = []
-    for source, size, share in zip(sources, sizes, shares, strict=True):
-        where, _ = source.parts[0]
-        if not size:
-            raise UserError(f"{where} has no tokens left to train on; see --val-fraction and --val-num")
-        length = round(epoch * share)
-        parts.append((where, Stretch(functools.partial(read_around, source, size), range(length))))
-        say(f"data:   {share:.1%} from {where}: {size:,} tokens, {length / size:.2f} times an epoch")
-    return parts
-
-
-def read_around(source: Stream, size: int, start: int, stop: int) -> np.ndarray:
-    """From the source's first `size` tokens, repeated without end."""
-    pieces = [np.empty(0, np.int64)]
-    while start < stop:
-        at = start % size
-        pieces.append(source.read(at, min(size, at + stop - start)))
-        start += len(pieces[-1])
-    return np.concatenate(pieces, dtype=np.int64, casting="unsafe")

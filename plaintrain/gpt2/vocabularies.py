@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from plaintrain.checkpoints import stored_flags, stored_state
 from plaintrain.gpt2 import tokenizer_settings
 from plaintrain.gpt2.tokenizer_settings import Settings
-from plaintrain.messages import UserError, warn
+from plaintrain.messages import UserError
 from plaintrain.sources import Source, find_folder
 
 END_OF_TEXT = "<|endoftext|>"
@@ -91,8 +91,10 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def opening(self, prompt: str, vocab_size: int) -> list[int]:
-        """The tokens that a model of this size starts sampling from."""
+    def opening(self, prompt: str, vocab_size: int, is_one_document: bool = False) -> list[int]:
+        """The tokens that a model of this size starts sampling from. It may never look past an end-of-text."""
+        if is_one_document and self.end in prompt:
+            prompt = prompt[prompt.rindex(self.end) :]
         (tokens,) = self.encode_parts([("--prompt", prompt)])
         tokens = self.prefix + tokens
         if not tokens:
@@ -138,8 +140,8 @@ def own_vocabulary(source: Source, wanted: str | None, like: Vocabulary | None =
     elif words and merges:
         vocabulary = Vocabulary(tokenizer_settings.from_older_layout(words, merges), like.end if like else settings.end)
     else:
-        if not wanted:
-            warn("--model has no tokenizer files, so GPT-2's is used; give --tokenizer if that is wrong")
+        if not wanted and source.config.get("vocab_size") not in range(50257, 50305):  # GPT-2's, or that padded
+            raise UserError("--model has no tokenizer files, and its vocabulary is not GPT-2's; give --tokenizer")
         return None
     if wanted and not is_of_kind(vocabulary, wanted, source):
         raise UserError(f"--tokenizer {wanted}: --model was trained on other tokens; leave the flag out")

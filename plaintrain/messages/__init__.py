@@ -4,6 +4,7 @@ import errno
 import functools
 import io
 import os
+import re
 import signal
 import site
 import sys
@@ -27,7 +28,8 @@ listeners: list[list[str]] = []  # see `noting_warnings`
 
 PLUMBING = Path(__file__).parent.parent
 LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # whoever's code meets them
+CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)  # no code's own
 OUT_OF_MEMORY = (
     "out of memory. Try a smaller --batch-size with more --grad-accum, --recompute, "
     "--lora-rank 16, --offload-optimizer or --shard full; --plan estimates what fits"
@@ -61,7 +63,7 @@ def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
         if not is_first_rank():
             # Usually rank 0 has the same error, and torchrun ends us before we can repeat it.
             time.sleep(5)
-        print(f"error: {message}", file=sys.stderr)
+        show(f"error: {message}", sys.stderr)
         raise SystemExit(2)
 
     return wrapped
@@ -109,19 +111,30 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_out_of_memory(error.__cause__)  # a pipeline wraps its stages' errors
 
 
+def is_machine_fault(error: BaseException) -> bool:
+    """No sample is to blame for a lack of memory or disk."""
+    return is_out_of_memory(error) or getattr(error, "errno", None) in MACHINE_FAULTS
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str, file: TextIO | None = None) -> None:
-    """Print once for the whole job, above any progress bar."""
-    if not is_first_rank():
-        return
-    file = file or sys.stdout
+def show(message: str, file: TextIO) -> None:
+    """From any rank, above any progress bar. It may quote the data, whose terminal codes must stay text."""
     encoding = getattr(file, "encoding", None) or "utf-8"
-    printable = message.encode(encoding, "backslashreplace").decode(encoding)
-    tqdm.write(printable, file=file)
+    tqdm.write(as_text(message).encode(encoding, "backslashreplace").decode(encoding), file=file)
     file.flush()
+
+
+def as_text(message: str) -> str:
+    return CONTROL_CODES.sub(lambda code: repr(code[0])[1:-1], message)
+
+
+def say(message: str, file: TextIO | None = None) -> None:
+    """Print once for the whole job."""
+    if is_first_rank():
+        show(message, file or sys.stdout)
 
 
 def warn(message: str) -> None:
@@ -153,7 +166,7 @@ def progress(items: Any, what: str, **options: Any) -> tqdm:
         pace = {"delay": 30, "mininterval": 30, "miniters": 1}
         options = {"file": PlainLines(), "bar_format": line} | pace | options
         options["position"] = 0  # or a nested one would move the cursor
-    return tqdm(items, desc=what, leave=False, dynamic_ncols=is_watched(), **options)
+    return tqdm(items, desc=as_text(what), leave=False, dynamic_ncols=is_watched(), **options)
 
 
 class PlainLines(io.StringIO):

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from plaintrain.caching import hub
-from plaintrain.messages import UserError, is_first_rank, say, warn
+from plaintrain.messages import UserError, is_first_rank, say
 from plaintrain.order import generator, seed_from
 from plaintrain.parameters.building import on_meta as on_meta
 from plaintrain.parameters.building import stock_value
 from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
+from plaintrain.sources import name_for_others
 from plaintrain.tensor_files import Weights, folder_of, local, my_rows, whole, write_tensors
 
 
@@ -57,12 +58,15 @@ def load_weights(
     seed: int,
     fresh: Callable[..., Tensor] | None = None,
     own_layers: str = "",
+    is_final: bool = False,
 ) -> None:
     """Give a model on the meta device its values, a tensor at a time. Each rank keeps its shard.
 
     A layer that `weights` lacks comes from `fresh(name, shape, generator)`, the same on any ranks.
     But one whose name the pattern `own_layers` does not match is a fork's, and starts as torch starts it.
+    With `is_final`, as for scoring or sampling, nothing may be new.
     """
+    refuse_left_over(model, weights)
     make_room(model, mesh)
     added = []
     for name, parameter in model.named_parameters():
@@ -82,6 +86,10 @@ def load_weights(
         if value is None:
             advice = "If the layer is one that you added, give `load_weights` a `fresh` function for it"
             raise UserError(f"the weights of --model lack {name}; is the folder complete? {advice}")
+        if parameter.is_floating_point() and (value.itemsize == 1 or not value.is_floating_point()):
+            raise UserError(
+                f"--model: {name} is stored quantised, as {value.dtype}; give the model that it was made from"
+            )
         if value.shape != parameter.shape:
             needed = list(parameter.shape)
             raise UserError(f"--model: {name} is {list(value.shape)}, but the config needs {needed}")
@@ -92,9 +100,10 @@ def load_weights(
             if stored.shape != buffer.shape:
                 raise UserError(f"--model: the buffer {name} is {list(stored.shape)}, and not {list(buffer.shape)}")
             assign(buffer, stored)
+    if weights and added and is_final:
+        raise UserError(f"--model lacks {', '.join(added)}, which this script adds; train them before using them")
     if weights and added:
         say(f"        not in --model, so new: {', '.join(added)}")
-    name_left_over(model, weights)
 
 
 def make_room(model: nn.Module, mesh: Mesh) -> None:
@@ -123,7 +132,7 @@ def put_back(model: nn.Module, name: str, value: Tensor) -> None:
 def left_over(model: nn.Module, weights: Weights) -> list[str]:
     """Stored tensors that nothing in the model answers to.
 
-    Published files have some to spare, such as a tied head, so there only those within the blocks count.
+    Published files have some to spare, such as a tied head, so there only an adapter's and the blocks' count.
     """
 
     def plain(name: str) -> str:
@@ -135,21 +144,23 @@ def left_over(model: nn.Module, weights: Weights) -> list[str]:
     known = {plain(name) for name, _ in names}
     used = {read for name, read in weights.items() if plain(name) in known}
     unused = {read: name for name, read in weights.items() if read not in used}  # one tensor may have two names
+    unused = {read: name for read, name in unused.items() if not name.endswith("inv_freq")}  # which is worked out
     if not unused:
         return []
     ours = {folder for folder in set(map(folder_of, unused)) if folder and (folder / "trainer_state.json").exists()}
-    within = {read: name for name, read in weights.items() if name.startswith(places)}
+    within = {read: name for name, read in weights.items() if name.startswith(places) or "lora" in name}
     return [within.get(read, name) for read, name in unused.items() if read in within or folder_of(read) in ours]
 
 
-def name_left_over(model: nn.Module, weights: Weights) -> None:
+def refuse_left_over(model: nn.Module, weights: Weights) -> None:
     left = left_over(model, weights)
     if not left:
         return
     folder = folder_of(weights[left[0]])
     source = folder and folder.parent / "source"
     advice = f"The code that it was trained with is in {source}" if source and source.is_dir() else "Is it a fork's?"
-    warn(f"--model has {len(left)} tensors that this script has no use for, and drops: {', '.join(left)}. {advice}")
+    shown = ", ".join(left[:20])
+    raise UserError(f"--model has {len(left)} tensors that this script has no use for, such as {shown}. {advice}")
 
 
 def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
@@ -200,7 +211,8 @@ def save_model(
 
         kept = [name for name in named if in_adapter(name, adapter) or name in buffers or came_with_adapter(name)]
         ours = {peft_name(model, name): name for name in kept}
-        config = adapter | {"revision": hub.commit_of(str(adapter.get("base_model_name_or_path")))}
+        base = str(adapter.get("base_model_name_or_path"))
+        config = adapter | {"base_model_name_or_path": name_for_others(base), "revision": hub.commit_of(base)}
 
     def fetch(published: str) -> Tensor:
         name = ours[published]
@@ -213,4 +225,10 @@ def save_model(
     shapes |= {published: buffers[name] for published, name in ours.items() if name in buffers}  # in their own types
     write_tensors(folder / f"{prefix}model.safetensors", shapes, fetch)
     if is_first_rank():
-        write_json(folder / f"{prefix}config.json", config)
+        write_json(folder / f"{prefix}config.json", without_paths(config))
+
+
+def without_paths(config: dict) -> dict:
+    """Libraries note where they loaded a model from, which a published checkpoint should not pass on."""
+    kept = {name: value for name, value in config.items() if name != "_name_or_path"}
+    return {name: without_paths(value) if isinstance(value, dict) else value for name, value in kept.items()}

@@ -1,14 +1,18 @@
 """The one reader of rows, for all three trainers: whatever the container, it yields dicts, and streams."""
 
 import ast
+import csv
+import io
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from plaintrain import reading
 from plaintrain.context import context
+from plaintrain.messages import UserError
 from plaintrain.reading import Skips, is_missing
 
 ENDINGS = {
@@ -21,6 +25,7 @@ ENDINGS = {
 KINDS = {ending: kind for kind, endings in ENDINGS.items() for ending in endings.split()}
 WRAPPINGS = r"(\.txt)?(\.(gz|gzip|zst|zstd|xz|bz2))?$"  # Notepad adds the first
 OPENINGS = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0|\xff{4}", "tar": rb"(?s).{257}ustar[\0 ]"}
+JSON_ROWS = re.compile(r'(\[\s*\{\s*|\{ ?)"[^"\n]*" ?:')  # a list of objects, or an object that may fill its line
 RIVALS = {  # the fields that a trainer would take before the one that --columns has asked for
     "question": "prompt",
     "caption": "long_caption answer response output",
@@ -35,8 +40,23 @@ def kind_by_name(path: Path) -> str | None:
 
 def kind_by_content(path: Path) -> str | None:
     with reading.opened(path) as file:
-        start = file.read(512)
-    return next((kind for kind, opening in OPENINGS.items() if re.match(opening, start)), None)
+        start = file.read(1 << 16)
+    kind = next((kind for kind, opening in OPENINGS.items() if re.match(opening, start)), None)
+    if kind or context.as_text:
+        return kind
+    text = start.replace(b"\0", b"").decode("ascii", "ignore").strip()  # near enough, in any encoding
+    if JSON_ROWS.match(text):
+        return "json"
+    return "csv" if is_table(text) else None
+
+
+def is_table(text: str) -> bool:
+    """Whether it opens with a line of bare names, and each of the next lines has as many cells."""
+    header = re.match(r'"?[A-Za-z_][\w-]*"?([,;\t|])("?[A-Za-z_][\w-]*"?\1)*"?[A-Za-z_][\w-]*"?\r?\n', text)
+    if not header:
+        return False
+    lines = list(filter(None, itertools.islice(csv.reader(io.StringIO(text, None), delimiter=header[1]), 20)))
+    return len({len(cells) for cells in lines[: max(2, len(lines) - 1)]}) == 1  # the last may be cut short
 
 
 def kind_of(path: Path) -> str | None:
@@ -46,11 +66,8 @@ def kind_of(path: Path) -> str | None:
 
 def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
     """Yield ("file, row n", row), with the fields that --columns names under our names."""
-    unseen = {theirs for _, theirs in context.columns}
     for number, row in reader_of(kind_of(path))(path, skips):
-        yield f"{path}, row {number}", rename_columns(row, unseen)
-    if unseen:
-        reading.warn_of("columns", f"--columns: no row of {path} has a field {min(unseen)!r}")
+        yield f"{path}, row {number}", rename_columns(row)
 
 
 def reader_of(kind: str | None) -> Callable[[Path, Skips], Iterator[tuple[int, dict]]]:
@@ -62,8 +79,7 @@ def reader_of(kind: str | None) -> Callable[[Path, Skips], Iterator[tuple[int, d
     return readers.get(str(kind), read_json_rows)
 
 
-def rename_columns(row: dict, unseen: set[str]) -> dict:
-    """`unseen` loses the names that this row has."""
+def rename_columns(row: dict) -> dict:
     if not context.columns:
         return row
     spellings = {reading.field_name(name): name for name in row}
@@ -73,7 +89,6 @@ def rename_columns(row: dict, unseen: set[str]) -> dict:
         name = theirs if theirs in row else spellings.get(reading.field_name(theirs))
         if name is None:
             continue
-        unseen.discard(theirs)
         kept.pop(name, None)
         if ours != "ignore" and is_missing(renamed.get(ours)):
             renamed[ours] = row[name]
@@ -95,3 +110,28 @@ def unquoted(value: Any) -> Any:
         if isinstance(parsed, list | dict) and reading.nesting(parsed) <= reading.DEEPEST_NESTING:
             return parsed
     return value
+
+
+def group_keys(row: dict, field: str | None) -> list:
+    """What --group-by adds to the keys that keep a row with others."""
+    if field is None:
+        return []
+    values = [row[name] for name in row if reading.field_name(name) == reading.field_name(field)]
+    if not values or is_missing(values[0]):
+        raise UserError(f"it has no {field!r} for --group-by; its fields are {list(row)[:9]}")
+    return [["group", str(values[0]).strip().casefold().removesuffix(".0")]]
+
+
+def check_columns(files: Iterable[Path]) -> None:
+    """A slip in --columns would leave another field to be trained on. Mostly the first row settles it."""
+    unseen = {reading.field_name(theirs): theirs for ours, theirs in context.columns if ours != "ignore"}
+    tables = [file for file in files if unseen and kind_of(file)]
+    names: list = []
+    for _, row in (entry for file in tables if unseen for entry in reader_of(kind_of(file))(file, Skips())):
+        names = names or list(row)
+        for name in row:
+            unseen.pop(reading.field_name(name), None)
+        if not unseen:
+            return
+    if names:
+        raise UserError(f"--columns: no row has a field {min(unseen.values())!r}; those of {tables[0]} are {names[:9]}")

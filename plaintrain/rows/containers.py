@@ -60,7 +60,8 @@ def parquet_batches(path: Path) -> Iterator[Any]:
             group = table.metadata.row_group(index)
             check_swelling(group, f"{path}, row group {index + 1}")
             at_once = rows_at_once(group.num_rows, group.total_byte_size)
-            yield from table.iter_batches(at_once, [index], use_threads=False)
+            for batch in table.iter_batches(at_once, [index], use_threads=False):
+                yield batch.replace_schema_metadata(table.schema_arrow.metadata)
 
 
 def check_swelling(group: Any, where: str) -> None:
@@ -98,24 +99,40 @@ def arrow_batches(path: Path) -> Iterator[Any]:
 
 def rows_of(batches: Iterable[Any], path: Path) -> Iterator[dict]:
     for batch in batches:
+        notes = reading.parse_json((batch.schema.metadata or {}).get(b"huggingface", b"{}").decode(), path)
+        features = notes.get("info", {}).get("features") or {}
         at_once = rows_at_once(batch.num_rows, batch.nbytes)
         for start in range(0, batch.num_rows, at_once):
             some = batch.slice(start, at_once)
             if some.nbytes > reading.LONGEST_LINE + BATCH_BYTES:
                 raise too_large(str(path))
             with reading.naming_faults(path):
-                columns = [python_values(column) for column in some.columns]
-            names = some.schema.names
+                names = some.schema.names
+                columns = [python_values(some.column(n), features.get(name)) for n, name in enumerate(names)]
             yield from (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
 
 
-def python_values(column: Any) -> list:
+def python_values(column: Any, feature: Any) -> list:
     """Dates and decimals come as text, as they would from JSON."""
     from pyarrow import types
 
     if types.is_timestamp(column.type) or types.is_date(column.type) or types.is_decimal(column.type):
         column = column.cast("string")
-    return column.to_pylist()
+    values = column.to_pylist()
+    return [with_names(value, feature) for value in values] if "ClassLabel" in str(feature) else values
+
+
+def with_names(value: Any, feature: Any) -> Any:
+    """The datasets library stores a ClassLabel as its number, or as -1 where it is not known."""
+    if isinstance(value, list):
+        inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return [with_names(item, inner) for item in value]
+    if isinstance(value, dict):
+        inner = feature["feature"] if "_type" in feature and "feature" in feature else feature
+        return {name: with_names(item, inner.get(name, {})) for name, item in value.items()}
+    if isinstance(value, int) and feature.get("_type") == "ClassLabel":
+        return feature["names"][value] if value >= 0 else None
+    return value
 
 
 # ---- webdataset ----------------------------------------------------------------------------------

@@ -1,32 +1,61 @@
 """From what --data names to files: globs, the hub, and the split of a folder that a flag means."""
 
+import functools
 import glob
-import re
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from plaintrain import reading
-from plaintrain.caching import hub
+from plaintrain.caching import FORMAT_VERSION
 from plaintrain.cli import Args
+from plaintrain.context import context
 from plaintrain.messages import UserError, say
-
-HUB_ADDRESS = re.compile(r"hf:/+datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/?(?P<inside>.*)")
-SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
+from plaintrain.rows import cards
 
 Splits = dict[str, list[Path]]  # files under "train", "validation" and "test"
 
 
 def matches_of(pattern: str | Path) -> list[Path]:
-    path = Path(download(str(pattern)) if is_on_hub(pattern) else pattern).expanduser()
+    if is_on_hub(pattern):
+        from plaintrain.rows.hub_files import download
+
+        pattern = download(str(pattern))
+    path = Path(pattern).expanduser()
     # Megatron's users name just a prefix, and Windows' use backslashes.
     for named in path, Path(f"{path}.idx"), Path(str(path).replace("\\", "/")):
-        if named.exists():
+        if named.exists() or config_of(named)[1]:
             return [named]
-    return [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+    start = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    is_skipped = functools.cache(is_our_output)
+
+    def is_data(match: Path) -> bool:
+        below = [match.relative_to(start), *match.relative_to(start).parents[:-1]]
+        return not any(is_skipped(start / inner) for inner in below)
+
+    return list(filter(is_data, map(Path, sorted(glob.glob(str(path), recursive=True)))))
+
+
+def config_of(path: Path) -> tuple[Path, str | None]:
+    """FOLDER:NAME is one of the configs that a data set's card lists."""
+    folder, _, name = str(path).rpartition(":")
+    return (Path(folder), name) if folder and not path.exists() and Path(folder).is_dir() else (path, None)
+
+
+def is_our_output(folder: Path) -> bool:
+    """A run, a checkpoint, generated videos or the cache. They are data only if they are named themselves."""
+    is_run = (folder / "metrics.jsonl").exists() and (folder / "source").is_dir()
+    caches = [context.cache_dir / name for name in (f"v{FORMAT_VERSION}", "inline")] if context.cache_dir else []
+    is_ours = is_run or (folder / "trainer_state.json").exists() or folder.parts[-2:] == ("out", "samples")
+    return is_ours or folder.resolve() in map(Path.resolve, caches)
+
+
+def each_once(files: Iterable[Path]) -> list[Path]:
+    """Under its first name, however many links lead to it."""
+    by_place: dict[Path, Path] = {}
+    for file in files:
+        by_place.setdefault(file.resolve(), file)
+    return list(by_place.values())
 
 
 def is_on_hub(pattern: object) -> bool:
@@ -35,24 +64,6 @@ def is_on_hub(pattern: object) -> bool:
 
 def is_mixture(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
-
-
-def download(address: str) -> str:
-    """Fetch just the files that the address names. Returns the same file, folder or glob on this disk."""
-    parts = HUB_ADDRESS.fullmatch(address)
-    if not parts:
-        raise UserError(f"{address} should be hf://datasets/OWNER/NAME, and then perhaps @REVISION and a path or glob")
-    inside = parts["inside"].rstrip("/")
-    wanted = [inside.replace("**/", "*"), f"{inside}/*"] if inside else None
-    excuse = f"{address} cannot be fetched, as"
-    folder = hub.snapshot(parts["repo"], excuse, parts["revision"], repo_type="dataset", allow_patterns=wanted)
-    return str(folder / inside)
-
-
-def split_named(path: Path) -> str | None:
-    """By the first word of its path that names one: val/a.txt, c4-validation.00000.json.gz."""
-    words = re.findall("[a-z]+", str(path).lower())
-    return next((SPLITS[word] for word in words if word in SPLITS), None)
 
 
 def choose_split(folder: Path, splits: Splits, flag: str) -> list[Path]:
@@ -70,23 +81,49 @@ def choose_split(folder: Path, splits: Splits, flag: str) -> list[Path]:
     return splits[present[0]]
 
 
+def splits_of(path: Path, splits_in: Callable[[Path], Splits]) -> Splits | None:
+    """Of a folder: as its card says or, failing that, as `splits_in` lists it."""
+    folder, config = config_of(path)
+    if not folder.is_dir():
+        return None
+    patterns = cards.patterns_of(folder, config)
+    splits = splits_in(folder)
+    return cards.by_pattern(folder, sorted(itertools.chain(*splits.values())), patterns) if patterns else splits
+
+
 def expand(pattern: str | Path, flag: str, splits_in: Callable[[Path], Splits]) -> list[Path]:
     """A file, a folder, a glob of either, or a place on the hub. `splits_in` lists a folder."""
     files = []
     for match in matches_of(pattern):
-        files += choose_split(match, splits_in(match), flag) if match.is_dir() else [match]
-    return files
+        splits = splits_of(match, splits_in)
+        files += [match] if splits is None else choose_split(config_of(match)[0], splits, flag)
+    return each_once(files)
+
+
+def less_held_out(files: list[Path], name: str | Path, val_files: Iterable[Path], val_names: Iterable) -> list[Path]:
+    """What a `name` of --data stands for, less the files of --val-data. Only the same name in both is meant so."""
+    held_out = {file.resolve() for file in val_files}
+    shared = [file for file in files if file.resolve() in held_out]
+    if not shared:
+        return files
+    if Path(name).resolve() in [Path(other).resolve() for other in val_names]:
+        say(f"data:   {name} is both --data and --val-data, so the scores are those of what is trained on")
+        return files
+    if len(shared) == len(files):
+        raise UserError(f"--data {name} holds nothing but files of --val-data, such as {shared[0]}")
+    say(f"data:   not training on {len(shared)} files of {name} that --val-data names, such as {shared[0]}")
+    return [file for file in files if file.resolve() not in held_out]
 
 
 def has_validation(pattern: str | Path, splits_in: Callable[[Path], Splits]) -> bool:
     """Whether this is one folder, with a split to train on and one to validate on."""
     matches = matches_of(pattern)
-    return len(matches) == 1 and matches[0].is_dir() and {"train", "validation"} <= splits_in(matches[0]).keys()
+    return len(matches) == 1 and {"train", "validation"} <= set(splits_of(matches[0], splits_in) or [])
 
 
 def warn_of_held_out_files(files: Sequence[Path], flag: str) -> None:
     """Files that are named one by one are all used, but a glob easily catches too many."""
-    named = {split_named(Path(file.name)): file for file in files}
+    named = {cards.split_named(Path(file.name)): file for file in files}
     held_out = named.get("validation") or named.get("test")
     if flag == "--data" and "train" in named and held_out:
         advice = "To leave such files out, give their folder"

@@ -1,36 +1,41 @@
 """A downloaded data set's folder: which of its files only describe it, and which hold each split."""
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from plaintrain import reading, rows
-from plaintrain.rows.data_files import Splits, split_named
+from plaintrain import rows
+from plaintrain.messages import UserError
+from plaintrain.rows import cards, data_files
+from plaintrain.rows.data_files import Splits
 
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|citation|changelog|md5sums|sha\d*sums)([-_][a-z]+)?(\.(md|txt|rst|cff|bib))?|.*\.ya?ml"
     r"|(dataset_infos?|dataset_dict|state|croissant)\.json|cache-\w+\.arrow|\d+_stats\.json",
     re.IGNORECASE,
 )
-CARD_KEYS = re.compile(r"^(dataset_info|configs|task_categories|size_categories|pretty_name|license):", re.MULTILINE)
 METADATA = [f"metadata.{ending}" for ending in ("csv", "jsonl", "parquet", "tsv")]
 
 
 def files_below(folder: Path, stop_at: Sequence[str] = ()) -> list[Path]:
-    """In name order, less hidden ones. A file in `stop_at` stands for its whole folder, which is not listed."""
-    standing_for_all = [folder / name for name in stop_at if (folder / name).is_file()]
-    if standing_for_all:
-        return standing_for_all[:1]
-    files = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir(follow_symlinks=False):
-            files += files_below(folder / entry.name, stop_at)
-        elif entry.is_file():
-            files.append(folder / entry.name)
-    return files
+    """In name order, each once, less hidden ones and our own output. Links are followed.
+
+    A file in `stop_at` stands for its whole folder, which is not listed.
+    """
+    seen = set(folder.resolve().parents)  # so that a link back up ends there
+
+    def walk(folder: Path) -> Iterator[Path]:
+        seen.add(folder.resolve())
+        standing_for_all = [folder / name for name in stop_at if (folder / name).is_file()]
+        for path in standing_for_all[:1] or sorted(folder.glob("[!.]*"), key=lambda path: path.name):
+            if path.is_file():
+                yield path
+            elif not path.exists():
+                raise UserError(f"{path} is a link that leads nowhere; is its disk mounted?")
+            elif path.is_dir() and path.resolve() not in seen and not data_files.is_our_output(path):
+                yield from walk(path)
+
+    return data_files.each_once(walk(folder))
 
 
 def is_paperwork(path: Path) -> bool:
@@ -39,18 +44,8 @@ def is_paperwork(path: Path) -> bool:
 
 def has_card(folder: Path) -> bool:
     """Whether its README opens with the YAML that the hub gives a data set."""
-    readme = folder / "README.md"
-    if not readme.is_file():
-        return False
-    front_matter = re.match(r"---\n(.*?)\n---", reading.read_settings(readme), re.DOTALL)
-    return bool(front_matter and CARD_KEYS.search(front_matter[1]))
-
-
-def by_split(folder: Path, files: Sequence[Path]) -> Splits:
-    splits: Splits = {}
-    for file in files:
-        splits.setdefault(split_named(file.relative_to(folder)) or "train", []).append(file)
-    return splits
+    keys = {"dataset_info", "configs", "task_categories", "size_categories", "pretty_name", "license"}
+    return bool(keys & cards.card_of(folder).keys())
 
 
 def row_splits(folder: Path) -> Splits:
@@ -59,4 +54,4 @@ def row_splits(folder: Path) -> Splits:
     listings = [file for file in files if file.name.lower().startswith("metadata.")]
     shards = [file for file in files if rows.kind_by_name(file) == "tar"]
     beside_shards = {shard.with_suffix(".parquet") for shard in shards}  # img2dataset's copy of a shard's JSON
-    return by_split(folder, listings or [file for file in files if file not in beside_shards])
+    return cards.by_name(folder, listings or [file for file in files if file not in beside_shards])

@@ -1,6 +1,7 @@
 """Mixtures: a YAML that lists sources and the part of each to take."""
 
 import argparse
+import difflib
 import itertools
 import math
 import random
@@ -53,6 +54,8 @@ def check_entry(entry: Any, heeded: list[str]) -> None:
     for key in entry:
         if key not in (*heeded, "name") and not str(key).startswith("_"):
             known = f"this trainer reads {', '.join(heeded)}"
+            if difflib.get_close_matches(str(key), ["weight", "sampling_strategy"], cutoff=0.8):
+                raise UserError(f"its {key!r} would have no effect: {known}")
             reading.warn_of("keys", f"a mixture's {key!r} has no effect: {known}")
 
 

@@ -54,7 +54,10 @@ class BaseRun:
         # --model may now be the run's own checkpoint, which does not tell what the run began from.
         began_from = {name: x for name, x in state.get("identity", {}).items() if not name.startswith("--")}
         self.identity = began_from | identity
+        self.has_old_split = bool(state.get("split_by_position")) and resuming.has_old_split(args)
         self.progress = Progress(args, samples, args.batch_size * args.grad_accum * mesh.dp_size, state)
+        if (before := state.get("schedule", {}).get("batch")) not in (None, self.progress.global_batch):
+            say(f"the global batch was {before} samples, and is now {self.progress.global_batch}")
         self.log = StepLog(self.progress, mesh)
         self.saved_step = self.step
 
@@ -82,7 +85,7 @@ class BaseRun:
         args = self.args
         optimizer_file = args.optimizer.rpartition(":")[0] if optimizer else ""
         source_files = [self.script, *self.shared_files, *map(Path, filter(None, [optimizer_file]))]
-        self.progress.validated = self.mesh.first(lambda: self.files.open(self.step, source_files))
+        self.progress.validated, context.places = self.mesh.first(lambda: self.files.open(self.step, source_files))
         self.files.writer.wait_at_exit()  # while the folder is still locked
         sizes: Counter = Counter()  # of the weights that each of the optimizer's methods takes
         for param in getattr(optimizer, "param_states", {}).values():
@@ -232,6 +235,7 @@ class BaseRun:
             "identity": self.identity,
             "revisions": dict(context.revisions),
             "flags": resuming.stored_form(self.args),
+            "split_by_position": self.has_old_split,
             "command": self.args.typed,
             "ranks": self.mesh.size,
         }

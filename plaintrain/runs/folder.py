@@ -1,6 +1,7 @@
 """A run's folder: taking it, finding the checkpoint to go on from, and writing new ones."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -13,12 +14,13 @@ from plaintrain import forks, stopping
 from plaintrain.caching import FORMAT_VERSION, atomic
 from plaintrain.checkpoints import Keeper, publish, resuming, writing_checkpoint
 from plaintrain.cli import Args
-from plaintrain.messages import UserError, cleanup
+from plaintrain.context import context
+from plaintrain.messages import UserError, cleanup, say
 from plaintrain.messages.interrupts import handling_signals, interrupt
 from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
 from plaintrain.runs.metrics import Metrics
-from plaintrain.sources import checkpoints
+from plaintrain.sources import HELD, checkpoints, places_in
 from plaintrain.tensor_files import background
 
 
@@ -57,8 +59,8 @@ class RunFolder:
             raise UserError(f"{problem}. If it was killed on a disk without flock, delete {lock.lock_file}") from None
         self.is_locked = True
 
-    def open(self, step: int, source_files: list[Path]) -> set[int]:
-        """Returns the steps that have been validated."""
+    def open(self, step: int, source_files: list[Path]) -> tuple[set[int], dict[str, Path]]:
+        """Returns the steps that have been validated, and where the run's models now are."""
         args = self.args
         if not self.is_locked:
             self.lock()
@@ -67,13 +69,40 @@ class RunFolder:
         shutil.rmtree(self.path / ".checkpoint.partial", ignore_errors=True)  # left by a run that was killed
         for partial in [*self.path.glob(".*.partial"), *self.path.glob("s*/**/.*.partial")]:
             partial.unlink()
+        places = self.hold_inputs() if args.training else {}
+        stored = {name: x.relative_to(self.path) if x.parent == self.path / HELD else x for name, x in places.items()}
+        notes = {"format_version": FORMAT_VERSION, "command": args.typed, "ranks": self.mesh.size, "places": stored}
         with atomic(self.path / "flags.json") as partial:
-            write_json(partial, {"format_version": FORMAT_VERSION, "command": args.typed, "ranks": self.mesh.size})
+            write_json(partial, notes)
         self.metrics = Metrics(self.path, step, args)
         self.keeper = Keeper(self.path, self.metrics.val_losses, args.keep_last, args.keep_best)
         self.keeper.link_best()
-        forks.keep_source(self.path / "source", source_files, step)
-        return {line["step"] for line in self.metrics.rows if "val_loss" in line}
+        if edited := forks.keep_source(self.path / "source", source_files, step):
+            say(f"edited since the run began: {', '.join(edited[:9])}. The code that it began with is in its source/")
+        return {line["step"] for line in self.metrics.rows if "val_loss" in line}, places
+
+    def hold_inputs(self) -> dict[str, Path]:
+        """Another run may delete a checkpoint that this one began from, so its files are linked into this folder."""
+        places = places_in(self.path)
+        for name, folder in context.opened.items():
+            folder = folder.resolve()
+            if not folder.is_relative_to(self.path.resolve()):
+                is_checkpoint = re.match(r"checkpoint-\d+", folder.name)
+                places[name] = self.link(folder) if is_checkpoint else folder
+        return places | {str(x): x for x in places.values() if x.parent == self.path / HELD}  # see `name_for_others`
+
+    def link(self, folder: Path) -> Path:
+        """A hard link costs no space while the original is there. Across disks it has to be a copy."""
+
+        def link_or_copy(file: str, copy: str) -> None:
+            try:
+                os.link(file, copy)
+            except OSError:
+                shutil.copyfile(file, copy)
+
+        held = self.path / HELD / f"{folder.name}-{os.urandom(2).hex()}"
+        shutil.copytree(folder, held, ignore=shutil.ignore_patterns("optimizer.*"), copy_function=link_or_copy)
+        return held
 
     def save(self, state: dict, write: Callable[[Path], None], in_background: bool) -> Path:
         """A checkpoint, of the files that `write(folder)` makes. Every rank must call."""

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from plaintrain.caching import hub
+from plaintrain.caching import checksum, hub
 from plaintrain.cli import Args, unused
+from plaintrain.context import context
 from plaintrain.messages import UserError
 from plaintrain.reading import read_json
 from plaintrain.tensor_files import Weights, read_tensors, weight_files
 
+HELD = "inputs"  # the folder in which a run keeps the checkpoints that it began from
 MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "*model*.safetensors")
 # peft's settings. Any other that is switched on changes what the adapter means, or may, and is refused.
 HONOURED = "r lora_alpha lora_dropout bias use_rslora use_dora rank_pattern alpha_pattern modules_to_save"
@@ -52,16 +54,42 @@ def newest_or_itself(folder: Path) -> Path:
     return next(iter(checkpoints(folder)), folder)
 
 
-def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES) -> Path:
-    """A local folder, the newest checkpoint of a run, or a download from the Hugging Face hub."""
+def find_folder(name: str, flag: str, patterns: Sequence[str] = MODEL_FILES, places: dict | None = None) -> Path:
+    """A local folder, the newest checkpoint of a run, or a download from the Hugging Face hub.
+
+    The run that is resumed, or the one that an adapter comes from, knows in `places` what the name meant to it.
+    """
     path = Path(name).expanduser()
-    if path.is_dir():
-        return newest_or_itself(path)
+    known = (context.places | (places or {})).get(name)
+    if (known and known.is_dir()) or path.is_dir():
+        context.opened[name] = known if known and known.is_dir() else newest_or_itself(path)
+        return context.opened[name]
     hub_id = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?", name)
-    if not hub_id or ("/" in hub_id[1] and Path(hub_id[1]).parent.is_dir()):
+    if not hub_id or known or ("/" in hub_id[1] and Path(hub_id[1]).parent.is_dir()):
         raise UserError(f"{flag} {name}: there is no such folder")
     excuse = f"{flag} {name}: no such folder, and"
     return hub.snapshot(hub_id[1], excuse, hub_id[2], allow_patterns=list(patterns), ignore_patterns=["onnx/*"])
+
+
+def places_in(run: Path) -> dict[str, Path]:
+    """Where a run found the models that it was given, or keeps them."""
+    stored = read_json(run / "flags.json") if (run / "flags.json").is_file() else {}
+    return {name: run / place for name, place in stored.get("places", {}).items()}
+
+
+def name_for_others(name: str) -> str:
+    """Of a base, for a checkpoint that may be published: as it was typed, or else the run's own copy of it."""
+    place = context.places.get(name)
+    return str(place) if place and place.parent.name == HELD else name
+
+
+def check_checksums(folder: Path) -> None:
+    """Of a checkpoint of ours. Another library's Trainer writes a file of this name too, with none."""
+    file = folder / "trainer_state.json"
+    for name, value in (read_json(file).get("checksums", {}) if file.exists() else {}).items():
+        if name != "optimizer.safetensors" and not ((folder / name).exists() and checksum(folder / name) == value):
+            advice = f"Use another checkpoint or, if you have changed it on purpose, delete its {file.name}"
+            raise UserError(f"{folder} is damaged: {name} is not as it was written. {advice}")
 
 
 @contextmanager
@@ -73,26 +101,43 @@ def finding_the_base(adapter: Path) -> Iterator[None]:
         raise UserError(f"{error}. {advice}") from error
 
 
-def open_model(name: str, flag: str = "--model", base: str | None = None, weights: bool = True) -> Source:
+def open_model(
+    name: str, flag: str = "--model", base: str | None = None, weights: bool = True, places: dict | None = None
+) -> Source:
     """Find a model, or an adapter and its `base`, and read the config. No weights are loaded yet."""
-    folder = find_folder(name, flag, MODEL_FILES if weights else MODEL_FILES[:-1])
+    folder = find_folder(name, flag, MODEL_FILES if weights else MODEL_FILES[:-1], places)
+    if weights:
+        check_checksums(folder)
     found = read_weights(folder)
     if (folder / "adapter_config.json").exists():
+        if weights and not found:
+            raise UserError(f"{flag} {name} has no adapter_model.safetensors; save it again with save_pretrained")
         adapter = stored_adapter(read_json(folder / "adapter_config.json"), found, folder)
+        places = {} if base else places_in(folder.parent)
         base = base or hub.at_revision(str(adapter.get("base_model_name_or_path")), adapter.get("revision"))
         with finding_the_base(folder):
-            under = open_model(base, f"the base of {flag}", weights=weights)
+            under = open_model(base, f"the base of {flag}", weights=weights, places=places)
         return Source(under.name, [folder, *under.folders], under.config, under.weights | found, adapter)
     if not (folder / "config.json").exists():
         raise UserError(f"{flag} {name} has no config.json; give a Hugging Face model folder or a checkpoint")
     if weights and not found:
         raise UserError(f"{flag} {name} has no .safetensors weights; save it again with save_pretrained")
-    return Source(lasting_name(name, folder), [folder], read_json(folder / "config.json"), found)
+    return Source(lasting_name(name), [folder], read_config(folder), found)
 
 
-def lasting_name(name: str, folder: Path) -> str:
-    """A hub id less its revision, as other libraries want it; a folder by a path that works from anywhere."""
-    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name.partition("@")[0]
+def read_config(folder: Path) -> dict:
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        problem = f"{folder} is stored quantised ({config['quantization_config'].get('quant_method')})"
+        raise UserError(
+            f"{problem}; give the model that it was made from. Where a trainer has --bits, that quantises it"
+        )
+    return config
+
+
+def lasting_name(name: str) -> str:
+    """A hub id less its revision, as other libraries want it."""
+    return name if name in context.opened else name.partition("@")[0]
 
 
 def stored_adapter(config: dict, weights: Weights, where: Path) -> dict:

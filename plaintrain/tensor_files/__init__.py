@@ -16,9 +16,16 @@ from torch.distributed.tensor import DTensor
 
 from plaintrain import caching
 from plaintrain.messages import UserError, is_first_rank, naming
+from plaintrain.reading import read_json
 from plaintrain.tensor_files import background
 
 Weights = dict[str, Callable[[], Tensor]]  # tensors by name, each read from disk only when called
+WEIGHT_NAMES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+]
 DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 DTYPE_CODES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
 DTYPE_CODES |= {torch.bool: "BOOL", torch.complex64: "C64"}
@@ -44,7 +51,18 @@ def my_rows(value: Tensor, like: Tensor) -> Tensor:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return [file for file in sorted(folder.glob("[!.]*.safetensors")) if file.name != "optimizer.safetensors"]
+    """Those that peft, transformers or diffusers would load. Older shards and variants may lie beside them."""
+    for name in ["adapter_model.safetensors"] if (folder / "adapter_config.json").exists() else WEIGHT_NAMES:
+        if (folder / name).exists() and name.endswith(".json"):
+            return [folder / shard for shard in sorted(set(read_json(folder / name).get("weight_map", {}).values()))]
+        if (folder / name).exists():
+            return [folder / name]
+    others = [file for file in sorted(folder.glob("[!.]*.safetensors")) if file.name != "optimizer.safetensors"]
+    if (folder / "adapter_config.json").exists():
+        return []
+    if len(others) > 1 and sum(len(read_tensors(file)) for file in others) > len(read_tensors(*others)):
+        raise UserError(f"{folder} holds several versions of its weights, such as {others[0].name}; keep one")
+    return others
 
 
 def read_tensors(*files: Path) -> Weights:

@@ -17,6 +17,7 @@ from plaintrain.vlm.fields import check_no_other_text, peek
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 PROMPT_KEYS = ["conversations", "messages", "prompt", "question"]
 ANSWER_KEYS = ["answer", "response", "output", "caption", "text"]
+TAG = re.compile(r"(<\|?(?:image|video)(?:[ _-]?\d{1,3})?\|?>|<img>[^<>\n]+</img>)")  # <image>, <image 2>, <|image_2|>
 Turn = tuple[str, list]  # a role, and its parts: text, and Placeholders that later become Media
 
 
@@ -25,6 +26,7 @@ class Placeholder(NamedTuple):
 
     kind: str  # image or video
     name: Any = None  # None until it is matched with an entry of the row's lists
+    number: int | None = None  # which of those, if its tag says
 
 
 class Parts(list):
@@ -144,11 +146,19 @@ def parse_part(part: Any, role: str) -> list:
         part = str(part)
     if not is_text(part):
         raise UserError(f"a turn should hold text, or parts of type text, image or video; got {part!r:.80}")
-    pieces = re.split("<(image|video)>", part) if role == "user" else [part]
+    pieces: list = TAG.split(part) if role == "user" else [part]
     for index in range(1, len(pieces), 2):  # a placeholder swallows the white space around it
         pieces[index - 1] = pieces[index - 1].rstrip()
         pieces[index + 1] = pieces[index + 1].lstrip()
-    return [Placeholder(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
+        pieces[index] = parse_tag(pieces[index])
+    return [piece for piece in pieces if piece]
+
+
+def parse_tag(tag: str) -> Placeholder:
+    if tag.startswith("<img>"):  # Qwen-VL's, which holds the file's name
+        return Placeholder("image", tag.removeprefix("<img>").removesuffix("</img>").strip())
+    number = re.search(r"\d+", tag)
+    return Placeholder("video" if "video" in tag else "image", number=number and int(number[0]))
 
 
 # ---- Their files ---------------------------------------------------------------------------------
@@ -169,6 +179,9 @@ def media_of(row: dict) -> list[Placeholder]:
     """The files under "image" and "video" or, failing those, under a field such as "photo"."""
     pictures = as_list(row.get("image") or row.get("images"))
     videos = as_list(row.get("video") or row.get("videos"))
+    columns = {int(found[1]): key for key in row if (found := re.fullmatch(r"(?i)image[ _]?(\d+)", key))}
+    if columns and not pictures:  # MMMU's
+        return [Placeholder("image", row[key], number) for number, key in sorted(columns.items())]
     if not pictures and not videos:
         others = [key for key in row if re.search("(?i)im(age|g)|photo|pic|video|file|path", key)]
         usable = (key for key in others if any(map(is_surely_media, as_list(peek(row, key))[:1])))
@@ -182,17 +195,38 @@ def media_of(row: dict) -> list[Placeholder]:
 
 
 def fill_placeholders(turns: list[Turn], row: dict) -> list[Turn]:
-    files = media_of(row)
-    empty = [(parts, i) for parts, i in places_of(Placeholder, turns) if not parts[i].name]
+    places = places_of(Placeholder, turns)
+    files = fill_numbered([(parts, i) for parts, i in places if parts[i].number is not None], media_of(row))
+    empty = [(parts, i) for parts, i in places if not parts[i].name]
+    named = [parts[i].name for parts, i in places if parts[i].name]
+    if len(files) != len(empty):  # a turn's own files may be listed beside it too
+        files = [file for file in files if file.name not in named]
     questions = [parts for role, parts in turns if role == "user"]
-    if files and questions and not empty:  # no placeholders at all: the media open the conversation
+    if files and questions and not places:  # the media open the conversation
         questions[0][:0] = files
     elif len(empty) != len(files):
-        raise UserError(f"it has {len(empty)} <image> or <video> placeholders, but {len(files)} files")
+        raise UserError(f"it has {len(empty)} <image> or <video> placeholders, but {len(files)} files for them")
     for parts, index in empty:  # the next file of that kind or, as people mix them up, of the other
         parts[index] = next((file for file in files if file.kind == parts[index].kind), files[0])
         files.remove(parts[index])
     return turns
+
+
+def fill_numbered(places: list[tuple[list, int]], files: list[Placeholder]) -> list[Placeholder]:
+    """Tags count each kind from 1, or from 0 if one says so. Returns the files that none of them takes."""
+    first = min([1, *(parts[i].number for parts, i in places)])
+    by_tag = {}
+    for kind in "image", "video":
+        for number, file in enumerate([file for file in files if file.kind == kind], first):
+            by_tag[kind, number if file.number is None else file.number] = file._replace(number=None)
+    tags = [(parts[i].kind, parts[i].number) for parts, i in places]
+    for (parts, i), tag in zip(places, tags, strict=True):
+        if tag not in by_tag:
+            raise UserError(f"it has a tag for {tag[0]} {tag[1]}, but no such file among its {len(files)}")
+        parts[i] = by_tag[tag]
+    if not tags:
+        return [file._replace(number=None) for file in files]
+    return [file for tag, file in by_tag.items() if tag not in tags]
 
 
 def find_file(name: Any, folder: Path, from_data: bool) -> Path:

@@ -110,6 +110,8 @@ def with_swift_pair(row: dict) -> dict:
         return {}
     chosen = messages_of(row)
     rejected = row[key]
+    if isinstance(rejected, list) and len(rejected) > 1 and all(isinstance(text, str) for text in rejected):
+        raise Unfit(f'its "{key}" is a list of {len(rejected)} answers; give each pair a row of its own')
     if not is_turns(rejected):
         rejected = {"role": "assistant", "content": rejected}
     turns = rejected if isinstance(rejected, list) else [rejected]

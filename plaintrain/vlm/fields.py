@@ -11,6 +11,11 @@ from plaintrain.messages import UserError
 from plaintrain.reading import is_missing, warn_of
 
 PAIR_FIELDS = ("chosen", "rejected", "rejected_response", "rejected_messages")
+PART_OF_THE_QUESTION = re.compile(
+    r"(?i)(answer_|multiple_)?(choices?|options?|candidates)([ _]?([a-e]|\d))?"
+    r"|context|passage|hint|input|instruction|[A-E]"
+)
+SPAN = re.compile(r"(?i)(video|clip|time|frame)_(start|end)|(start|end)(_(time|frame|sec|seconds))?|timestamps")
 BOOKKEEPING = re.compile(  # of a data set; its words are no part of a conversation
     r"(?i)(.*[^a-z])?(id|uid|uuid|idx|index|key|url|link|path|file|filename|name|source|dataset|split|type"
     r"|licen[cs]e|status|date|time|hash|md5|sha\d*|exif|lang|language|system|message)s?|system.*"
@@ -70,7 +75,7 @@ def unread(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 # ---- Answering for the rest ----------------------------------------------------------------------
 
 
-def check_unread(row: dict, stage: str) -> None:
+def check_unread(row: dict, stage: str, has_video: bool = False) -> None:
     """Some fields change what the row means, so that training on the rest would teach something else."""
     for name, value in unread(row):
         last = name.rpartition(".")[2]
@@ -78,6 +83,12 @@ def check_unread(row: dict, stage: str) -> None:
             raise Unfit(f'it calls a tool in "{name}", and SmolVLM\'s chat layout has no place for that')
         if last in ("audio", "audios"):
             raise Unfit(f'it has audio in "{name}", which SmolVLM cannot hear; --columns ignore={last} trains without')
+        if PART_OF_THE_QUESTION.fullmatch(name):
+            advice = f"write it into the question or, if the answer does not need it, give --columns ignore={name}"
+            raise Unfit(f'the model would never see its "{name}"; {advice}')
+        if has_video and SPAN.fullmatch(last):
+            advice = f"cut the file to that span or, if it is cut already, drop the field (--columns ignore={last})"
+            raise Unfit(f'it has "{name}", but a video is always taken whole; {advice}')
         if name in ("label", "kto_tag") and str(value).lower() == "false":
             raise Unfit(f'its answer is labelled bad ("{name}" is false); keep the good rows, or pair them for DPO')
         if name in PAIR_FIELDS and stage == "sft":

@@ -19,8 +19,9 @@ from plaintrain.caching import atomic
 from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args
 from plaintrain.messages import UserError
-from plaintrain.parameters import parameters, saved_buffers
+from plaintrain.parameters import parameters, saved_buffers, without_paths
 from plaintrain.reading import as_config, read_json, write_json
+from plaintrain.shared_flags import remember_flags
 from plaintrain.sources import Source, open_model, read_weights
 from plaintrain.tensor_files import write_tensors
 
@@ -145,9 +146,13 @@ def stretch_context(config: dict, seq_len: int) -> dict:
 # ---- Opening -------------------------------------------------------------------------------------
 
 
-def open_source(args: Args) -> Source:
-    needs_weights = not (args.preview or args.plan)
-    source = resuming.open_given_model(args, needs_weights)
+def open_source(args: Args, is_checked: bool = False) -> Source:
+    if is_checked:
+        source = open_model(args.model, base=args.load_base_model)
+    else:
+        source = resuming.open_given_model(args, weights=not (args.preview or args.plan))
+    if source.adapter and not is_checked:
+        remember_flags(args, source.folders[0], "downcast_to_bf16")
     check_fixed(processor_settings(source), PIXELS_FIXED, "processor's config")
     give_tied_head(source)
     if source.adapter and EMBEDDING in source.weights:
@@ -185,13 +190,25 @@ def via_bf16(read: Callable[[], Tensor]) -> Tensor:
     return read().bfloat16().float()
 
 
-def processor_settings(source: Source) -> dict:
-    own_file = source.file("preprocessor_config.json")
-    stored = read_json(own_file) if own_file else {}
-    newer_file = source.file("processor_config.json")
-    if newer_file and not stored:
-        return read_json(newer_file).get("image_processor", {})
-    return stored
+def processor_settings(source: Source, part: str = "image_processor") -> dict:
+    """Of the first folder that has any. In a folder, transformers takes the newer file's before the older ones'."""
+    older = ["video_preprocessor_config.json"] * (part == "video_processor") + ["preprocessor_config.json"]
+    for folder in source.folders:
+        files = [folder / name for name in ["processor_config.json", *older] if (folder / name).exists()]
+        for file in files:
+            if settings := read_json(file).get(part) if file.name not in older else read_json(file):
+                return settings
+    return {}
+
+
+def video_settings(source: Source) -> dict:
+    """As our flags name them. The released models have `video_sampling`, beside which transformers takes `size`."""
+    stored = processor_settings(source, "video_processor")
+    sampling = stored.get("video_sampling") or {}
+    settings = {"fps": stored.get("fps", 1), "max_frames": stored.get("num_frames", 64)}
+    if "video_processor_type" in stored and "size" in stored:
+        settings["video_target_size"] = stored["size"].get("longest_edge")
+    return settings | {name: sampling[name] for name in ("fps", "max_frames") if name in sampling}
 
 
 def open_tokenizer(file: Path | None, model: str) -> Tokenizer:
@@ -268,17 +285,24 @@ def as_saved(config: dict, is_tied: bool) -> dict:
     return config | FULL_PRECISION
 
 
-def save_processor(folder: Path, source: Source, image_size: int) -> None:
-    """So that transformers prepares pictures for the checkpoint at the size it was trained on."""
+def save_processor(folder: Path, source: Source, args: Args) -> None:
+    """So that transformers prepares pictures and videos for the checkpoint as it was trained."""
     for origin, pattern in itertools.product(reversed(source.folders), PROCESSOR_FILES):
         for file in origin.glob(pattern):
             shutil.copyfile(file, folder / file.name)
-    for file in folder.glob("*processor_config.json"):
-        stored = read_json(file)
-        processor = stored.get("image_processor", stored)
-        if "size" in processor and "video" not in file.name:
-            processor["size"] = {"longest_edge": image_size}
-            write_json(file, stored)
+    image = processor_settings(source) | {"size": {"longest_edge": args.image_target_size}}
+    video = {"fps": args.fps, "num_frames": args.max_frames, "size": {"longest_edge": args.video_target_size}}
+    sampling = {"fps": args.fps, "max_frames": args.max_frames, "video_size": video["size"]}
+    video = processor_settings(source, "video_processor") | video
+    for settings in image, video:
+        settings |= {"video_sampling": sampling} if "video_sampling" in settings else {}
+    video = {"video_processor_type": "SmolVLMVideoProcessor"} | video
+    newer = read_json(folder / "processor_config.json") if (folder / "processor_config.json").exists() else {}
+    if "image_processor" in newer:
+        write_json(folder / "processor_config.json", newer | {"image_processor": image, "video_processor": video})
+    else:
+        write_json(folder / "preprocessor_config.json", image)
+        write_json(folder / "video_preprocessor_config.json", video)
 
 
 def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
@@ -298,4 +322,4 @@ def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
     shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes} | buffers
     with atomic(folder / "model.safetensors") as partial:
         write_tensors(partial, shapes, fetch)
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", without_paths(config))

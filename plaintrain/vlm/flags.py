@@ -11,7 +11,7 @@ from plaintrain.ranks import sequence_size
 from plaintrain.shared_flags import remember_flags
 from plaintrain.sources import Source
 from plaintrain.vlm.conversations import text_of
-from plaintrain.vlm.files import decoder_config, has_tied_head, processor_settings, tower_config
+from plaintrain.vlm.files import decoder_config, has_tied_head, processor_settings, tower_config, video_settings
 from plaintrain.vlm.samples import Sample, Samples
 
 MEDIA_FLAGS = "image_target_size video_target_size fps max_frames frames_per_clip add_media_intro_outro"
@@ -188,6 +188,8 @@ def follow_upstream(args: Args) -> None:
 def choose_defaults(args: Args, source: Source) -> None:
     """What was not typed comes from the checkpoint's own run, then from the model's files."""
     remember_flags(args, source.folders[0], *MEDIA_FLAGS.split())
+    if args.eval_only:  # which tokens its val_loss is over
+        remember_flags(args, source.folders[0], "mask_user_tokens", "mask_system_tokens")
     if source.adapter:
         remember_flags(args, source.folders[0], "seq_len", "bits", "quant_type", "double_quant")
 
@@ -197,14 +199,11 @@ def choose_defaults(args: Args, source: Source) -> None:
     edge = side
     if processor.get("do_image_splitting", True):
         edge = processor.get("size", {}).get("longest_edge", 4 * side)
-    video = processor.get("video_sampling", {})
-    fill_defaults(args, image_target_size=edge)
+    fill_defaults(args, image_target_size=edge, **video_settings(source))
     fill_defaults(
         args,
         video_target_size=args.image_target_size,
         seq_len=decoder_config(source.config).max_position_embeddings,
-        fps=video.get("fps", 1),
-        max_frames=video.get("max_frames", 64),
         lr=2e-4 if args.lora_rank or source.adapter else 2e-5,
         weight_decay=0.0,
         batch_size=1 if args.dynamic_batching else 4,

@@ -1,17 +1,19 @@
 """What --model and --ref-model name, and what is saved in their place. Nothing large is loaded here."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
 from torch import nn
 
-from plaintrain.caching import content_hash, digest
+from plaintrain.caching import FORMAT_VERSION, content_hash, digest
 from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args
 from plaintrain.forks import say_done
 from plaintrain.messages import is_first_rank
 from plaintrain.parameters import save_model
-from plaintrain.sources import fingerprints, read_weights
+from plaintrain.reading import write_json
+from plaintrain.sources import Source, fingerprints, read_weights
 from plaintrain.tensor_files import Weights, weight_files
 from plaintrain.vlm import files, flags, tuning
 from plaintrain.vlm.samples import Packs
@@ -48,14 +50,21 @@ class Inputs:
             "--data": f"{len(packs)} rows (checksum {checksum[:8]})",
         }
 
+    @functools.cached_property
+    def held(self) -> Source:
+        """--model, from where the run keeps it once it has started."""
+        return files.open_source(self.args.but(given=[]), is_checked=True)
+
     def export(self, model: nn.Module, folder: Path) -> None:
         config = files.as_saved(self.config, self.args.tied_head)
-        save_model(folder, model, config, self.adapter, frozen=self.source.weights)
+        save_model(folder, model, config, self.adapter, frozen=self.held.weights)
         if is_first_rank():
-            files.save_processor(folder, self.source, self.args.image_target_size)
+            files.save_processor(folder, self.held, self.args)
 
     def export_merged(self, model: nn.Module, script: str) -> None:
         folder = self.args.out_dir
         files.save_merged(folder, model, files.as_saved(self.config, is_tied=False))
-        files.save_processor(folder, self.source, self.args.image_target_size)
+        files.save_processor(folder, self.source, self.args)
+        ours = {name: getattr(self.args, name) for name in flags.MEDIA_FLAGS.split()}  # more than a processor can say
+        write_json(folder / "plaintrain.json", {"format_version": FORMAT_VERSION, "flags": ours})
         say_done(folder, script, "--model", str(folder), "--prompt", "Hello")

@@ -14,7 +14,7 @@ from plaintrain.messages import UserError, warn
 from plaintrain.ranks import Mesh
 
 Reward = Callable[[str, dict], float]
-MARKED_ANSWER = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>|####([^\n]*)$", re.DOTALL)
+MARK = re.compile(r"\\boxed\s*\{|<answer>(.*?)</answer>|####([^\n]*)$", re.DOTALL)
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?|\.\d+)(e[-+]\d{1,3})?", re.ASCII)
 PATIENCE = 20  # steps in which no group's rewards differ, before a warning
 
@@ -26,11 +26,22 @@ def exact_reward(answer: str, row: dict) -> float:
 
 def core_of(text: str) -> str:
     """Less any thinking, letter case and full stop."""
-    text = text.rpartition("</think>")[2]
-    marked = MARKED_ANSWER.findall(text.strip())
-    if marked:
-        text = "".join(marked[-1])
-    return text.strip().rstrip(".").casefold()
+    text = text.rpartition("</think>")[2].strip()
+    for mark in reversed(list(MARK.finditer(text))):
+        inner = "".join(mark.groups("")) if mark.lastindex else within_braces(text[mark.end() :])
+        if inner is not None:
+            return core_of(inner)
+    return text.rstrip(".").strip().casefold()
+
+
+def within_braces(text: str) -> str | None:
+    """Up to the brace that closes one which was open at its start. LaTeX writes a plain one after a backslash."""
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[: brace.start()]
+    return None
 
 
 def value_of(text: str) -> Decimal | str:

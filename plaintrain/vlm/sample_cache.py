@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plaintrain import cli
-from plaintrain.caching import cached, content_hash, digest, entry, stamp
+from plaintrain.caching import cached, content_hash, digest, entry, spot_checksum, stamp
 from plaintrain.caching.code import code_of
 from plaintrain.caching.records import Records, mark_of, write_records
+from plaintrain.checkpoints.resuming import choose_held_out
 from plaintrain.cli import Args
-from plaintrain.messages import UserError, raise_if_a_bug, say
-from plaintrain.order import split_off
+from plaintrain.messages import UserError, raise_if_a_bug, say, show
+from plaintrain.order import Groups
 from plaintrain.reading import Skips
-from plaintrain.rows import data_files, data_sets
-from plaintrain.shared_flags import context_of
+from plaintrain.rows import check_columns, data_files, data_sets, group_keys
+from plaintrain.shared_flags import context_of, skip_limit_of
 from plaintrain.sources import fingerprints
 from plaintrain.vlm import dialects, fields
 from plaintrain.vlm.samples import FACTS, Samples, facts_of
@@ -101,7 +102,16 @@ class Contents:
         }
 
 
-def write_samples(path: Path, subsets: list[Subset], chat: Chat) -> dict:
+def content_keys(sample: Sample) -> list:
+    """What it must not share with a sample on the other side of the split: a picture, or else its question."""
+    ends = [(media.files[0], media.files[-1]) for media in sample.media]  # a video may be a file for each frame
+    if ends:
+        return [[spot_checksum(file, 1 << 16) for file in dict.fromkeys(files)] for files in ends]
+    return [sample.tokens[: sample.last_answer if sample.trained.any() else None].tolist()]
+
+
+def write_samples(path: Path, subsets: list[Subset], chat: Chat, group_by: str | None) -> dict:
+    groups = Groups()
     skips = Skips()
     unused: set[str] = set()
     failed = []  # the rows that a mended file could bring back
@@ -113,18 +123,23 @@ def write_samples(path: Path, subsets: list[Subset], chat: Chat) -> dict:
             origin = [where, row, str(folder), folder_rate]
             try:
                 sample = read_row(origin, chat, unused)
+                group = groups.add(content_keys(sample) + group_keys(row, group_by))
             except (UserError, OSError) as error:
-                raise_if_a_bug(error)
-                skips.reasons[where] = str(error)
+                skips.note(where, error)
                 if not isinstance(error, fields.Unfit):  # of those there may be very many
                     failed.append(json.loads(json.dumps(origin, default=str)))
                 continue
             contents.add(sample)
-            yield [origin, media_marks(sample), to_json(sample), number], facts_of(sample)
+            yield [origin, media_marks(sample), to_json(sample), number], facts_of(sample, group)
         watched.update({file: mark_of(file) for file in contents.files})
 
-    write_records(path, records(), FACTS, watched)
-    return {"skipped": skips.reasons, "failed": failed, "unused": sorted(unused), "contents": contents.identity()}
+    write_records(path, records(), FACTS, watched, groups)
+    return {
+        "skipped": skips.reasons,
+        "failed": failed,
+        "unused": sorted(unused - {group_by}),
+        "contents": contents.identity(),
+    }
 
 
 class SampleFile(Records):
@@ -145,7 +160,7 @@ class SampleFile(Records):
             return sample
         if len(self.changed) < 5 and sample.where not in self.changed:
             self.changed.add(sample.where)
-            print(f"warning: {sample.where}: its picture or video has been touched, and is read anew", file=sys.stderr)
+            show(f"warning: {sample.where}: its picture or video has been touched, and is read anew", sys.stderr)
         fresh = try_reading(origin, self.chat, Skips()) or sample  # the loader will name a bad one
         return fresh._replace(number=sample.number)
 
@@ -194,7 +209,7 @@ def read_as(read: Callable[..., Sample], origin: Sequence, chat: Chat, unused: s
     except UserError:
         fields.check_unread(row, stage)  # which may well be the cause
         raise
-    fields.check_unread(row, stage)
+    fields.check_unread(row, stage, has_video=any(media.frames for media in sample.media))
     has_own_reward = stage == "grpo" and any(":" in name for name in chat.args.reward)  # it may read any field
     if not has_own_reward and len(unused) < 1000:
         unused.update(name for name, _ in fields.unread(row))
@@ -210,10 +225,14 @@ def try_reading(origin: Sequence, chat: Chat, skips: Skips, unused: set[str] | N
 # ---- Opening the data ----------------------------------------------------------------------------
 
 
-def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
+def cached_samples(path: Path, flag: str, chat: Chat, args: Args, held_out: Path | None = None) -> Samples:
     """Every usable conversation. Editing the data, or the code that reads it, makes them afresh."""
     subsets = subsets_of(path, flag, args.data_folder)
-    shaping: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision), chat.vocab_size]
+    if held_out:
+        val_files = [file for subset in subsets_of(held_out, "--val-data", args.data_folder) for file in subset.files]
+        subsets = [x._replace(files=data_files.less_held_out(x.files, path, val_files, [held_out])) for x in subsets]
+    group_by = args.group_by if flag == "--data" and not held_out else None
+    shaping: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision), chat.vocab_size, group_by]
     if args.stage == "grpo":
         shaping += [args.reward, args.max_new_tokens]
     if takes_questions(args):
@@ -222,10 +241,10 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args) -> Samples:
     code = code_of(type(chat), write_samples)
     file = entry(args.cache_dir, "samples", path, files, Path.cwd(), shaping, content_hash(Path(str(chat.file))), code)
     key = digest(subsets, list(map(stamp, files)))
-    build = functools.partial(write_samples, subsets=subsets, chat=chat)
+    build = functools.partial(write_samples, subsets=subsets, chat=chat, group_by=group_by)
     with cached(file, key, build, is_stale=lambda notes: SampleFile(file, chat).is_stale(notes["failed"])) as notes:
         stored = SampleFile(file, chat)
-    skips = Skips(args.skip_limit)
+    skips = Skips(skip_limit_of(flag, args))
     skips.reasons = notes["skipped"]
     skips.report(len(stored.facts))
     fields.name_unused(notes["unused"])
@@ -252,7 +271,14 @@ def read_samples(path: Path, flag: str, chat: Chat, args: Args, first: int | Non
     return found
 
 
+def files_of(args: Args) -> Iterator[Path]:
+    for flag, path in {"--data": args.data, "--val-data": args.val_data}.items():
+        for subset in subsets_of(path, flag, args.data_folder) if path and args.columns else []:
+            yield from subset.files
+
+
 def preview(chat: Chat, count: int) -> None:
+    check_columns(files_of(chat.args))
     for sample in read_samples(chat.args.data, "--data", chat, chat.args, count):
         say(chat.show(sample))
 
@@ -261,13 +287,14 @@ def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     """The training samples and the held-out ones."""
     if args.debug_e2e and args.data:
         preview(chat, 3)
-    train = cached_samples(args.data, "--data", chat, args) if args.data else Samples.of([])
+    check_columns(files_of(args))
+    train = cached_samples(args.data, "--data", chat, args, args.val_data) if args.data else Samples.of([])
     if val_data := data_files.val_data_of(args, args.data, data_sets.row_splits):
         val = cached_samples(val_data, "--val-data", chat, args)
     else:
-        kept, held_out = split_off(range(len(train)), args.val_fraction, 256, args.training)
-        val = train[held_out]
-        train = train[kept]
+        is_held_out = choose_held_out(train.facts["group"], np.arange(len(train)), 256, args)
+        val = train[is_held_out]
+        train = train[~is_held_out]
     tiles = train.facts["tiles"]
     sizes = f"{np.count_nonzero(tiles):,} with pictures or video; "
     sizes += f"{tiles.sum():,} tiles, {train.facts['tokens'].sum():,} tokens"
@@ -277,12 +304,9 @@ def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     return train, val
 
 
-def count_unreadable(failed: set[str], where: str, error: Exception, total: int, limit: float) -> None:
+def count_unreadable(failed: Skips, where: str, error: Exception, total: int) -> None:
     """For a file that fails only when it is decoded, in mid-run."""
-    if where in failed:
-        return
-    failed.add(where)
-    problem = f"{where}: {error}. That makes {len(failed)} of {total} samples unreadable"
-    if len(failed) > max(total > 1, limit * total):
-        raise UserError(f"{problem}, too many for --skip-limit {limit}")
-    print(f"warning: skipping {problem}", file=sys.stderr)  # from any rank: only this one saw it
+    if where not in failed.reasons:
+        failed.note(where, error)
+        failed.check(total)
+        show(f"warning: skipping {where}: {error}", sys.stderr)  # from any rank: only this one saw it

@@ -14,7 +14,7 @@ import numpy as np
 from plaintrain.caching.records import Listing
 from plaintrain.vlm.tiling import Media
 
-FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32")])
+FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32"), ("group", "<u8")])
 
 
 class Sample(NamedTuple):
@@ -42,11 +42,11 @@ class Sample(NamedTuple):
         return str(self.number or self.where.rpartition(" ")[2])
 
 
-def facts_of(sample: Sample) -> tuple:
+def facts_of(sample: Sample, group: int = 0) -> tuple:
     tokens = sample.tokens
     if sample.rejected:
         tokens = np.concatenate([tokens, sample.rejected.tokens])
-    return len(tokens), sample.tiles, hashlib.sha256(tokens.data).digest()
+    return len(tokens), sample.tiles, hashlib.sha256(tokens.data).digest(), group
 
 
 class Samples(Listing):

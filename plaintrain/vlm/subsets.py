@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from plaintrain.cli import number
 from plaintrain.messages import UserError, progress
 from plaintrain.reading import Skips, media_path
-from plaintrain.rows import data_files, data_sets, read_rows
+from plaintrain.rows import data_files, data_sets, hub_files, kind_by_name, read_rows
 from plaintrain.rows.containers import with_files
 from plaintrain.rows.data_files import is_mixture
 from plaintrain.rows.mixtures import KEYS, check_entry, pattern_of, read_entries, strategy_of, take
@@ -73,6 +73,9 @@ def rows_of(subset: Subset, skips: Skips) -> Iterator[tuple[str, dict, Path]]:
 def row_files(pattern: str | Path, flag: str) -> list[Path]:
     """Empty if there is nothing there, or only folders without rows."""
     files = data_files.expand(pattern, flag, data_sets.row_splits)
+    if data_files.is_on_hub(pattern):
+        listings = [file for file in files if kind_by_name(file) in ("json", "csv") or file.stem == "metadata"]
+        hub_files.fetch_listed(str(pattern), ((x.parent, row) for x in listings for _, row in read_rows(x, Skips())))
     if not Path(pattern).is_dir():
         data_files.warn_of_held_out_files(files, flag)
     return files

@@ -1,0 +1,109 @@
+"""A data set's card: the YAML that opens its README, and says which files make up each split."""
+
+import glob
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from plaintrain.messages import UserError
+
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+NUMBERING = r"([-_ ]?(set|data|split|of|\d[\da-f]*))*"  # as in val-00000-of-00001.parquet
+BARE_NAME = re.compile(rf"(?i)({'|'.join(SPLITS)}){NUMBERING}(\..*)?")
+TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst")
+
+
+def split_named(path: Path) -> str | None:
+    """By the first word of its path that names one: val/a.txt, c4-validation.00000.json.gz."""
+    words = re.findall("[a-z]+", str(path).lower())
+    return next((SPLITS[word] for word in words if word in SPLITS), None)
+
+
+def card_of(folder: Path) -> dict:
+    import yaml
+
+    readme = folder / "README.md"
+    text = readme.read_text("utf-8-sig", "replace") if readme.is_file() else ""
+    front_matter = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
+    try:
+        card = front_matter and yaml.safe_load(front_matter[1])
+    except yaml.YAMLError as error:
+        raise UserError(f"{readme} opens with a card that is not valid YAML: {error}") from error
+    return card if isinstance(card, dict) else {}
+
+
+def patterns_of(folder: Path, name: str | None) -> dict[str, list[str]]:
+    """Each split's globs, in the config of this `name` or else the default one, as the datasets library has it."""
+    listed = as_list(card_of(folder).get("configs"))
+    configs = {str(config.get("config_name", "default")): config for config in listed if isinstance(config, dict)}
+    if not (configs or name):
+        return {}
+    defaults = [key for key, config in configs.items() if config.get("default")] or ["default"]
+    name = name or (next(iter(configs)) if len(configs) == 1 else defaults[0])
+    if name not in configs:
+        choices = ", ".join(itertools.islice(configs, 50)) or "none"
+        raise UserError(f"{folder} has no config {name!r}. Add a colon and one of its configs to the name: {choices}")
+    files = configs[name].get("data_files")
+    if isinstance(files, dict):
+        files = [{"split": key, "path": paths} for key, paths in files.items()]
+    entries = as_list(files)
+    if not all(isinstance(entry, dict) for entry in entries):
+        entries = [{"split": "train", "path": entries}]
+    start = PurePosixPath(configs[name].get("data_dir") or "")
+    by_name = {str(x.get("split")): [str(start / str(path)) for path in as_list(x.get("path"))] for x in entries}
+    return under_our_names(by_name, folder) or {"": [str(start / "**")]}
+
+
+def as_list(value: Any) -> list:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def under_our_names(splits: dict[str, list[str]], folder: Path) -> dict[str, list[str]]:
+    """train_sft is the training split, unless there is a train_gen too. A lone split is, whatever its name."""
+    ours = {}
+    for kind in "train", "validation", "test":
+        alike = [name for name in splits if split_named(Path(name)) == kind]
+        if kind in splits or len(alike) == 1:
+            ours[kind] = splits[kind if kind in splits else alike[0]]
+    if len(splits) == 1 and not ours:
+        return {"train": next(iter(splits.values()))}
+    if "train" not in ours and len(ours) < len(splits):
+        raise UserError(f"{folder} has the splits {', '.join(splits)}; name the files of those that you want")
+    return ours
+
+
+def by_pattern(folder: Path, files: list[Path], patterns: dict[str, list[str]]) -> dict[str, list[Path]]:
+    """Those of these files that each split names. A metadata file goes with the pictures below it."""
+    splits: dict[str, list[Path]] = {}
+    for split, globs in patterns.items():
+        matches = {folder / name for one in globs for name in glob.glob(one, root_dir=folder, recursive=True)}
+        above = {parent for match in matches if match.suffix.lower() not in TABLES for parent in match.parents}
+        chosen = [x for x in files if x in matches or (x.name.startswith("metadata.") and x.parent in above)]
+        splits |= {split: chosen} if split else by_name(folder, chosen)
+    if not splits.get("train", True) or not any(splits.values()):
+        raise UserError(f"{folder} lacks the files that its card names, such as {next(iter(patterns.values()))[0]}")
+    return {split: chosen for split, chosen in splits.items() if chosen}
+
+
+def by_name(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+    """With no card to say. A word such as `dev` names a split only where it cannot just be part of a title."""
+    names = {file: re.findall("[a-z]+", str(file.relative_to(folder)).lower()) for file in files}
+    splits = {file: split_named(file.relative_to(folder)) for file in files}
+    unnamed = [names[file] for file in files if not splits[file]]
+    has_train = "train" in splits.values()
+    found: dict[str, list[Path]] = {}
+    for file, split in splits.items():
+        is_bare = any(BARE_NAME.fullmatch(part) for part in file.relative_to(folder).parts)
+        has_twin = [word for word in names[file] if word not in SPLITS] in unnamed  # corpus_test beside corpus
+        if split in ("validation", "test") and not (is_bare or has_twin):
+            if has_train and unnamed:
+                raise UserError(f"{file} may or may not be held out; name the files to train on, or a glob of them")
+            split = split if has_train else None
+        found.setdefault(split or "train", []).append(file)
+    return found
