@@ -287,8 +287,7 @@ def main() -> None:
         write_pipeline(folder / "pipeline", vae_steps=300)
 
     shared = ["--cache-dir", str(folder / "cache"), "--dtype", "fp32"]
-    # So weak a base goes its own way once the branch lets go, so the branch stays on to the last step.
-    branch = "--control-width 32 --control-layers 3 --camera-condition-start-timestep 0"
+    branch = "--control-width 32 --control-layers 3"
     for name, start, data, flags in [
         ("base", "pipeline", "captioned", "--training-type sft --steps 1500 --batch-size 12 --lr 6e-3"),
         ("control", "base", "train", f"{branch} --steps 500 --batch-size 8 --lr 3e-3"),

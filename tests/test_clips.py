@@ -24,6 +24,7 @@ from plaintrain import quantized
 from plaintrain.cogvideox import clip_lists
 from plaintrain.cogvideox.clips import WINDOW, TooShort, cut
 from plaintrain.decoding import read_frames, write_video
+from plaintrain.messages import UserError
 from plaintrain.reading import read_json
 
 from helpers import (
@@ -254,7 +255,7 @@ def test_clips_a_dropped_caption_is_the_empty_one(lora, clips, tmp_path):
 
 
 def test_clips_a_warm_start_reads_no_row_until_a_file_changes(pipelines, tmp_path, monkeypatch):
-    rows = [film(tmp_path / "a.mp4", 16, 1), film(tmp_path / "b.mp4", 16, 1), clip_row("late.mp4")]
+    rows = [film(tmp_path / "a.mp4", 16, 1), film(tmp_path / "b.mp4", 16, 1), clip_row("late.mp4", poses=16)]
     data, reads = write_rows(tmp_path / "a.jsonl", rows), mock.Mock(wraps=clip_lists.rows_of)
     monkeypatch.setattr(clip_lists, "rows_of", reads)
 
@@ -269,7 +270,7 @@ def test_clips_a_warm_start_reads_no_row_until_a_file_changes(pipelines, tmp_pat
     assert start() == (cold, True) and len(list(tmp_path.glob("cache/v2/texts/*.safetensors"))) == 1
     film(tmp_path / "late.mp4", 16, 1)
     assert len(start()[0]) == 3
-    film(tmp_path / "a.mp4", 16, 2)
+    film(tmp_path / "a.mp4", 16, 1, (64, 96))
     assert start()[0][0] != cold[0]
     for index in set(tmp_path.glob("cache/v2/clips/*")) - set(tmp_path.glob("cache/v2/clips/*.json")):
         index.write_bytes(index.read_bytes()[::-1])
@@ -331,3 +332,36 @@ def test_clips_a_written_video_is_coded_and_tagged_as_bt_709(tmp_path):
     assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)
     assert frame.to_ndarray()[0, 0] == pytest.approx(16 + 219 / 255 * (0.2126 * r + 0.7152 * g + 0.0722 * b), abs=1)
     assert np.abs(np.asarray(next(read_frames(tmp_path / "a.mp4", [0]))) - colour).max() <= 3
+
+
+@pytest.mark.parametrize("rate, seconds, taken", [
+    (8, 2, range(9)), (16, 1, range(9)), (32, 1, range(0, 18, 2)), (48, 1, range(0, 27, 3)),
+    (60, 1, [0, 4, 7, 11, 15, 19, 22, 26, 30]), (50, 0.34, range(0, 17, 2)), (60, 0.15, range(9)),
+])  # fmt: skip
+def test_clips_a_faster_video_is_thinned_to_the_models_rate_as_far_as_it_lasts(
+    pipelines, tmp_path, rate, seconds, taken
+):
+    data = write_rows(tmp_path / "a.jsonl", [film(tmp_path / "a.mp4", rate, seconds)])
+    (clip,) = open_clips(pipelines, data).train
+    assert list(clip.frames or range(9)) == list(taken)
+    assert clip.poses[:, 0, 3].tolist() == pytest.approx([frame / rate for frame in taken], abs=1e-5)
+    (every,) = open_clips(pipelines, data, "--fps all").train
+    assert list(every.frames or range(9)) == list(range(9))
+
+
+def test_clips_a_rows_span_is_where_its_frames_come_from(pipelines, tmp_path):
+    row = film(tmp_path / "a.mp4", 8, 3.5)
+    (clip,) = open_clips(
+        pipelines, write_rows(tmp_path / "a.jsonl", [row | {"start_time": 2, "end_time": "3.5"}])
+    ).train
+    assert list(clip.frames) == list(range(16, 25))
+    for span, message in ({"start_time": 30, "end_time": 32}, "no span from 30"), ({"start_frame": 4}, "start_frame"):
+        with pytest.raises(UserError, match=message):
+            open_clips(pipelines, write_rows(tmp_path / "b.jsonl", [row | span]))
+
+
+@pytest.mark.parametrize("poses", [12, 48])
+def test_clips_poses_at_another_rate_than_the_frames_are_refused(pipelines, tmp_path, poses):
+    film(tmp_path / "a.mp4", 16, 1.5)
+    with pytest.raises(UserError, match=f"24 frames, but {poses} poses"):
+        open_clips(pipelines, write_rows(tmp_path / "a.jsonl", [clip_row("a.mp4", poses=poses)]))

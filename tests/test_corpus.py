@@ -31,7 +31,7 @@ def streams(cache, *flags, vocabulary=None):
     """The training tokens and the held-out ones."""
     args = train_gpt2.parse_args(words("--seq-len 8 --cache-dir", cache / ".cache", *flags))
     with context_of(args):
-        context.csv_as_text = args.dataset == "text"
+        context.as_text = args.dataset == "text"
         files, val_files, _ = corpus.choose_files(args)
         config = SimpleNamespace(vocab_size=70001)
         both = train_gpt2.load_data(files, val_files, vocabulary or byte_vocabulary(), config, args)

@@ -1,5 +1,6 @@
 """Other trainers' conversations are read as they are meant, and nothing in a row vanishes unsaid."""
 
+import json
 import math
 import re
 import shutil
@@ -7,6 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from test_rows import store
 from tokenizers import Tokenizer
@@ -14,6 +17,7 @@ from torch.testing import assert_close
 
 import train_vlm
 from plaintrain.messages import UserError
+from plaintrain.vlm.rewards import exact_reward
 
 from helpers import metric, open_vlm, refusal, their_vlm, their_vlm_inputs, vlm_samples, words, write_rows
 
@@ -209,3 +213,50 @@ def test_dialects_an_adapter_that_resized_its_base_merges_as_peft_merges_it(tiny
     train_vlm.main(words("--merge --dtype fp32 --model", tmp_path / "adapter", "--out-dir", tmp_path / "merged"))
     assert load_file(tmp_path / "merged/model.safetensors")["lm_head.weight"].shape == (303, 24)
     assert_close(their_vlm(tmp_path / "merged").state_dict(), adapted.merge_and_unload().state_dict())
+
+
+def picture(name):
+    return {"type": "image", "image": name}
+
+
+@pytest.mark.parametrize("row, names", [
+    (talk([picture("wide.png"), {"type": "text", "text": "Q"}], "A", images=["wide.png"]), ["wide.png", "Q"]),
+    (talk("Picture 1: <img>wide.png</img>Q", "A"), ["Picture 1:", "wide.png", "Q"]),
+    ({"question": "<image 2> or <image 1>", "answer": "A", "image_1": "wide.png", "image_2": "tall.png"},
+     ["tall.png", "or", "wide.png"]),
+    (talk("<image_2> or <image_1>", "A", images=["wide.png", "tall.png"]), ["tall.png", "or", "wide.png"]),
+    (talk("<|image_1|>Q<|image_1|>", "A", image="wide.png"), ["wide.png", "Q", "wide.png"]),
+])  # fmt: skip
+def test_dialects_each_tag_is_its_own_picture_once(read_back, row, names):
+    text = "".join("<image>" if name.endswith(".png") else name for name in names)
+    plain = talk(text, "A", images=[name for name in names if name.endswith(".png")])
+    assert meaning(read_back([row])[0]) == meaning(read_back([plain])[0])
+
+
+@pytest.mark.parametrize("row, flags, message", [
+    (talk("Q", "A", rejected_response=["B", "C"]), "--stage dpo", "list of 2 answers"),
+    (talk("<image 3>", "A", images=["wide.png"]), "", "tag for image 3"),
+    ({"question": "Which?", "answer": "B", "choices": ["rain", "tea"]}, "", 'never see its "choices"'),
+    ({"question": "Who?", "answer": "Zoë", "context": "Zoë came."}, "", 'never see its "context"'),
+    (talk([{"type": "video", "video": "clip.mp4", "video_start": 2, "video_end": 3}], "A"), "", "video_start"),
+    (talk("<video>Q", "A", video="clip.mp4", start_time=2), "", "start_time"),
+])  # fmt: skip
+def test_dialects_a_row_that_would_teach_something_else_is_refused(read_back, row, flags, message):
+    with pytest.raises(UserError, match=message):
+        read_back([row], flags)
+
+
+def test_dialects_a_class_label_is_its_name(tiny_vlm, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    features = {"answer": {"names": ["blue", "red"], "_type": "ClassLabel"}}
+    notes = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table({"question": ["Q", "Q"], "answer": [1, 0]}, metadata=notes), tmp_path / "a.parquet")
+    assert list(map(trained_text, vlm_samples(open_vlm(tiny_vlm), tmp_path / "a.parquet"))) == [["red"], ["blue"]]
+
+
+@given(st.recursive(st.sampled_from(["2", "x", r"\{"]), lambda x: st.tuples(x, x).map(r"\frac{%s}{%s}".__mod__)))
+def test_dialects_a_boxed_answer_is_found_at_any_depth(formula):
+    said = rf"Not \boxed{{0}}, but \boxed{{{formula}}}, I think {{sic}}."
+    assert exact_reward(said, {"answer": formula}) == 1 and exact_reward(said, {"answer": "0"}) == 0

@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import train_cogvideox as cog
 import train_gpt2
 import train_vlm
 from plaintrain import sources
 from plaintrain.gpt2.vocabularies import byte_vocabulary
 from plaintrain.reading import read_json, write_json
 
-from helpers import final, metric, open_vlm, refusal, their_vlm, their_vlm_inputs, vlm_samples, words
+from helpers import final, llava, metric, open_vlm, refusal, their_vlm, their_vlm_inputs, vlm_samples, words, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about layers that are tied or transposed
 TEMPLATE = "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"
@@ -237,3 +238,81 @@ def test_exchange_a_vlm_that_would_differ_is_refused(vlm, tiny_vlm, tmp_path, ca
     else:
         edit_json(model / "preprocessor_config.json", **{name: value})
     assert f"{name} = {value}" in refusal(capsys, train_vlm, vlm(tmp_path / "out", "--model", model))
+
+
+def test_exchange_only_the_weights_that_transformers_would_load_are_read(chat_gpt2, tune, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    others = {name: x + 1 for name, x in load_file(chat_gpt2 / "model.safetensors").items()}
+    save_file(others, shutil.copytree(chat_gpt2, tmp_path / "ema") / "model_ema.safetensors")
+    sharded = shutil.copytree(chat_gpt2, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
+    AutoModelForCausalLM.from_pretrained(chat_gpt2).save_pretrained(sharded, max_shard_size="20KB")
+    save_file(others, sharded / "model-00009-of-00009.safetensors")
+    for name in "ema", "sharded":
+        train_gpt2.main(tune(tmp_path / name, f"{name}-run", "--eval-only"))
+        assert metric(tmp_path / f"{name}-run", "val_loss") == [their_loss(tmp_path / name)]
+
+
+def test_exchange_an_adapter_in_a_pickle_is_refused_and_not_passed_over(chat_gpt2, tune, tmp_path, capsys):
+    stored = save_adapter(chat_gpt2, tmp_path / "adapter") / "adapter_model.safetensors"
+    torch.save(load_file(stored), stored.with_suffix(".bin"))
+    stored.unlink()
+    assert "no adapter_model.safetensors" in refusal(capsys, train_gpt2, tune(stored.parent, "out", "--eval-only"))
+
+
+@pytest.mark.parametrize("dtype, config", [(torch.int8, {}), (torch.float8_e4m3fn, {"quant_method": "fp8"})], ids=str)
+def test_exchange_a_model_that_is_stored_quantised_is_refused(vlm, tiny_vlm, tmp_path, capsys, dtype, config):
+    weights = load_file(shutil.copytree(tiny_vlm, tmp_path / "model") / "model.safetensors")
+    rounded = {name: (100 * x).to(dtype) for name, x in weights.items() if name.endswith("up_proj.weight")}
+    save_file(weights | rounded, tmp_path / "model/model.safetensors")
+    edit_json(tmp_path / "model/config.json", quantization_config=config)
+    assert "stored quantised" in refusal(capsys, train_vlm, vlm(tmp_path / "out", "--model", tmp_path / "model"))
+
+
+def test_exchange_a_video_lora_means_the_same_under_any_prefix_and_with_mixed_ranks(video, tmp_path, capsys):
+    mixed, padded = {}, {}
+    for block, rank in enumerate([2, 4, 3]):
+        A, B = (f"transformer_blocks.{block}.attn1.to_v.lora_{factor}.weight" for factor in "AB")
+        mixed |= {A: torch.randn(rank, 32), B: torch.randn(32, rank)}
+        padded |= {A: F.pad(mixed[A], (0, 0, 0, 4 - rank)), B: F.pad(mixed[B], (0, 4 - rank))}
+
+    def argv(name, prefix, factors):
+        save_file({prefix + key: x for key, x in factors.items()}, tmp_path / f"{name}.safetensors")
+        return video(tmp_path / name, "--eval-only --adapter", tmp_path / f"{name}.safetensors")
+
+    forms = [("transformer.", padded), ("", padded), ("base_model.model.", padded), ("transformer.", mixed)]
+    forms.append(("transformer.", {key: 0 * x for key, x in padded.items()}))
+    for number, form in enumerate(forms):
+        cog.main(argv(str(number), *form))
+    *losses, base = (metric(tmp_path / str(number), "val_loss")[0] for number in range(5))
+    assert losses == pytest.approx(losses[:1] * 4, rel=1e-5) and abs(losses[0] - base) > 1e-3
+    assert "unet" in refusal(capsys, cog, argv("unplaced", "unet.", padded))
+
+
+def test_exchange_a_scheduler_that_predicts_noise_is_refused(video, pipelines, tmp_path, capsys):
+    model = shutil.copytree(pipelines("1.5-i2v"), tmp_path / "model")
+    edit_json(model / "scheduler/scheduler_config.json", prediction_type="epsilon")
+    assert "prediction_type = epsilon" in refusal(capsys, cog, video(tmp_path / "out", "--model", model))
+
+
+def test_exchange_video_settings_come_from_the_processor_and_go_back_to_it(vlm, tiny_vlm, chats, tmp_path):
+    import transformers
+
+    model = shutil.copytree(tiny_vlm, tmp_path / "model", ignore=shutil.ignore_patterns("preprocessor*"))
+    tile = {"longest_edge": 32}
+    transformers.SmolVLMProcessor(
+        transformers.SmolVLMImageProcessor(size={"longest_edge": 64}, max_image_size=tile),
+        transformers.PreTrainedTokenizerFast(tokenizer_file=str(model / "tokenizer.json")),
+        transformers.SmolVLMVideoProcessor(size=tile, max_image_size=tile, fps=0.5, num_frames=5),
+    ).save_pretrained(model)
+    row = llava("<video>What?", "Light.", video=str(chats.parent / "clip.mp4"))  # of 4 seconds
+
+    def frames(folder):
+        return vlm_samples(open_vlm(folder), write_rows(tmp_path / "a.jsonl", [row]))[0].tiles
+
+    assert frames(model) == 2
+    train_vlm.main(vlm(tmp_path / "tuned", "--fps 2 --max-frames 3 --lora-rank 2 --steps 1 --model", model))
+    train_vlm.main(words("--merge --model", tmp_path / "tuned", "--out-dir", tmp_path / "merged"))
+    for folder in final(tmp_path / "tuned"), tmp_path / "merged":
+        theirs = transformers.AutoProcessor.from_pretrained(folder).video_processor
+        assert (theirs.fps, theirs.num_frames, theirs.size["longest_edge"], frames(folder)) == (2, 3, 32, 3)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageCms, ImageFile, PngImagePlugin
 from scipy.spatial.transform import Rotation
 
 import train_cogvideox as cog
@@ -24,6 +24,7 @@ from plaintrain.messages import UserError
 from plaintrain.vlm import tiling
 from plaintrain.vlm.conversations import Placeholder
 
+import helpers
 from helpers import clip_row, llava, open_cog, refusal, slow, write_rows
 
 # ---- Making videos, and playing them ---------------------------------------------------------------------------------
@@ -325,13 +326,6 @@ def test_media_a_tiffs_sign_is_taken_from_its_header(tmp_path):
         assert abs(np.asarray(read_picture(tmp_path / "a.tif")) - 255 * RAMP[..., None]).max() <= 1
 
 
-def test_media_12_bits_in_a_16_bit_file_draw_one_warning(tmp_path, capsys):
-    for name, white in {"full.png": 65535, "dim.png": 4095, "dimmer.png": 1023}.items():
-        Image.fromarray((white * RAMP).astype(np.uint16)).save(tmp_path / name)
-        read_picture(tmp_path / name)
-    assert re.findall(r"(\w+\.png) uses at most 12", capsys.readouterr().err) == ["dim.png"]
-
-
 def exif_of(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
@@ -438,5 +432,57 @@ def test_media_a_cut_clip_trains_on_the_frames_after_its_cut(pipelines, recordin
     encode_clip = cache.encode
     cache.encode = lambda vae, pixels, clip: seen.append(counted(pixels.unbind(1))) or encode_clip(vae, pixels, clip)
     listing = write_rows(tmp_path / "a.jsonl", [clip_row(str(recordings / name)) for name in FIRST_SHOWN])
-    read_list(listing, "--data", cog.read_clip, cache, watch=lambda *files: None)
+    read_list([listing], "--data", cog.read_clip, cache, watch=lambda *files: None)
     assert seen == [list(range(first, first + 9)) for first in FIRST_SHOWN.values()]
+
+
+def test_media_a_cover_is_not_the_video(tmp_path):
+    def box(kind, content):
+        return (8 + len(content)).to_bytes(4, "big") + kind + content
+
+    film = helpers.save_video(tmp_path / "a.mp4", helpers.moving_frames(12)).read_bytes()
+    Image.new("RGB", (48, 32), "green").save(tmp_path / "cover.jpg")
+    art = box(b"covr", box(b"data", (13 << 32).to_bytes(8, "big") + (tmp_path / "cover.jpg").read_bytes()))
+    handler = box(b"hdlr", bytes(8) + b"mdirappl" + bytes(9))
+    tags = box(b"udta", box(b"meta", bytes(4) + handler + box(b"ilst", art)))
+    frames, _, index = film.rpartition(b"moov")
+    track = index.index(b"trak") - 4  # tags that come before it make the cover the first stream
+    (tmp_path / "b.mp4").write_bytes(frames[:-4] + box(b"moov", index[:track] + tags + index[track:]))
+    with av.open(str(tmp_path / "b.mp4")) as container:
+        assert container.streams.video[0].codec.name == "mjpeg"
+    plain, covered = (np.stack(list(read_frames(tmp_path / name, range(12)))) for name in ("a.mp4", "b.mp4"))
+    assert (plain == covered).all()
+
+
+@pytest.mark.parametrize("ending", ["jpg", "png", "tif", "webp"])
+def test_media_a_colour_profile_is_applied(tmp_path, ending):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"----", 1).replace(b"gXYZ", b"rXYZ", 1).replace(b"----", b"gXYZ", 1)
+    for stored, shown in (profile, [200, 30, 90]), (swapped, [30, 200, 90]):  # there, red's primary is green
+        Image.new("RGB", (16, 16), (200, 30, 90)).save(tmp_path / f"a.{ending}", icc_profile=stored, quality=100)
+        assert read_picture(tmp_path / f"a.{ending}").getpixel((8, 8)) == pytest.approx(shown, abs=3)
+
+
+@pytest.mark.parametrize("codec, pixels", [("prores_ks", "yuva444p10le"), ("qtrle", "argb"), ("png", "rgba")])
+def test_media_a_transparent_video_is_on_white(tmp_path, codec, pixels):
+    keyed = np.full((32, 48, 4), [0, 255, 0, 0], np.uint8)
+    keyed[16:] = 255, 0, 0, 255
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream(codec, rate=8, width=48, height=32, pix_fmt=pixels)
+        for frame in [av.VideoFrame.from_ndarray(keyed, format="rgba") for _ in range(3)] + [None]:
+            container.mux(stream.encode(frame))
+    (frame,) = read_frames(tmp_path / "a.mov", [1])
+    assert frame.getpixel((4, 4)) == (255, 255, 255) and frame.getpixel((4, 28)) == pytest.approx((255, 0, 0), abs=3)
+
+
+def test_media_a_png_may_hold_a_long_text(tmp_path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("workflow", "step " * 400_000, zip=True)
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "a.png", pnginfo=notes)
+    assert read_picture(tmp_path / "a.png").getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_media_unscaled_12_bit_values_are_refused(tmp_path):
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "a.png")
+    with pytest.raises(UserError, match="12 of its 16 bits"):
+        read_picture(tmp_path / "a.png")

@@ -118,7 +118,7 @@ def set_up(request, tmp_path, small_gpt2, text, tiny_vlm, chats, pipelines, clip
             "video": ("video", pipelines("1.5-i2v"), clips, ""),
             "video-lora": ("video", pipelines("1.5-i2v"), clips, "--lora-rank 2"),
         }[name]
-        shutil.copytree(base, tmp_path / "a/base")
+        shutil.copytree(base, tmp_path / "a/base", ignore=shutil.ignore_patterns("trainer_state.json"))
         shutil.copytree(base, tmp_path / "a/reference")
         if kind == "gpt2":
             (tmp_path / "a/data").mkdir()
@@ -421,3 +421,44 @@ def test_resuming_clears_the_partial_files_of_dead_runs_and_no_others(vlm, tmp_p
     with FileLock(caching.lock_file(tmp_path / "v2/samples/b.bin")):
         train_vlm.main(argv)
     assert set(tmp_path.rglob("*.partial")) == {Path(f"{tmp_path / name}.partial") for name in alive}
+
+
+@pytest.mark.parametrize("kind, first", [("gpt2", ""), ("vlm", ""), ("video", "--training-type sft")])
+def test_resuming_an_adapter_keeps_hold_of_a_base_that_its_run_deletes(request, tmp_path, kind, first):
+    trainer, argv = TRAINERS[kind], request.getfixturevalue(kind)
+    base = argv(tmp_path / "base", first, "--keep-last 1 --resume")
+    adapter = words("--lora-rank 2 --steps 2 --save-every 1 --model", tmp_path / "base")
+    trainer.main(words(base, "--steps 1"))
+    trainer.main(argv(tmp_path / "adapter", adapter))
+    losses = metric(tmp_path / "adapter"), metric(tmp_path / "adapter", "val_loss")[-1:]
+    trainer.main(words(base, "--steps 2"))
+    assert not (tmp_path / "base/checkpoint-1").exists()
+    shutil.rmtree(tmp_path / "adapter/checkpoint-2")
+    trainer.main(words("--resume --out-dir", tmp_path / "adapter"))
+    shutil.rmtree(tmp_path / "base")
+    moved = (tmp_path / "adapter").rename(tmp_path / "moved")
+    trainer.main(argv(tmp_path / "scored", "--eval-only --model", moved))
+    assert (metric(moved), metric(tmp_path / "scored", "val_loss")) == losses
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "vlm", "video"])
+def test_resuming_a_damaged_checkpoint_is_no_model_either(request, tmp_path, capsys, kind):
+    argv = request.getfixturevalue(kind)
+    TRAINERS[kind].main(argv(tmp_path / "run", "--steps 1"))
+    file = next(x for x in final(tmp_path / "run").glob("*.safetensors") if x.stem != "optimizer")
+    file.write_bytes(file.read_bytes()[:-400] + bytes(range(100)) * 4)
+    refused = refusal(capsys, TRAINERS[kind], argv(tmp_path / "out", "--eval-only --model", tmp_path / "run"))
+    assert f"is damaged: {file.name}" in refused
+
+
+@pytest.mark.parametrize("name", ["gpt2", "vlm", "video-lora"])
+def test_resuming_a_checkpoint_holds_no_path_that_was_not_typed(set_up, tmp_path, monkeypatch, name):
+    trainer, argv = set_up(name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    typed = [word.removeprefix(f"{tmp_path}/") for word in argv("run")]
+    del typed[typed.index("--cache-dir") : typed.index("--cache-dir") + 2]
+    trainer.main(typed)
+    assert (tmp_path / "home/.cache/plaintrain").is_dir()
+    assert not [file for file in final(tmp_path / "run").iterdir() if bytes(tmp_path) in file.read_bytes()]

@@ -1,6 +1,7 @@
 """The one reader of rows: every container gives the plain file's rows and losses, and what is unclear is named."""
 
 import csv
+import errno
 import gzip
 import io
 import json
@@ -22,6 +23,8 @@ import train_cogvideox as cog
 import train_gpt2
 import train_vlm
 from plaintrain import reading, rows
+from plaintrain.context import context
+from plaintrain.decoding import decoding
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips
 from plaintrain.rows import check_columns
@@ -352,3 +355,55 @@ def test_rows_the_docs_commands_train_on_small_files_in_those_layouts(gpt2, vlm,
         trainer, argv = {"gpt2": (train_gpt2, gpt2), "vlm": (train_vlm, vlm)}[name]
         trainer.main(argv(tmp_path / str(number), "--steps 1", flags))
         assert size in capsys.readouterr().out and metric(tmp_path / str(number))
+
+
+ENGLISH = "The ferry leaves at six, and the last bus meets it.\n" * 60
+
+
+@pytest.mark.parametrize("before", ["", ENGLISH], ids=["alone", "after English"])
+@pytest.mark.parametrize("encoding, text", [
+    ("cp1251", "Кошка спит на окне"), ("cp1250", "Kočka spí na okně"), ("cp1250", "Kot śpi, pies leży na podłodze"),
+    ("cp1253", "Καλημέρα κόσμε"), ("cp1254", "Çok şirin, değil mi?"), ("shift_jis", "猫が窓で寝ている"),
+])  # fmt: skip
+def test_rows_another_code_page_is_refused_until_it_is_named(tmp_path, before, encoding, text):
+    (tmp_path / "a.txt").write_text(before + text, encoding)
+    with pytest.raises(UserError, match="--encoding"):
+        list(reading.read_text(tmp_path / "a.txt"))
+    context.encoding = encoding
+    assert "".join(reading.read_text(tmp_path / "a.txt")) == before + text
+
+
+@pytest.mark.parametrize("before", ["", ENGLISH], ids=["alone", "after English"])
+@pytest.mark.parametrize("text", ["Größe über Äpfel", "El niño comió", "Très bien, à demain", "“Fine” — £5", "Zoë"])
+def test_rows_windows_1252_is_read_where_it_is_clear(tmp_path, before, text):
+    (tmp_path / "a.txt").write_text(before + text, "cp1252")
+    assert "".join(reading.read_text(tmp_path / "a.txt")) == before + text
+
+
+def test_rows_a_stray_byte_does_not_turn_utf8_into_garbage(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Zoë is naïve. ".encode() * 20 + b"It\x92s so.")
+    with pytest.raises(UserError, match="--encoding"):
+        list(reading.read_text(tmp_path / "a.txt"))
+
+
+def test_rows_over_one_in_a_hundred_may_not_vanish_even_from_the_cache(gpt2, vlm, tmp_path, capsys):
+    for trainer, argv, row in (train_gpt2, gpt2, {"text": "Tea."}), (train_vlm, vlm, {"prompt": "Q", "answer": "A"}):
+        data = write_rows(tmp_path / "a.jsonl", [row] * 98 + [{"id": 1}] * 2)
+        trainer.main(argv(tmp_path / trainer.__name__, "--steps 1 --skip-limit 0.1 --data", data))
+        refused = refusal(capsys, trainer, argv(tmp_path / "out", "--data", data))
+        assert "2 of 100 samples are unusable, too many for --skip-limit 0.01" in refused
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")], ids=repr)
+def test_rows_a_lack_of_memory_is_no_bad_row(tmp_path, error):
+    skips = Skips(1)
+    with pytest.raises(type(error)), skips.sample("row 1"), decoding(write_rows(tmp_path / "a.png", [])):
+        raise error
+    assert not skips.reasons
+
+
+def test_rows_terminal_codes_in_the_data_stay_text(vlm, tmp_path, capsys):
+    rows = [{"question": "Q", "answer": "\x1b[2JGone\x9b"}, {"question": "Q", "answer": "A", "image": "\x1b[31m.png"}]
+    train_vlm.main(vlm(tmp_path / "out", "--preview --data", write_rows(tmp_path / "a.jsonl", rows)))
+    printed = "".join(capsys.readouterr())
+    assert r"\x1b[2JGone\x9b" in printed and r"\x1b[31m.png" in printed and not re.search("[\x1b\x9b]", printed)

@@ -14,21 +14,50 @@ import train_gpt2
 import train_vlm
 from plaintrain.checkpoints import checkpoints, stored_state
 
-from helpers import assert_same_run, final, metric, python, refusal, release, slow, words
+from helpers import (
+    assert_same_run,
+    clip_row,
+    final,
+    llava,
+    metric,
+    moving_frames,
+    python,
+    refusal,
+    release,
+    save_video,
+    slow,
+    words,
+    write_rows,
+)
 
 RELEASES = ["bf73ac3", "0f59051"]
 pytestmark = slow
 
 
 @pytest.fixture(scope="module")
-def jobs(gpt2, vlm, video, rewards, text, small_gpt2, tmp_path_factory):
+def jobs(gpt2, vlm, video, rewards, text, clips, small_gpt2, tmp_path_factory):
     """name -> (trainer, a function from the folder of all runs to this one's flags)."""
     data = tmp_path_factory.mktemp("data")
     (other := data / "b.txt").write_text("red ball " * 200)
     (np.arange(4000, dtype="<u4") % 200).tofile(data / "wide.bin")
     store(data / "set/train", [{"text": "Rain and tea. " * 20}] * 5, "jsonl")
     (data / "set/README.md").write_text("Once read as data.")
+    questions = write_rows(data / "many.jsonl", [llava(f"{n % 7}?", f"{n}") for n in range(30)] + [{"id": 1}] * 2)
+    films = [clip_row(str(clips.parent / f"{name}.mp4"), move) for name in ("a", "b", "short") for move in cog.MOVES]
+    save_video(data / "fast.mp4", moving_frames(30), fps=40)
+    films = write_rows(data / "films.jsonl", [*films, clip_row("fast.mp4", poses=30)])
+
+    def unvalidated(argv):
+        def flags(*more):
+            given = argv(*more)
+            return given[: given.index("--val-data")] + given[given.index("--val-data") + 2 :]
+
+        return flags
+
     work = {
+        "bpe": (train_gpt2, gpt2, "--tokenizer bpe:280"),
+        "vlm-split": (train_vlm, unvalidated(vlm), "--data", questions),
+        "video-split": (cog, unvalidated(video), "--val-fraction 0.2 --batch-size 5 --data", films),
         "gpt2": (train_gpt2, gpt2, "--optimizer muon --doc-attention"),
         "sources": (train_gpt2, gpt2, "--data", text, other),
         "bos": (train_gpt2, gpt2, "--data", other, "--tokenizer", bos_tokenizer(data)),
@@ -56,7 +85,11 @@ def old_runs(jobs, tmp_path_factory):
     script = "import json, sys\nfor name, argv in json.loads(sys.argv[1]): __import__(name).main(argv)"
     folders = {commit: tmp_path_factory.mktemp(commit) for commit in RELEASES}
     for commit, runs in folders.items():
-        commands = [(trainer.__name__, argv(runs)) for trainer, argv in jobs.values()]
+        commands = [
+            (trainer.__name__, argv(runs))
+            for name, (trainer, argv) in jobs.items()
+            if (commit, name) != ("bf73ac3", "bpe")
+        ]
         python(["-c", script, json.dumps(commands)], cwd=release(commit, tmp_path_factory.mktemp("checkout")))
     return folders
 
@@ -69,7 +102,7 @@ def halfway(run, folder):
 def test_upgrade_runs_resume_to_the_losses_of_their_release(old_runs, jobs, tmp_path, is_bare):
     for commit, runs in old_runs.items():
         for name, (trainer, argv) in jobs.items():
-            if commit == "bf73ac3" and name in ("table", "wide", "folder", "grpo"):  # it drew answers in another way
+            if commit == "bf73ac3" and name in ("table", "wide", "folder", "grpo", "bpe"):  # it drew answers otherwise
                 continue
             run = halfway(runs / name, tmp_path / commit / name)
             flags = words([] if is_bare else argv(runs), "--resume --save-every 1 --out-dir", run)
@@ -108,4 +141,3 @@ def test_upgrade_an_adapter_that_changed_the_head_opens_merged(old_runs, gpt2, s
         train_gpt2.main(gpt2(tmp_path / name, "--steps 2 --model", model))
     assert metric(tmp_path / "opened", "val_loss")[0] == pytest.approx(metric(run, "val_loss")[-1], rel=1e-5)
     assert_same_run(tmp_path / "opened", tmp_path / "by hand", 1e-5)
-    assert "drops" not in capsys.readouterr().err

@@ -79,7 +79,8 @@ def mentioned_by(function: FunctionType) -> list:
     found += [function.__globals__[name] for name in names if name in function.__globals__]
     found += [importlib.import_module(name) for name in names if name.startswith("plaintrain.")]  # imported late
     spaces = [vars(x) for x in found if isinstance(x, ModuleType | SimpleNamespace) and is_followed(x)]
-    return found + [space[name] for space in spaces for name in names if name in space]
+    found += [space[name] for space in spaces for name in names if name in space]
+    return [x for x in found if not isinstance(x, ModuleType)]  # a package gains those as they are imported
 
 
 def names_in(function: Any) -> list[str]:

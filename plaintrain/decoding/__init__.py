@@ -13,7 +13,6 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from plaintrain.decoding import colors
 from plaintrain.decoding.timelines import Timeline, Video
 from plaintrain.messages import UserError, is_machine_fault, set_until_exit
-from plaintrain.reading import warn_of
 
 MOST_PIXELS = 300_000_000  # past this, a file is surely not what it seems
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
@@ -136,8 +135,7 @@ def read_picture(path: Path) -> Image.Image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)  # a copy would cost much of the decoding again
         if colors.is_nearly_black(image):
-            problem = f"{path} uses at most 12 of its 16 bits, so it is nearly black; scale it up to 65,535"
-            warn_of("12 bits", f"{problem}. Others like it will not be named", most=1)
+            raise UserError(f"{path} uses at most 12 of its 16 bits, so it is nearly black; scale it up to 65,535")
         return colors.in_srgb(image)
 
 

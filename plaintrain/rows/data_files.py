@@ -72,6 +72,8 @@ def choose_split(folder: Path, splits: Splits, flag: str) -> list[Path]:
     present = [split for split in order if split in splits]
     if not present:
         return []
+    if flag != "--val-data" and present == ["validation", "test"]:
+        raise UserError(f"{flag} {folder} has a validation and a test split, but none to train on; name its files")
     if flag != "--val-data" and present[0] != "train":
         problem = f"{flag} {folder} has no training split, so its {present[0]} split is used"
         reading.warn_of("splits", f"{problem}, such as {splits[present[0]][0].name}")

@@ -1,0 +1,152 @@
+"""Nothing that is scored has been trained on, nor learnt by the tokenizer."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from test_clips import open_clips
+from test_corpus import texts_of
+from tokenizers import Tokenizer
+
+import train_cogvideox as cog
+import train_gpt2
+import train_vlm
+from plaintrain.messages import UserError
+from plaintrain.order import Groups, held_out_groups
+from plaintrain.vlm.sample_cache import open_data
+
+from helpers import clip_row, final, metric, open_vlm, refusal, save_video, words, write_rows
+
+
+def hashes_of(rows):
+    groups = Groups()
+    return groups.hashes(np.array([groups.add(keys) for keys in rows], np.uint64))
+
+
+@given(st.lists(st.lists(st.integers(0, 150), min_size=1, max_size=2), min_size=20, max_size=80), st.floats(0.05, 0.9))
+def test_held_out_rows_share_no_key_with_the_others_and_both_parts_have_some(rows, fraction):
+    hashes = hashes_of(rows)
+    if len(set(hashes)) == 1:
+        with pytest.raises(UserError, match="all rows share"):
+            held_out_groups(hashes, fraction, 8, training=True)
+        return
+    for is_held in (held_out_groups(hashes, share, 8, training=True) for share in (fraction, None)):
+        train, val = ({key for n in np.flatnonzero(part) for key in rows[n]} for part in (~is_held, is_held))
+        assert train and val and not train & val
+
+
+@pytest.mark.parametrize("fraction", [None, 0.2])
+def test_held_out_as_the_data_grows_no_trained_row_is_held_out_later(fraction):
+    keys = list(range(4000))
+    trained = set()
+    for size in 100, 300, 1000, 4000:
+        rows = random.Random(size).sample(keys[:size], size)
+        is_held = held_out_groups(hashes_of([key] for key in rows), fraction, 32, training=True)
+        assert not trained & set(np.array(rows)[is_held])
+        trained |= set(np.array(rows)[~is_held])
+    assert is_held.sum() == (pytest.approx(800, rel=0.1) if fraction else 32)
+
+
+@pytest.fixture
+def split_vlm(tiny_vlm, tmp_path):
+    def split(data, *flags):
+        ours = open_vlm(tiny_vlm, "--cache-dir", tmp_path / ".cache", "--data", data, *flags, training=True)
+        return open_data(ours.chat, ours.args)
+
+    return split
+
+
+def test_held_out_pictures_go_by_their_content_and_by_their_group(split_vlm, tmp_path):
+    rows = []
+    for number in range(20):
+        for question in range(5):  # each has its own copy of the picture
+            Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / f"{number}-{question}.png")
+            rows.append({"image": f"{number}-{question}.png", "question": f"{question}?", "answer": "A"})
+            rows[-1]["Patient ID"] = number // 4
+    data = write_rows(tmp_path / "a.jsonl", rows)
+    for flags, size in ([], 1), (["--group-by", "patient id", "--val-fraction", "0.3"], 4):
+        parts = split_vlm(data, flags)
+        train, val = ({int(x.media[0].files[0].name.split("-")[0]) // size for x in part} for part in parts)
+        assert train and val and not train & val and sum(map(len, parts)) == 100
+    with pytest.raises(UserError, match="no 'scene' for --group-by"):
+        split_vlm(data, "--group-by scene")
+
+
+def test_held_out_videos_go_by_their_content_and_by_their_group(pipelines, tmp_path):
+    rows = []
+    for number in range(8):
+        film = save_video(tmp_path / f"{number}.mp4", np.full((12, 32, 48, 3), 20 * number, np.uint8), 16)
+        for copy in film, shutil.copy(film, tmp_path / f"{number}-copy.mp4"):
+            rows.append(clip_row(copy.name, scene=number // 2))
+    data = write_rows(tmp_path / "a.jsonl", rows)
+    for flags, size in ("", 1), ("--group-by scene", 2):
+        found = open_clips(pipelines, data, "--val-fraction 0.4", flags)
+        train, val = ({int(clip.video.name[0]) // size for clip in part} for part in (found.train, found.val))
+        assert train and val and not train & val and len(found.train) + len(found.val) == 16
+
+
+@pytest.mark.parametrize("pattern", ["set", "set/*.jsonl", "set/../set"])
+def test_held_out_files_among_the_training_files_are_left_out(split_vlm, pipelines, clips, tmp_path, capsys, pattern):
+    (tmp_path / "set").mkdir()
+    data, held_out = tmp_path / pattern, tmp_path / "set/b.jsonl"
+
+    def write(row_of):
+        for name in "ab":
+            write_rows(tmp_path / f"set/{name}.jsonl", [row_of(name)])
+
+    write(lambda name: {"text": name * 9})
+    assert texts_of(tmp_path, "--data", data, "--val-data", held_out) == [["a" * 9], ["b" * 9]]
+    assert texts_of(tmp_path, "--data", held_out, "--val-data", held_out) == [["b" * 9]] * 2
+    assert "is both --data and --val-data" in capsys.readouterr().out
+    write(lambda name: {"question": name, "answer": name})
+    assert [[x.where.partition(",")[0][-7] for x in part] for part in split_vlm(data, "--val-data", held_out)] == [
+        ["a"],
+        ["b"],
+    ]
+    write(lambda name: clip_row(str(clips.parent / f"{name}.mp4")))
+    found = open_clips(pipelines, data, "--val-data", held_out, "--cache-dir", tmp_path / ".cache")
+    assert [[clip.video.stem for clip in part] for part in (found.train, found.val)] == [["a"], ["b"]]
+
+
+def test_held_out_documents_that_are_trained_on_too_are_not_scored(tmp_path):
+    documents = [f"document {number:02}" for number in range(36)]
+    documents += [documents[3], "new and rare", documents[5], "the last one"]
+    data = write_rows(tmp_path / "a.jsonl", [{"text": text} for text in documents])
+    train, val = texts_of(tmp_path, "--val-fraction 0.09 --data", data)
+    assert train[:36] == documents[:36] and val == ["new and rare", "the last one"]
+
+
+@pytest.mark.parametrize("flags", ["", "--val-fraction 0.1", "--val-num 3"])
+def test_held_out_text_is_no_part_of_what_a_bpe_learns(gpt2, tmp_path, flags):
+    draw = random.Random(0)
+    text = " ".join("".join(draw.choices("abcdef", k=4)) for _ in range(4000))
+    (tmp_path / "a.txt").write_text(text + " xyzzy" * 40)
+    train_gpt2.main(gpt2(tmp_path / "out", "--tokenizer bpe:600 --steps 1 --data", tmp_path / "a.txt", flags))
+    learnt = Tokenizer.from_file(str(final(tmp_path / "out") / "tokenizer.json"))
+    assert len(learnt.encode("xyzzy").ids) == 5 and len(learnt.encode(text).ids) < len(text) / 2
+    assert metric(tmp_path / "out", "val_bpb")
+
+
+def test_held_out_a_given_set_is_scored_whole_or_not_at_all(gpt2, vlm, video, clips, tmp_path, capsys):
+    bad = tmp_path / "bad.jsonl"
+    for trainer, argv, row in [
+        (train_gpt2, gpt2, {"text": "Rain and tea."}),
+        (train_vlm, vlm, {"question": "Q", "answer": "A"}),
+        (cog, video, clip_row(str(clips.parent / "a.mp4"))),
+    ]:
+        write_rows(bad, [row, {"id": 7}, row])
+        trainer.main(argv(tmp_path / trainer.__name__, "--steps 1 --data", bad))  # there one bad row may go
+        refused = refusal(capsys, trainer, argv(tmp_path / "out", "--skip-limit 1 --val-data", bad))
+        assert "1 of 3 samples are unusable, and none may be missing from --val-data" in refused
+
+
+def test_held_out_a_checkpoint_is_scored_again_as_it_was_trained(gpt2, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"text": f"number {number}"} for number in range(200)])
+    train_gpt2.main(gpt2(tmp_path / "run", "--doc-attention --val-fraction 0.2 --data", data))
+    flags = words("--eval-only --dtype fp32 --data", data, "--cache-dir", tmp_path, "--out-dir", tmp_path / "again")
+    train_gpt2.main(words(flags, "--model", tmp_path / "run"))
+    assert metric(tmp_path / "again", "val_loss") == pytest.approx(metric(tmp_path / "run", "val_loss")[-1:], rel=1e-6)
