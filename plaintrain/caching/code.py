@@ -77,10 +77,11 @@ def mentioned_by(function: FunctionType) -> list:
     names = names_in(function)
     found = [cell.cell_contents for cell in function.__closure__ or [] if cell != CellType()]
     found += [function.__globals__[name] for name in names if name in function.__globals__]
-    found += [importlib.import_module(name) for name in names if name.startswith("plaintrain.")]  # imported late
+    late = [importlib.import_module(name) for name in names if name.startswith("plaintrain.")]  # imported within it
+    found = [x for x in found if not any(x is module for module in late)] + late  # and only then its package's globals
     spaces = [vars(x) for x in found if isinstance(x, ModuleType | SimpleNamespace) and is_followed(x)]
     found += [space[name] for space in spaces for name in names if name in space]
-    return [x for x in found if not isinstance(x, ModuleType)]  # a package gains those as they are imported
+    return [x for x in found if not isinstance(x, ModuleType)]
 
 
 def names_in(function: Any) -> list[str]:
