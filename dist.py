@@ -54,6 +54,8 @@ from plaintrain.messages import UserError, progress, warn
 from plaintrain.parameters import grad, trained
 from plaintrain.ranks import Mesh as Mesh
 from plaintrain.ranks import RankGroup as RankGroup
+from plaintrain.runs.tallies import Max as Max
+from plaintrain.runs.tallies import Mean as Mean
 from plaintrain.tensor_files import local
 
 T = TypeVar("T")
@@ -231,9 +233,10 @@ class Run(runs.BaseRun):
             return shares(start), renew(load(start), step) if renew else load(start)
 
         self.load_again = load_again  # for finding out why a step was not finite
+        self.make_batch = lambda numbers: renew([make(numbers)], 1)[0] if renew else make(numbers)  # for --check
         starts = range(progress.position, progress.end, progress.global_batch)
         stream = order.prefetch(load, starts, self.args.num_workers)
-        with self.training():
+        with self.training(make):
             while ahead := deque(itertools.islice(stream, every)):
                 if renew:
                     ahead = deque(map(renew, ahead, itertools.count(self.step + 1)))
@@ -655,6 +658,7 @@ class Optimizer:
         """Each trained parameter's ParamState, by name."""
         named = trained(model)
         in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        tables = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
         undecayed = optimizer_state.names_matching(named, args, "weight_decay_exclude_modules")
         scaled = optimizer_state.names_matching(named, args, "lr_scale_modules")
         wanted = OPTIMIZERS.get(args.optimizer, args.optimizer)
@@ -663,7 +667,7 @@ class Optimizer:
             param = params[name] = ParamState(parameter, wanted, lr(name), args.weight_decay)
             # Muon is made for full hidden matrices: not embeddings, heads, vectors or LoRA factors.
             is_matrix = parameter.ndim == 2 or optimizer_state.is_stack(model, name, args)
-            suits_muon = parameter in in_blocks and is_matrix and ".lora_" not in name
+            suits_muon = parameter in in_blocks and parameter not in tables and is_matrix and ".lora_" not in name
             if wanted == "muon" and not suits_muon:
                 param.method = "adamw"
             if parameter.ndim < 2 or name in undecayed:

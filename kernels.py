@@ -32,6 +32,7 @@ from torch import Tensor
 try:
     from plaintrain import backends, namesake
     from plaintrain.layers import compute_dtype, widen
+    from plaintrain.messages import give_way
 except ImportError:
     folder = Path(__file__).parent
     print(f"error: copy the plaintrain/ folder to {folder} too, or install plaintrain", file=sys.stderr)
@@ -120,10 +121,12 @@ def attention(
     With `causal` and S > T the queries are the last T positions, as when decoding with a cache.
     With `return_lse` the scores' log-sum-exp (B, H, T) comes second, and has a gradient too.
     `mask` is what `causal` and `cu_seqlens` come to, worked out once for all layers. Given
-    without `cu_seqlens` it is a mask of your own, such as a sliding window, and replaces `causal`.
+    without `cu_seqlens` it is a mask of your own, such as a sliding window, which replaces `causal` in every row.
     """
     packed = mask is not None or cu_seqlens is not None
-    _check_shapes(q, k, v, causal, packed)
+    _check_shapes(q, k, v, causal, cu_seqlens is not None)
+    if mask is not None and (len(mask.first), mask.seen_by.shape[1]) != (q.shape[1], k.shape[1]):
+        raise ValueError(f"the mask is not one for {q.shape[1]} queries and {k.shape[1]} keys")
     needs_ours = return_lse or (mask is not None and cu_seqlens is None)
     if dropout and (needs_ours or backend == "triton"):
         raise ValueError("only PyTorch's attention has dropout, with no return_lse or mask of your own")
@@ -589,6 +592,16 @@ def soft_cap(logits: Tensor, softcap: float) -> Tensor:
     if not softcap:
         return logits
     return softcap * torch.tanh(logits / softcap)
+
+
+def can_fuse(logits: Callable[[Tensor], Tensor], head: Tensor, softcap: float = 0.0) -> bool:
+    """Whether `head_loss` can stand in for a model's `logits`, which may have been edited."""
+    x = head.new_empty(2, head.shape[1])
+    plain = backends.operations_of(lambda x: soft_cap(F.linear(x, head), softcap), x, head)
+    is_plain = backends.operations_of(logits, x, head) == plain
+    if not is_plain:
+        give_way("`logits` is not what the fused loss computes", "the loss goes through it, which takes more memory")
+    return is_plain
 
 
 def default_chunk(V: int, on_gpu: bool) -> int:

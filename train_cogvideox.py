@@ -61,6 +61,7 @@ from plaintrain.cogvideox.latent_cache import LatentCache
 from plaintrain.cogvideox.vae import Codec, VaeConfig
 from plaintrain.layers import LayerNorm, group, switch_dropout_off
 from plaintrain.messages import UserError, entrypoint, progress, say
+from plaintrain.runs import tallies
 
 Generators = Sequence[torch.Generator]  # one for each clip of a batch
 
@@ -682,18 +683,20 @@ def assemble(pipe: Pipeline, adapter: dict | None, args: Args) -> Denoiser:
         return Denoiser(Transformer(pipe.config), control)
 
     model = parameters.on_meta(build, args.seed)
+    added = parameters.added_to(model, pipe.weights, files.OWN_LAYERS)  # by a fork; these train in full
     if args.bits < 16:  # the blocks are nearly all of the weights
         kind = args.quant_type if args.bits == 4 else "int8"
-        quantized.quantize_linears(model.transformer.transformer_blocks, kind, args.double_quant)
+        quantized.quantize_linears(model.transformer.transformer_blocks, kind, args.double_quant, added)
     if adapter:
-        lora.add_adapters(model.transformer, adapter)
+        lora.add_adapters(model.transformer, adapter, added)
     if args.stage == "dpo":  # or model and reference would differ by chance
         switch_dropout_off(model)
     if not args.training:
         model.requires_grad_(False)
         lora.rescale(model, args.lora_scale)
     elif args.control:
-        model.transformer.requires_grad_(False)
+        for parameter in set(model.transformer.parameters()) - set(added):
+            parameter.requires_grad_(False)
     return model
 
 
@@ -717,7 +720,7 @@ def build_model(
 
 
 def count_tokens(pipe: Pipeline, args: Args, shape: Sequence[int] | None = None) -> tuple[int, float]:
-    """A clip's video tokens, and the FLOPs of the base's forward and backward pass over it."""
+    """A clip's video tokens, and the FLOPs of the blocks' forward and backward pass over it."""
     config = pipe.config
     frames, height, width = shape or args.train_resolution
     per_frame = height * width // (pipe.vae.shrink * config.patch_size) ** 2
@@ -725,7 +728,11 @@ def count_tokens(pipe: Pipeline, args: Args, shape: Sequence[int] | None = None)
     tokens = N + config.max_text_seq_length
     per_weight = 6 if args.training_type == "sft" else 4  # frozen weights need no gradient
     per_token = config.width * (per_weight * 12 * config.width + 12 * tokens)
-    return N, config.num_layers * tokens * per_token
+    flops = config.num_layers * tokens * per_token
+    if args.control:  # a narrow block, and the projectors that read from the base and write back
+        W = args.control_width
+        flops += args.control_layers * N * W * (6 * (12 * W + 2 * config.width) + 12 * N)
+    return N, flops
 
 
 # ---- Clips ---------------------------------------------------------------------------------------
@@ -862,10 +869,19 @@ class Diffusion:
         self.encode = frozen.load_vae("encoder", pipe, args, mesh) if pipe.config.takes_image else None
 
     def denoising_losses(self, model: Denoiser, batch: Batch, *seed: Any) -> Tensor:
-        """Each clip's mean squared error on v. Its noise depends on `seed` and its number alone."""
+        """What is trained: each clip's mean squared error on v. Its noise depends on `seed` and its number alone."""
         mesh = self.mesh
         generators = generators_of(batch, *seed)
         t = torch.tensor([draw_timestep(generator, self.args) for generator in generators])
+        v, target = self.predict(model, batch, t, generators)
+        losses = (v - target).square().flatten(1).mean(1)
+
+        weight = 1 if batch.numbers else 0  # a batch of padding counts for nothing
+        return losses * (weight / mesh.team.size)  # every member of a team has the whole of v
+
+    def predict(self, model: Denoiser, batch: Batch, t: Tensor, generators: Generators) -> tuple[Tensor, Tensor]:
+        """Noise the clips to these timesteps. Returns what the model makes of them, and what it should."""
+        mesh = self.mesh
         a = self.a[t].view(-1, 1, 1, 1, 1)
         signal = mesh.move(a.sqrt().float())
         sigma = mesh.move((1 - a).sqrt().float())
@@ -878,11 +894,7 @@ class Diffusion:
         picture = self.condition(self.roughen(batch.images, generators), clean.shape, generators)
         camera = Camera(batch.poses, batch.intrinsics, generators, mesh)
         inputs = torch.cat([noisy, picture], dim=2)
-        v = model(inputs, batch.texts, mesh.move(t), camera, mesh=mesh)
-        losses = (v - target).square().flatten(1).mean(1)
-
-        weight = 1 if batch.numbers else 0  # a batch of padding counts for nothing
-        return losses * (weight / mesh.team.size)  # every member of a team has the whole of v
+        return model(inputs, batch.texts, mesh.move(t), camera, mesh=mesh), target
 
     def roughen(self, images: Tensor, generators: Generators) -> Tensor:
         """A little noise on the picture keeps the model from just copying it into every frame."""
@@ -986,7 +998,7 @@ def dpm_solve(
 
 # ---- Losses --------------------------------------------------------------------------------------
 # An objective gives sums over its batch: "loss", and whatever else is to be logged. The loop divides
-# them all by the step's clips.
+# them all by the step's clips. What is not a sum is logged as `dist.Mean(x)` or `dist.Max(x)`.
 
 Objective = Callable[..., dict[str, Tensor]]  # of (batch, *seed)
 DPO_SCALE = 2000  # MindSpeed-MM's, from a mean error to something like a log-probability
@@ -1016,6 +1028,8 @@ def make_objective(
     """Under DPO with no `reference`, that is the model with its adapters off."""
     args = diffusion.args
     mesh = diffusion.mesh
+    if args.stage == "dpo" and not reference:
+        lora.check_base_stands_still(model)
 
     def sft(batch: Batch, *seed: Any) -> dict[str, Tensor]:
         return {"loss": diffusion.denoising_losses(model, batch, *seed).sum()}
@@ -1096,6 +1110,53 @@ def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: 
             scene_files.save_video(names[number], pixels, args.gen_fps)
 
 
+def plain_errors(
+    model: Denoiser, diffusion: Diffusion, val: Sequence[Clip], others: dict[int, int], batch: Batch, *seed: Any
+) -> dict[str, Tensor]:
+    """Sums of the mean squared error, however training weighs it. The held-out clips share out the timesteps evenly.
+
+    If the camera is followed, the error is larger with one of the `others`' cameras: by the `camera_gap`.
+    """
+    mesh = diffusion.mesh
+    low = diffusion.args.camera_condition_start_timestep
+    numbers = batch.numbers or [0]
+    rounds = min(4, math.ceil(16 / len(val)))  # a small set takes each clip at several timesteps
+
+    def error(batch: Batch) -> Tensor:
+        errors = []
+        for k in range(rounds):
+            shares = (k + (torch.tensor(numbers) + 0.5) / len(val)) / rounds
+            t = (low + shares * (1000 - low)).long()
+            v, target = diffusion.predict(model, batch, t, generators_of(batch, *seed, k))
+            errors.append((v - target).square().flatten(1).mean(1).sum())
+        return torch.stack(errors).mean() * bool(batch.numbers) / mesh.team.size
+
+    loss = error(batch)
+    if not (model.control and others):
+        return {"loss": loss}
+    poses = torch.from_numpy(np.stack([val[others.get(number, number)].poses for number in numbers]))
+    gap = error(batch._replace(poses=mesh.move(poses))) - loss
+    return {"loss": loss, "camera_gap": gap * len(val) / len(others)}
+
+
+def fixed_outputs(model: Denoiser, diffusion: Diffusion, generator: torch.Generator) -> Tensor:
+    """The error on a made-up clip. A checkpoint records it, and code that gives another is refused."""
+    config = model.config
+    shrink = diffusion.pipe.vae.shrink
+    h, w = (config.sample_height, config.sample_width) if config.use_learned_positional_embeddings else (4, 4)
+    made_up = {
+        "latents": torch.randn(1, latent_frames(9), config.out_channels, h, w, generator=generator),
+        "images": torch.randint(256, (1, 3, h * shrink, w * shrink), generator=generator),
+        "texts": torch.randn(1, config.max_text_seq_length, config.text_embed_dim, generator=generator),
+        "poses": named_path("orbit-left", 9)[None].float(),
+        "intrinsics": shrink * torch.tensor([[w, w, w / 2, h / 2]]),
+        "numbers": [0],
+    }
+    batch = Batch._make(map(made_up.get, Batch._fields))
+    v, target = diffusion.predict(model, diffusion.mesh.put(batch), torch.tensor([700]), [generator])
+    return v - target
+
+
 def validate(
     model: Denoiser,
     diffusion: Diffusion,
@@ -1105,16 +1166,18 @@ def validate(
     run: dist.Run,
     reference: Denoiser | None = None,
 ) -> None:
-    """Log the held-out loss, at the same noise and timesteps each time, and make the scenes."""
+    """Log the held-out scores, at the same noise and timesteps each time, and make the scenes."""
     mesh = diffusion.mesh
     if val:
-        objective = make_objective(model, diffusion, reference)
+        objective: Objective = functools.partial(plain_errors, model, diffusion, val, clip_index.other_cameras(val))
+        if diffusion.args.stage == "dpo" or run.has_old_split:  # these draw their timesteps, as in training
+            objective = make_objective(model, diffusion, reference)
         make_batch = functools.partial(cache.batch, val)
         with dist.inference(model, mesh):
             batches = dist.held_out_batches(make_batch, len(val), diffusion.args, mesh)
             sums = [objective(mesh.put(batch), "validation") for batch in batches]
-        count = len(val) * len(val[0].sides)
-        run.log_validation(**{f"val_{name}": mesh.sum_losses([x[name] for x in sums]) / count for name in sums[0]})
+        means = tallies.over_ranks(sums, mesh, len(val) * len(val[0].sides))
+        run.log_validation(**{f"val_{name}": mean for name, mean in means.items()})
     names = [run.sample_path(f"-{number}") for number in range(len(scenes))]
     generate(model, diffusion, scenes, cache.text, names)
 
@@ -1150,7 +1213,9 @@ def answer_prompt(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
     texts = {prompt: embed(prompt) for prompt in (args.negative_prompt, args.prompt)}
     del embed  # T5 is nearly as large as the model
     model = build_model(pipe, given.adapter, args, mesh)
-    generate(model, Diffusion(pipe, args, mesh), scenes, texts.get, names)
+    diffusion = Diffusion(pipe, args, mesh)
+    given.probe(fixed_outputs, model, diffusion).check()
+    generate(model, diffusion, scenes, texts.get, names)
     for name in names:
         say(f"done: {name}.mp4, {name}.png")
 
@@ -1199,6 +1264,10 @@ def work_in(batches: Sequence[Batch], pipe: Pipeline, args: Args) -> tuple[int, 
 def main(argv: list[str] | None = None) -> None:
     # Flags, files and data are all checked before the transformer's weights load.
     args = parse_args(argv)
+    if args.check:
+        from plaintrain.cogvideox.checking import check
+
+        return check(main, args, Transformer, named_path)
     shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
     if args.preview or args.plan or args.precompute or args.prompt is not None:
@@ -1218,8 +1287,9 @@ def main(argv: list[str] | None = None) -> None:
     model = build_model(resumed, given.adapter, args, mesh, *work)
     reference = build_reference(given.reference, args, mesh) if given.reference else None
     diffusion = Diffusion(pipe, args, mesh)
+    probe = given.probe(fixed_outputs, model, diffusion)  # by which a checkpoint knows the code that made it
     if args.eval_only:
-        run.start(model)
+        run.start(model, probe=probe)
         return validate(model, diffusion, val, scenes, cache, run, reference)
     weights = pair_weights(train, args) if args.stage == "dpo" else None
     objective = make_objective(model, diffusion, reference, weights)
@@ -1234,7 +1304,7 @@ def main(argv: list[str] | None = None) -> None:
 
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
     gradients = dist.Gradients(model, mesh)
-    run.start(model, optimizer, functools.partial(given.export, model))
+    run.start(model, optimizer, functools.partial(given.export, model), probe=probe)
     debugging.attach(run, model, lambda batch, step: loss_of(batch, step)["loss"], lambda n: train[n].where)
     if run.eval_due:
         validate(model, diffusion, val, scenes, cache, run, reference)
@@ -1252,8 +1322,7 @@ def main(argv: list[str] | None = None) -> None:
             loss = sums["loss"] / all_clips
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=batch is batches[-1])
-            for name, x in sums.items():
-                means[name] = means.get(name, 0) + x.detach() / all_clips
+            means = tallies.add_up(means, sums, all_clips)
         gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
         lr_share = dist.schedule(run.schedule_step, run.schedule_steps, args)

@@ -11,7 +11,7 @@ Data is text files, rows with a "text" field (JSON lines, parquet, CSV...), or t
 Megatron's, TFRecords, pickles); or folders, globs and YAML mixtures of these. See docs/data.md.
 
 On a first reading, take "Model", then `main`. To change it: a new block goes in `Block`, a new loss
-in `LanguageModel.loss`, new text in `documents`, and new token files in `read_tokens`.
+in `LanguageModel.loss`, new text in `documents`, and new token files in `read_tokens`. Then run --check.
 Shapes: B sequences, T tokens in each, C width, H heads, D head size, V vocabulary.
 """
 
@@ -136,6 +136,7 @@ class LanguageModel(nn.Module):
     first_value: Callable[..., Tensor]  # (name, shape, generator) -> what one of `own_layers` starts from
     own_layers = ""  # a pattern of names. A layer that it misses starts as torch starts it.
     ends: Any  # the layers before the blocks and those after them, for a pipeline to place
+    is_fused = True  # whether kernels.head_loss can stand in for `logits`
     loss_chunk: int | None = None
     padded_vocab_size: int | None = None
 
@@ -173,8 +174,13 @@ class LanguageModel(nn.Module):
         return (score or self.loss)(x.flatten(0, 1), batch.targets.flatten(), batch.weights.flatten())
 
     def loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """sum(weights * cross_entropy(self.logits(x), targets)), never holding all the logits."""
-        # Another loss can start from `self.logits(x)`. It must be a sum, and validation uses it too.
+        """What is trained. Another loss, or a penalty, goes here: it must be a sum over the weighted tokens."""
+        return self.cross_entropy(x, targets, weights)
+
+    def cross_entropy(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The plain measure, which validation reports. Its fused form never holds all the logits."""
+        if not self.is_fused:
+            return (weights * F.cross_entropy(self.logits(x), targets, reduction="none")).sum()
         return kernels.head_loss(
             x,  # (B * T, C)
             self.head,
@@ -347,13 +353,16 @@ class Modern(LanguageModel):
 
 def make_config(given: Inputs, args: Args) -> Config:
     """That of --model, if it is a stored one, or else a preset's."""
-    if given.source:
-        return Config(**given.config_fields)
+    from_flags = functools.partial(preset_config, vocab_size=given.vocabulary.size)
+    return given.stored_config(Config, from_flags) if given.source else from_flags(args)
+
+
+def preset_config(args: Args, vocab_size: int) -> Config:
     n_layer, n_head, n_embd, context = PRESETS[args.model]
     width = args.n_embd or n_embd
     config = Config(
         arch=args.arch,
-        vocab_size=given.vocabulary.size,
+        vocab_size=vocab_size,
         n_layer=args.n_layer or n_layer,
         n_head=args.n_head or n_head,
         n_embd=width,
@@ -365,16 +374,17 @@ def make_config(given: Inputs, args: Args) -> Config:
     return config
 
 
-def assemble(config: Config, adapter: dict | None, args: Args) -> LanguageModel:
+def assemble(config: Config, adapter: dict | None, args: Args, weights: dict | None = None) -> LanguageModel:
     """The model on the meta device, where it costs nothing."""
     architecture = Modern if config.arch == "modern" else GPT2
     model = parameters.on_meta(lambda: architecture(config), args.seed)
+    model.is_fused = kernels.can_fuse(model.logits, model.head, config.softcap)
     model.loss_chunk = args.loss_chunk
     model.padded_vocab_size = args.padded_vocab_size
     if adapter:
         from plaintrain.lora import add_adapters
 
-        add_adapters(model, adapter)
+        add_adapters(model, adapter, spared=parameters.added_to(model, weights or {}, model.own_layers))
     return model
 
 
@@ -382,20 +392,26 @@ def build_model(
     config: Config, weights: dict, adapter: dict | None, args: Args, mesh: dist.Mesh, flops: float = 0, steps: int = 0
 ) -> LanguageModel:
     """The values are filled in last, so that each rank makes room for only its shard or stages."""
-    model = assemble(config, adapter, args)
+    weights = under_our_names(weights)
+    model = assemble(config, adapter, args, weights)
     dist.prepare(model, model.blocks, args, mesh, flops, steps=steps)
     pipelines.place_stages(model, args, mesh)
     fresh = None if weights else model.first_value
     is_final = args.eval_only or args.prompt is not None
-    parameters.load_weights(model, under_our_names(weights), mesh, args.seed, fresh, model.own_layers, is_final)
+    parameters.load_weights(model, weights, mesh, args.seed, fresh, model.own_layers, is_final)
     return model
 
 
-def flops_per_token(config: Config, seq_len: int) -> int:
-    """Forward and backward: 6 a weight, plus attention (PaLM, arXiv 2204.02311, appendix B)."""
+def flops_per_token(config: Config, seq_len: float, is_adapted: bool = False) -> float:
+    """Forward and backward: 6 a weight, or 4 a frozen one, plus attention (PaLM, arXiv 2204.02311, appendix B)."""
     C = config.n_embd
     weights = config.n_layer * C * (4 * C + 2 * config.n_inner) + config.vocab_size * C
-    return 6 * weights + 12 * config.n_layer * C * seq_len
+    return (4 if is_adapted else 6) * weights + 12 * config.n_layer * C * seq_len
+
+
+def flops_of(batch: Batch, config: Config, is_adapted: bool) -> float:
+    span = 2 * batch.positions.float().mean().item() + 1  # --seq-len, or the length of a token's document on average
+    return batch.tokens.numel() * flops_per_token(config, span, is_adapted)
 
 
 # ---- Text to windows -----------------------------------------------------------------------------
@@ -500,15 +516,18 @@ def load_data(
 
 
 def evaluate(model: LanguageModel, data: Windows, args: Args, mesh: dist.Mesh, score: Callable | None = None) -> float:
-    """The mean loss of every target."""
+    """The mean cross-entropy of every target, whatever penalty or weighting the training loss has."""
     losses = []
     targets = 0
+
+    def note(x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:  # in a pipeline, only the last stage comes here
+        losses.append((score or model.cross_entropy)(x, targets, (weights > 0).float()))
+        return losses[-1]
+
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data.batch, len(data), args, mesh):
-            targets += int(batch.weights.sum())
-            loss = pipelines.infer(model, batch, args, mesh, score=score)  # None, but on a pipeline's last stage
-            if loss is not None:
-                losses.append(loss)
+            targets += int((batch.weights > 0).sum())
+            pipelines.infer(model, batch, args, mesh, score=note)
     return mesh.sum_losses(losses) / (mesh.sum_dp(targets) or math.nan)
 
 
@@ -516,27 +535,40 @@ def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Ar
     """Continue the prompt. All ranks draw the same tokens, so a sharded model stays in step."""
     room = model.config.n_positions
     opening = vocabulary.opening(prompt, model.config.vocab_size, args.doc_attention)
-    context = torch.empty(0, dtype=torch.long, device=mesh.device)
-    caches = [kernels.KVCache(room) for _ in model.blocks]
+    start = mesh.move(torch.tensor(opening[-room:]))
+    caches: list[kernels.KVCache] = []
 
-    def advance(new: Tensor) -> Tensor:
-        """Read these tokens (T,), and return the next logits (1, V)."""
-        nonlocal context, caches
-        context = torch.cat([context, new])
-        if len(context) > room:  # start again from its second half
-            context = context[-max(1, room // 2) :]
-            caches = [kernels.KVCache(room) for _ in model.blocks]
-        positions = torch.arange(caches[0].length, len(context), device=mesh.device)[None]
+    def read(drawn: Tensor, is_cached: bool) -> Tensor:
+        """The next logits (1, V), after the prompt and these tokens (1, n)."""
+        context = generation.in_context(torch.cat([start, drawn[0]]), room)
+        if is_cached and (not caches or caches[0].length >= len(context)):  # the context has begun anew
+            caches[:] = [kernels.KVCache(room) for _ in model.blocks]
+        positions = torch.arange(caches[0].length if is_cached else 0, len(context), device=mesh.device)[None]
         unseen = context[positions]
-        return pipelines.next_logits(model, Batch(unseen, unseen, unseen, positions), caches, args, mesh)
+        batch = Batch(unseen, unseen, unseen, positions)
+        return pipelines.next_logits(model, batch, caches if is_cached else None, args, mesh)
 
+    cached = functools.partial(read, is_cached=True)
+    full_pass = functools.partial(read, is_cached=False)
     end, *other_ends = vocabulary.stops
     sampling = generation.Sampling(args.max_new_tokens, args.temperature, args.top_k, vocabulary.size, end, other_ends)
+    generators = [order.generator(args.seed, "sample")]
     with dist.inference(model, mesh):
-        logits = advance(mesh.move(torch.tensor(opening[-room:])))
-        (drawn,) = generation.draw(logits, advance, [order.generator(args.seed, "sample")], sampling, mesh)
+        (drawn,) = generation.decoding_of(model).draw(
+            cached, full_pass, 1, len(start), generators, sampling, mesh, room
+        )
     shown = opening[len(vocabulary.prefix) :] if prompt else []
     return vocabulary.decode(shown + [token for token in drawn if token not in vocabulary.stops])
+
+
+def fixed_outputs(model: LanguageModel, args: Args, mesh: dist.Mesh, generator: torch.Generator) -> Tensor:
+    """Some logits for made-up tokens. A checkpoint records them, and code that gives others is refused."""
+    T = min(model.config.n_positions, 1024)
+    tokens = torch.randint(model.config.vocab_size, (1, T), generator=generator)
+    batch = Batch(tokens, tokens, torch.ones(1, T), torch.arange(T)[None])
+    places = torch.linspace(0, T - 1, 32).long()
+    logits = pipelines.infer(model, batch, args, mesh, score=lambda x, *_: model.logits(x[places]))
+    return pipelines.from_last_stage(logits, (len(places), model.config.vocab_size), mesh)
 
 
 def validate(model: LanguageModel, val: Windows, vocabulary: Vocabulary, run: dist.Run) -> None:
@@ -562,13 +594,14 @@ def side_job(config: Config, given: Inputs, args: Args, mesh: dist.Mesh) -> None
         return plan(config, given.adapter, args, mesh)
     if args.prompt is not None:
         model = build_model(config, given.weights(), given.adapter, args, mesh)
+        given.probe(fixed_outputs, model, mesh).check()
         return say(generate(model, given.vocabulary, args.prompt, args, mesh))
     from plaintrain.gpt2 import benchmarks
 
     task = benchmarks.open_task(given, documents, config.vocab_size)
     run = dist.Run(args, mesh, 0, {}, __file__)  # with nothing to train on, or to resume
     model = build_model(config, given.weights(), given.adapter, args, mesh)
-    run.start(model, kernels=flags.kernels_used(args))
+    run.start(model, kernels=flags.kernels_used(args), probe=given.probe(fixed_outputs, model, mesh))
     if args.eval_task == "wikitext":
         windows = Windows(task.parts, args.seq_len, config.vocab_size, stride=args.stride, only_new=True)
         return run.log_validation(**task.scores(evaluate(model, windows, args, mesh)))
@@ -596,6 +629,10 @@ def plan(config: Config, adapter: dict | None, args: Args, mesh: dist.Mesh) -> N
 def main(argv: list[str] | None = None) -> None:
     # Flags, files and data are all checked before any weights load.
     args = parse_args(argv)
+    if args.check:
+        from plaintrain.gpt2.checking import check
+
+        return check(main, args)
     shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
     given = Inputs(args, PRESETS, documents)  # what --model, --tokenizer and --data name
@@ -611,11 +648,11 @@ def main(argv: list[str] | None = None) -> None:
 
     # The model. The work that is left only tells whether compiling will pay.
     config = dataclasses.replace(config, dropout=args.dropout)  # a resume may change this
-    token_flops = flops_per_token(config, args.seq_len)
-    work = run.work_left(token_flops * args.seq_len)
+    work = run.work_left(flops_per_token(config, args.seq_len) * args.seq_len)
     model = build_model(config, given.weights(run.checkpoint), given.adapter, args, mesh, *work)
+    probe = given.probe(fixed_outputs, model, mesh)  # by which a checkpoint knows the code that made it
     if args.eval_only:
-        run.start(model, kernels=flags.kernels_used(args))
+        run.start(model, kernels=flags.kernels_used(args), probe=probe)
         return validate(model, val, given.vocabulary, run)
 
     def loss_of(batch: Batch, step: int) -> Tensor:
@@ -624,7 +661,7 @@ def main(argv: list[str] | None = None) -> None:
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
     gradients = dist.Gradients(model, mesh)
     pipeline = pipelines.make(model, args, mesh)  # None without --pipeline-stages
-    run.start(model, optimizer, functools.partial(given.export, model, mesh), flags.kernels_used(args))
+    run.start(model, optimizer, functools.partial(given.export, model, mesh), flags.kernels_used(args), probe)
     debugging.attach(run, model, loss_of, train.where, pipeline)
     if run.eval_due:
         validate(model, val, given.vocabulary, run)
@@ -652,7 +689,8 @@ def main(argv: list[str] | None = None) -> None:
 
         # Every rank must make these calls. `log_step` adds up the ranks' parts of the loss.
         lr = optimizer.lr * lr_share
-        run.log_step(step_loss, grad_norm, lr, my_tokens, token_flops * my_tokens)
+        flops = sum(flops_of(batch, config, bool(given.adapter)) for batch in batches)
+        run.log_step(step_loss, grad_norm, lr, my_tokens, flops)
         if run.save_due:  # before validating, so that a fault there costs nothing
             run.save()
         if run.eval_due:

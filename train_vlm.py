@@ -16,7 +16,7 @@ Data is a JSON list, JSON lines, or a mixture YAML of such files. A row has one 
 For DPO the turns are a prompt, and the row adds "chosen" and "rejected". For GRPO it adds "answer".
 
 On a first reading, take `Batch`, "Model", "Losses", then `main`. To change it: a new block goes
-in `DecoderBlock`, a new loss beside `sft_loss`, and new data in `parse_turns`.
+in `DecoderBlock`, a new loss beside `sft_loss`, and new data in `parse_turns`. Then run --check.
 Shapes: B sequences, T tokens in each, N tiles, P patches a tile, S tokens a tile, C width,
 H heads, D head size, V vocabulary.
 """
@@ -51,6 +51,7 @@ from plaintrain.cli import Args
 from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, switch_dropout_off, widen
 from plaintrain.messages import UserError, entrypoint, say
 from plaintrain.reading import Skips
+from plaintrain.runs import tallies
 from plaintrain.sources import Source
 from plaintrain.vlm import answer_cache, conversations, files, flags, predictions, rewards, sample_cache, tiling, tuning
 from plaintrain.vlm.conversations import Placeholder, Turn
@@ -266,6 +267,7 @@ class SmolVLM(nn.Module):
         )
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.frozen_stages = 0  # so many of `stages` never change, and ImageFeatures runs those
+        self.is_fused = True  # whether kernels.head_loss can stand in for `logits`
 
     # The two that a picture goes through. They have nothing to do with --stage.
     stages = property(lambda self: [self.model.vision_model, self.model.connector])
@@ -282,16 +284,17 @@ class SmolVLM(nn.Module):
         batch: Batch,
         caches: Sequence[kernels.Attend] | None = None,
         logprobs_at: float | None = None,
+        only_next: bool = False,
     ) -> Tensor:
         """The weighted sum of the losses of this rank's trained tokens.
 
         With `logprobs_at`, a temperature, each trained token's log-probability instead.
-        With `caches`, for sampling, the logits (samples, V) after each sample's last token.
+        With `caches` or `only_next`, for sampling, the logits (samples, V) after each sample's last token.
         """
         x = self.hidden(batch, caches)  # (B, T, C)
-        if caches:
+        if caches or only_next:
             last = x[:, -1] if batch.cu_seqlens is None else x[0, batch.cu_seqlens[1:] - 1]
-            return self.lm_head(last)
+            return self.logits(last)
 
         # Most tokens are pictures and questions. Only those before a trained token need the head.
         x = x.flatten(0, 1)[batch.trained]
@@ -301,10 +304,18 @@ class SmolVLM(nn.Module):
         if shards:  # sequence parallel: this rank has only some of them
             targets = shards.take(targets[None])[0]
             weights = shards.take(weights[None])[0]
-        if logprobs_at is None:
+        if not self.is_fused:
+            logp = -F.cross_entropy(self.logits(x).float() / (logprobs_at or 1), targets, reduction="none")
+        elif logprobs_at is None:
             return kernels.head_loss(x, self.lm_head.weight, targets, weights)
-        logp = kernels.token_logprobs(x / logprobs_at, self.lm_head.weight, targets)
+        else:
+            logp = kernels.token_logprobs(x / logprobs_at, self.lm_head.weight, targets)
+        if logprobs_at is None:
+            return -(weights * logp).sum()
         return shards.gather(logp[None])[0] if shards else logp
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.lm_head(x)
 
     def hidden(self, batch: Batch, caches: Sequence[kernels.Attend] | None = None) -> Tensor:
         x = self.embed(batch)
@@ -349,19 +360,23 @@ class SmolVLM(nn.Module):
 # ---- Building it ---------------------------------------------------------------------------------
 
 
-def assemble(config: dict, adapter: dict | None, args: Args) -> tuple[SmolVLM, list[nn.Module]]:
+def assemble(
+    config: dict, adapter: dict | None, args: Args, weights: dict | None = None
+) -> tuple[SmolVLM, list[nn.Module]]:
     """The model on the meta device, where it costs nothing, and its parts that are never sharded."""
     model = parameters.on_meta(lambda: SmolVLM(config), args.seed)
+    model.is_fused = kernels.can_fuse(model.logits, model.lm_head.weight)
+    added = parameters.added_to(model, weights or {}, files.OWN_LAYERS)  # by a fork; these train in full
     if args.bits < 16:  # the decoder only: it is most of the weights, and the tower suffers more
         kind = args.quant_type if args.bits == 4 else "int8"
-        quantized.quantize_linears(model.model.text_model, kind, args.double_quant)
+        quantized.quantize_linears(model.model.text_model, kind, args.double_quant, added)
     if adapter:
-        lora.add_adapters(model, adapter)
+        lora.add_adapters(model, adapter, added)
     elif args.tied_head and args.training:
         model.lm_head.weight = model.model.text_model.embed_tokens.weight
     if args.stage in ("dpo", "grpo"):  # they compare log-probabilities, which dropout would make differ by chance
         switch_dropout_off(model)
-    tuning.freeze(model, args, adapted=bool(adapter))
+    tuning.freeze(model, args, bool(adapter), added)
     frozen = list(itertools.takewhile(lambda stage: not parameters.trained(stage), model.stages))
     model.frozen_stages = len(frozen)
     # Whether a frozen stage runs depends on each rank's cache hits, so it cannot be sharded.
@@ -382,7 +397,7 @@ def build_model(
 
     A frozen copy must round its weights `like` the model that it is compared with.
     """
-    model, apart = assemble(config, adapter, args)
+    model, apart = assemble(config, adapter, args, weights)
     whole = nn.ModuleList(apart).parameters()
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
     unrounded = tuning.tables_trained_in(like, model) if like else []
@@ -722,6 +737,7 @@ class Loader:
 # ---- Losses --------------------------------------------------------------------------------------
 # A loss returns sums over its batch: "loss", and whatever else is to be logged. The loop divides
 # them all by the step's total of `batch.weights`. To add one, write it and name it in LOSSES.
+# - What is not a sum is logged as `dist.Mean(x)` or `dist.Max(x)`.
 # - A new stage gets SFT's samples and no reference. For others, see `Chat.read_for_stage` and
 #   `files.needs_reference`.
 # - Under --seq-parallel-size every member of a team gets all of `logprobs_at`'s result, so divide
@@ -815,6 +831,7 @@ class Reference:
         self.is_base = source is None
         self.images = None
         if source is None:
+            lora.check_base_stands_still(model)
             return
         frozen = flags.for_a_frozen_copy(args)
         config = files.stretch_context(source.config, args.seq_len)
@@ -857,15 +874,33 @@ def answer_all(
     cache = answer_cache.AnswerCache(lengths, count, sampling.max_new_tokens, mesh)
     one_each = torch.arange(len(lengths) * count + 1, device=mesh.device)  # samples of one token
 
-    def advance(tokens: Tensor) -> Tensor:
+    def cached(drawn: Tensor) -> Tensor:
+        if drawn.shape[1] == 0:
+            attends = cache.read_prompts(questions.make_attend(), len(model.model.text_model.layers))
+            return repeat(model(questions, attends), "prompt v -> (prompt answer) v", answer=count)
         positions, attends = cache.read_tokens()
-        latest = questions._replace(tokens=tokens[None], positions=positions, tiles=None)
+        latest = questions._replace(tokens=drawn[None, :, -1], positions=positions, tiles=None)
         return model(latest._replace(cu_seqlens=one_each), attends)
 
+    def full_pass(drawn: Tensor) -> Tensor:
+        by_answer = drawn.unflatten(0, (len(lengths), -1)).unbind(1)  # each (prompts, n)
+        logits = [model(mesh.put(continued(questions, tokens)), only_next=True) for tokens in by_answer]
+        return rearrange(logits, "answer prompt v -> (prompt answer) v")
+
+    rows = len(lengths) * count
     with dist.inference(model, mesh):
-        attends = cache.read_prompts(questions.make_attend(), len(model.model.text_model.layers))
-        logits = repeat(model(questions, attends), "prompt v -> (prompt answer) v", answer=count)
-        return generation.draw(logits, advance, generators, sampling, mesh)
+        return generation.decoding_of(model).draw(cached, full_pass, rows, max(lengths), generators, sampling, mesh)
+
+
+def continued(questions: Batch, answers: Tensor) -> Batch:
+    """The same packed questions and pictures, each followed by its row of `answers`."""
+    samples = map(Sample.answered, questions.samples or [NO_SAMPLE], answers.tolist())
+    longer = collate(list(samples), image_token=-1)
+    ends = questions.cu_seqlens[1:] if questions.cu_seqlens is not None else questions.image_slots[:0]
+    asked_before = torch.searchsorted(ends.long(), questions.image_slots, right=True)
+    slots = questions.image_slots + asked_before * answers.shape[1]
+    text = {name: getattr(longer, name) for name in ("tokens", "positions", "cu_seqlens", "samples")}
+    return questions._replace(image_slots=slots, **text)
 
 
 def sampling_for(chat: Chat, args: Args, top_k: int) -> generation.Sampling:
@@ -919,9 +954,7 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
         asked = [prompt for prompt in prompts.samples for _ in range(args.group_size)]
         answers = answer_batch(model, loader, prompts, args.group_size, sampling, step)
         for prompt, answer in zip(asked, answers, strict=True):
-            tokens = np.concatenate([prompt.tokens, answer], dtype=np.int32)
-            is_answer = np.arange(len(tokens)) >= len(prompt.tokens)
-            samples.append(prompt._replace(tokens=tokens, trained=is_answer))
+            samples.append(prompt.answered(answer))
             said = [token for token in answer if token != chat.end]
             text = chat.tokenizer.decode(said, skip_special_tokens=False).strip()  # such as <think>
             scores.append(reward(text, prompt.row) if prompt.row else 0)
@@ -942,15 +975,20 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
 
 def held_out_means(model: SmolVLM, data: Loader, loss: Callable, args: Args, mesh: dist.Mesh) -> dict[str, float]:
     """`loss(batch)` gives sums. These are their means over the held-out data."""
-    sums: dict[str, list[Tensor]] = {}
+    sums = []
     my_weight = 0.0
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data, len(data.packs), args, mesh):
-            for name, x in loss(data.images.look(batch)).items():
-                sums.setdefault(name, []).append(x)
+            sums.append(loss(data.images.look(batch)))
             my_weight += batch.weights.sum().item()
-    weight = mesh.sum_dp(my_weight) or math.nan
-    return {f"val_{name}": mesh.sum_losses(parts) / weight for name, parts in sums.items()}
+    means = tallies.over_ranks(sums, mesh, mesh.sum_dp(my_weight) or math.nan)
+    return {f"val_{name}": mean for name, mean in means.items()}
+
+
+def plain_loss(model: SmolVLM, batch: Batch) -> dict[str, Tensor]:
+    """Cross-entropy, whatever penalty a fork adds to the training loss."""
+    team_size = batch.split.mesh.team.size if batch.split else 1  # every member gets all the log-probabilities
+    return {"loss": -(model(batch, logprobs_at=1) * batch.weights).sum() / team_size}
 
 
 def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: Args, mesh: dist.Mesh) -> float:
@@ -969,8 +1007,8 @@ def held_out_scores(model: SmolVLM, val: Loader, reference: Reference | None, re
     if reward:  # GRPO's loss is near 0 however good the answers are, so the reward stands in
         mean = held_out_reward(model, val, reward, args, mesh)
         return {"val_loss": 0.0 - mean, "val_reward": mean}
-    if args.stage == "sft":  # plain cross-entropy, whatever a fork makes of `sft_loss`
-        return held_out_means(model, val, lambda batch: {"loss": model(batch)}, args, mesh)
+    if args.stage == "sft":
+        return held_out_means(model, val, functools.partial(plain_loss, model), args, mesh)
     loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
     return held_out_means(model, val, loss, args, mesh)
 
@@ -1014,6 +1052,21 @@ def write_sample(model: SmolVLM, val: Loader, run: dist.Run, args: Args) -> None
     run.write_sample(f"{val.chat.show(sample)}\nThe model: {answer}\n")
 
 
+def fixed_outputs(model: SmolVLM, mesh: dist.Mesh, generator: torch.Generator) -> Tensor:
+    """Logits after a made-up picture and text. A checkpoint records them, and code that gives others is refused."""
+    side = model.vision.image_size
+    pixels = torch.randint(256, (1, 3, side, side), generator=generator, dtype=torch.uint8)
+    tiles = nn.Sequential(*model.stages[: model.frozen_stages])(mesh.move(pixels))
+    S = model.vision.tile_tokens
+    tokens = torch.randint(model.text.vocab_size, [S + 256], generator=generator).tolist()
+    samples = [NO_SAMPLE.answered(tokens[: S + length]) for length in (1, 4, 16, 256)]
+    batch = collate(samples, image_token=-1)
+    assert batch.cu_seqlens is not None
+    slots = (batch.cu_seqlens[:-1, None] + torch.arange(S)).flatten()
+    batch = batch._replace(image_slots=slots, tiles=tiles, tile_order=torch.zeros(len(samples), dtype=torch.long))
+    return model(mesh.put(batch), only_next=True)
+
+
 def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[str, float]:
     """This rank's part of the logged means that go by samples, whatever the loss weighs."""
     samples = [sample for batch in batches for sample in batch.samples]
@@ -1037,12 +1090,14 @@ def side_job(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
         if not given.adapter or mesh.size > 1:
             raise UserError("--merge needs an adapter as --model, and runs as one process")
         model = build_model(given.config, given.weights(), given.adapter, args, dist.Mesh())  # on the CPU, in fp32
+        given.probe(fixed_outputs, model, dist.Mesh()).check()
         return given.export_merged(model, __file__)
     chat = Chat(given.source, args)
     if args.preview:
         return sample_cache.preview(chat, args.preview)
     question = chat.question(args.prompt, args.image, args.video)
     model = build_model(given.config, given.weights(), given.adapter, args, mesh)
+    given.probe(fixed_outputs, model, mesh).check()
     say(answer_question(model, question, chat, ImageFeatures(model, args, mesh), args, mesh))
 
 
@@ -1085,6 +1140,10 @@ def plan(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
 def main(argv: list[str] | None = None) -> None:
     # Flags, files and data are all checked before any weights load.
     args = parse_args(argv)
+    if args.check:
+        from plaintrain.vlm.checking import check
+
+        return check(main, args, SmolVLM)
     shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
     given = Inputs(args, SmolVLM)  # what --model and --ref-model name
@@ -1109,17 +1168,18 @@ def main(argv: list[str] | None = None) -> None:
     train = Loader(packs, chat, images, args, LOSS_POWERS[args.loss_reduction])
     val_args = args.but(skip_limit=shared_flags.skip_limit_of("--val-data", args))
     val = Loader(Packs.of_one_each(val_samples), chat, images, val_args)
+    probe = given.probe(fixed_outputs, model, mesh)  # by which a checkpoint knows the code that made it
     if args.eval_only:
-        run.start(model, kernels=flags.kernels_used(args))
+        run.start(model, kernels=flags.kernels_used(args), probe=probe)
         return validate(model, val, reference, reward, run)
 
     def loss_of(batch: Batch) -> dict[str, Tensor]:
         return LOSSES[args.stage](model, batch, reference, args)  # sums over its trained tokens
 
-    peak_lr = functools.partial(tuning.rate_of, args=args)  # each part has its own
+    peak_lr = functools.partial(tuning.trained_rate, args=args)  # each part has its own
     optimizer = dist.Optimizer(model, model.blocks, args, mesh, lr=peak_lr)
     gradients = dist.Gradients(model, mesh)
-    run.start(model, optimizer, functools.partial(given.export, model), flags.kernels_used(args))
+    run.start(model, optimizer, functools.partial(given.export, model), flags.kernels_used(args), probe)
     debugging.attach(run, model, lambda batch, step: loss_of(images.look(batch))["loss"], packs.where)
     if run.eval_due:
         validate(model, val, reference, reward, run)
@@ -1140,8 +1200,7 @@ def main(argv: list[str] | None = None) -> None:
             loss = sums["loss"] / all_weight
             scaled_loss = loss * optimizer.loss_scale  # by 1, except in fp16
             gradients.backward(scaled_loss, last=number == len(batches))
-            for name, x in sums.items():
-                means[name] = means.get(name, 0) + x.detach() / all_weight
+            means = tallies.add_up(means, sums, all_weight)
         gradients.all_reduce()  # sums them over the ranks; the last backward has begun that
         grad_norm = gradients.clip(args.grad_clip, optimizer.loss_scale)  # which also unscales
         lr_share = dist.schedule(run.schedule_step, run.schedule_steps, args)

@@ -78,7 +78,14 @@ class Llama(train_gpt2.Modern):
         return super().block_inputs(-positions)  # Llama turns the other way
 
 
-vars(train_gpt2).update(Config=Config, Modern=Llama, ModernBlock=LlamaBlock)
+def flops_per_token(config: Config, seq_len: float, is_adapted: bool = False) -> float:
+    C = config.n_embd
+    per_block = C * (2 * C + 2 * C * config.n_kv_head / config.n_head + 3 * config.n_inner)
+    weights = config.n_layer * per_block + config.vocab_size * C
+    return (4 if is_adapted else 6) * weights + 12 * config.n_layer * C * seq_len
+
+
+vars(train_gpt2).update(Config=Config, Modern=Llama, ModernBlock=LlamaBlock, flops_per_token=flops_per_token)
 gpt2_files.HF_FIELDS["modern"] |= {"n_kv_head": "num_key_value_heads", "tied": "tie_word_embeddings"}
 gpt2_files.HF_FIXED["modern"] = {
     "model_type": "llama",

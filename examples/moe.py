@@ -60,7 +60,7 @@ class Block(train_gpt2.Block):
 
 class GPT2(train_gpt2.GPT2):
     def loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        penalty = sum(block.experts.penalty for block in self.blocks) if self.training else 0
+        penalty = sum(block.experts.penalty for block in self.blocks)
         return super().loss(x, targets, weights) + BALANCE * (weights * penalty).sum()
 
 
@@ -79,7 +79,12 @@ class Optimizer(dist.Optimizer):
             experts.counts = 0
 
 
-vars(train_gpt2).update(Block=Block, GPT2=GPT2)
+def flops_per_token(config: train_gpt2.Config, *others: Any) -> float:
+    return without_experts(config, *others) + 6 * config.n_layer * EXPERTS * 2 * config.n_embd**2
+
+
+without_experts = train_gpt2.flops_per_token
+vars(train_gpt2).update(Block=Block, GPT2=GPT2, flops_per_token=flops_per_token)
 vars(dist).update(Optimizer=Optimizer)
 main = forks.run_as(__file__, train_gpt2.main)
 

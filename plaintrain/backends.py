@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from plaintrain.context import context
 
@@ -85,3 +88,22 @@ def noise_like(like: Tensor, *shape: int) -> Tensor:
 def sdpa_wastes_bf16() -> bool:
     """On a CPU with bf16 instructions but no AMX, torch's attention is as slow in bf16 as in fp32."""
     return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def operations_of(function: Callable, x: Tensor, weight: Tensor) -> list:
+    """All that function(x) does, with each tensor as a number. On the meta device that costs nothing."""
+    numbers = {x: 0, weight: 1}
+    operations = []
+
+    def numbered(values: Any) -> Any:
+        return tree_map_only(Tensor, lambda x: f"tensor {numbers.setdefault(x, len(numbers))}", values)
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = operator(*args, **kwargs or {})
+            operations.append([operator, numbered([args, kwargs, result])])
+            return result
+
+    with Recorder(), suppress(RuntimeError, AttributeError):  # it asks for a value, which a plain head never does
+        return [numbered(function(x)), operations]
+    return []

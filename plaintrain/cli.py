@@ -22,6 +22,7 @@ class Args(argparse.Namespace):
     """The flags. Only `shared_flags` and a wing's flags.py write to them. All other code reads."""
 
     typed: Command
+    defaults: dict  # what each of those would have been
     given: list[str]  # the names of those that were typed, and of what an upstream switch among them stands for
 
     def but(self, **changes: Any) -> Args:
@@ -171,7 +172,8 @@ class Parser(argparse.ArgumentParser):
             if flag := FLAG.match(word):
                 current = typed.setdefault(as_name(flag[1]), [])
             current.append(word)
-        return Args(**vars(known), typed=typed, given=list(typed))
+        defaults = {name: self.get_default(name) for name in typed}
+        return Args(**vars(known), typed=typed, defaults=defaults, given=list(typed))
 
     def _hint(self, unknown: list[str]) -> str:
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]

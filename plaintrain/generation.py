@@ -12,11 +12,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from plaintrain import stopping
+from plaintrain.messages import give_way, is_machine_fault
 from plaintrain.ranks import Mesh
 
+Answers = list[list[int]]
 STRETCH = 16  # tokens that a GPU draws before the host looks whether all answers have ended
 
 
@@ -30,13 +32,16 @@ class Sampling:
     other_ends: Sequence[int] = ()  # and any others that do
 
 
+Read = Callable[[Tensor], Tensor]  # each row's tokens so far (R, n), with n from 0 -> its next logits (R, V)
+
+
 def draw(
     logits: Tensor,
     advance: Callable[[Tensor], Tensor],
     generators: Sequence[torch.Generator],
     sampling: Sampling,
     mesh: Mesh,
-) -> list[list[int]]:
+) -> Answers:
     """Each row's answer. It ends in an end token, unless it was cut short.
 
     `logits` (R, V) are for the first tokens, and `advance(tokens)` reads one token a row and gives the next logits.
@@ -60,6 +65,96 @@ def draw(
                 if all_ended(drawn[:, :length], ends, mesh):
                     break
     return [up_to_end(row, ends) for row in drawn[:, :length].tolist()]
+
+
+def draw_by(read: Read, rows: int, generators: Sequence[torch.Generator], sampling: Sampling, mesh: Mesh) -> Answers:
+    drawn = torch.empty(rows, 0, dtype=torch.long, device=mesh.device)
+
+    def advance(tokens: Tensor) -> Tensor:
+        nonlocal drawn
+        drawn = torch.cat([drawn, tokens[:, None]], dim=1)
+        return read(drawn)
+
+    return draw(read(drawn), advance, generators, sampling, mesh)
+
+
+@dataclasses.dataclass
+class Decoding:
+    """Draws with a KV cache, for as long as that gives what the full pass does. An edit to the model may end that.
+
+    The two are compared on a real answer, since a short one would not show a window. That costs one pass, so it is
+    done ever more rarely as the weights move on, and whenever a sequence is much longer than any that was compared.
+    """
+
+    is_cached: bool = True
+    calls: int = 0
+    longest: int = 0
+
+    def draw(
+        self,
+        cached: Read,
+        full_pass: Read,
+        rows: int,
+        prompt_length: int,
+        generators: Sequence[torch.Generator],
+        sampling: Sampling,
+        mesh: Mesh,
+        room: float = math.inf,
+    ) -> Answers:
+        """`full_pass` must also take just each prompt's first row. The cache is at its fullest at `room` tokens."""
+        if not self.is_cached:
+            return draw_by(full_pass, rows, generators, sampling, mesh)
+        states = [generator.get_state() for generator in generators]
+        fullest: list[Tensor] = []
+
+        def noting(drawn: Tensor) -> Tensor:
+            logits = cached(drawn)
+            if prompt_length + drawn.shape[1] <= room:
+                fullest[:] = [x[:: rows // len(generators)] for x in (drawn, logits)]
+            return logits
+
+        try:
+            answers = draw_by(noting, rows, generators, sampling, mesh)
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+            if is_machine_fault(error):
+                raise
+            problem = f"cached decoding fails ({type(error).__name__}: {error})"
+        else:
+            drawn, logits = fullest
+            if self._agrees(full_pass, drawn, logits, prompt_length, mesh):
+                return answers
+            problem = "cached decoding does not give what the full pass does"
+        give_way(problem, "samples are drawn by the full pass, which is slower")
+        self.is_cached = False
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        return draw_by(full_pass, rows, generators, sampling, mesh)
+
+    def _agrees(self, full_pass: Read, drawn: Tensor, logits: Tensor, prompt_length: int, mesh: Mesh) -> bool:
+        def on_any_rank(fact: bool) -> bool:
+            return mesh.sum(fact) > 0 if mesh.shards else fact  # those need each other for every pass
+
+        self.calls += 1
+        length = prompt_length + drawn.shape[1]
+        if not on_any_rank(self.calls.bit_count() == 1 or length > 1.25 * self.longest):
+            return True
+        self.longest = max(self.longest, length)
+        plain = full_pass(drawn).float()
+        is_exact = mesh.dtype == torch.float32 and not torch.backends.cuda.matmul.allow_tf32
+        rounding = 1e-4 if is_exact else 0.05
+        return not on_any_rank(bool((logits - plain).norm() > rounding * plain.norm()))
+
+
+def decoding_of(model: nn.Module) -> Decoding:
+    return vars(model).setdefault("_decoding", Decoding())
+
+
+def in_context(tokens: Tensor, room: int) -> Tensor:
+    """The last ones. A context that is full starts again from its second half, so that the cache is seldom refilled."""
+    if len(tokens) <= room:
+        return tokens
+    half = max(1, room // 2)
+    return tokens[-(half + (len(tokens) - room - 1) % (room - half + 1)) :]
 
 
 def up_to_end(tokens: list[int], ends: Sequence[int]) -> list[int]:

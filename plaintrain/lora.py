@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -102,6 +102,12 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             adapter.enabled = was_enabled
 
 
+def check_base_stands_still(model: nn.Module) -> None:
+    """Only then can the model with its adapters off be a reference."""
+    if others := [name for name, x in model.named_parameters() if x.requires_grad and ".lora_" not in name]:
+        raise UserError(f"{others[0]} trains beside the adapters, so the reference needs a copy; give --ref-model")
+
+
 # ---- peft's configs ------------------------------------------------------------------------------
 
 
@@ -123,8 +129,8 @@ def matching_layers(model: nn.Module, ending: str, flag: str) -> list[str]:
     return found
 
 
-def add_adapters(model: nn.Module, config: dict) -> None:
-    """Wrap the layers that a peft config names, and freeze the rest. The model never knows."""
+def add_adapters(model: nn.Module, config: dict, spared: Iterable[Tensor] = ()) -> None:
+    """Wrap the layers that a peft config names, and freeze all else but `spared`. The model never knows."""
     dora = config.get("use_dora", False)
     names = []
     for ending in config["target_modules"]:
@@ -138,7 +144,7 @@ def add_adapters(model: nn.Module, config: dict) -> None:
             adapter = LoRA(layer, rank, scale, config.get("lora_dropout", 0.0), dora)
         model.set_submodule(name, adapter)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(in_adapter(name, config))
+        parameter.requires_grad_(in_adapter(name, config) or parameter in set(spared))
 
 
 def rank_and_scale(layer: str, config: dict) -> tuple[int, float]:

@@ -61,7 +61,8 @@ def place_stages(model: Any, args: Args, mesh: Mesh) -> None:
         ranks = [rank for rank in range(mesh.size) if rank % mesh.team.size in members]
         return mesh.new_group(ranks, timedelta(seconds=args.timeout))
 
-    mesh.homes = {name: group_of(*sorted(holders[x])) for name, x in model.named_parameters()}
+    everywhere = set(range(mesh.team.size))  # for what a fork adds outside the blocks
+    mesh.homes = {name: group_of(*sorted(holders.get(x, everywhere))) for name, x in model.named_parameters()}
     mesh.homes |= {name: group_of(*sorted(holders[x])) for name, x in model.named_buffers() if x in holders}
 
 
@@ -82,16 +83,21 @@ def infer(model: Any, batch: Any, args: Args, mesh: Mesh, **options: Any) -> Ten
     return x if team.me == team.size - 1 else None
 
 
-def next_logits(model: Any, batch: Any, caches: list, args: Args, mesh: Mesh) -> Tensor:
-    """Read tokens that follow those in the caches. Every rank gets the next logits (1, V)."""
-    length = caches[0].length + batch.tokens.shape[1]
-    logits = infer(model, batch, args, mesh, caches=caches)
-    for cache in caches:  # those of other stages' blocks only keep count
-        cache.length = length
-    if logits is None:
-        logits = torch.empty(0, model.config.vocab_size, device=mesh.device)
-    from_last_stage = [0] * (mesh.team.size - 1) + [1]
-    return mesh.team.concat(logits, sizes=from_last_stage)
+def next_logits(model: Any, batch: Any, caches: list | None, args: Args, mesh: Mesh) -> Tensor:
+    """Read tokens that follow those in the caches, or else all of them. Every rank gets the next logits (1, V)."""
+    if caches:
+        length = caches[0].length + batch.tokens.shape[1]
+        logits = infer(model, batch, args, mesh, caches=caches)
+        for cache in caches:  # those of other stages' blocks only keep count
+            cache.length = length
+    else:
+        logits = infer(model, batch, args, mesh, score=lambda x, *_: model.logits(x[-1:]))
+    return from_last_stage(logits, (1, model.config.vocab_size), mesh)
+
+
+def from_last_stage(x: Tensor | None, shape: tuple[int, int], mesh: Mesh) -> Tensor:
+    mine = torch.empty(0, shape[1], device=mesh.device) if x is None else x.float()
+    return mesh.team.concat(mine, sizes=[0] * (mesh.team.size - 1) + [shape[0]])
 
 
 def make(model: Any, args: Args, mesh: Mesh) -> Pipeline | None:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -153,8 +154,8 @@ class _QuantizedMatmul(torch.autograd.Function):
         return dy @ dequantize(packed, rows, cols, kind, double, dy.dtype), None, None
 
 
-def quantize_linears(module: nn.Module, kind: str, double: bool) -> None:
-    """Swap each linear layer within the module. Its values are rounded when they are loaded."""
+def quantize_linears(module: nn.Module, kind: str, double: bool, spared: Iterable[Tensor] = ()) -> None:
+    """Swap each linear layer whose weight is not `spared`. Its values are rounded when they are loaded."""
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) and layer.weight not in set(spared):
             module.set_submodule(name, Quantized(layer, kind, double))

@@ -124,7 +124,7 @@ def detect_encoding(sample: bytes, where: object) -> str:
     guesses = chardet.detect_all(telling, True, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)
     best = guesses[0]
     if is_wide:
-        return best["encoding"] if str(best["encoding"]).startswith("utf") else "utf-8"
+        return str(best["encoding"]) if str(best["encoding"]).startswith("utf") else "utf-8"
     likely = [guess["encoding"] or "ascii" for guess in guesses if guess["confidence"] >= best["confidence"] / 2]
     western = telling.decode("cp1252", "replace")
     if any(telling.decode(name, "replace") == western for name in likely) and not re.search("(?i)[ðþý]", western):

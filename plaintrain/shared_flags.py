@@ -182,6 +182,9 @@ def add_output_flags(parser: Parser) -> None:
 
 def add_debugging_flags(parser: Parser) -> None:
     flag = parser.section("debugging")
+    flag("--check", type=boolean, help="test this file, as edited, on a small model and made-up data, and stop")
+    advice = "score, sample or resume a checkpoint although this code computes something else than its own did"
+    flag("--allow-changed-code", type=boolean, help=advice)
     flag("--overfit", type=boolean, help="train on the first batch again and again, by default for 300 steps")
     flag("--watch", type=boolean, help="each layer's output, gradient and update, in layers.jsonl and layers.png")
     flag("--debug-rank", type=count, default=0, help="the one rank that stops at a breakpoint() (default: 0)")
@@ -320,8 +323,8 @@ def refuse_conflicts(args: Args) -> None:
     if args.compile_only and (args.compile is False or not args.training):
         advice = "leave out --compile false, --eval-only and --prompt"
         raise UserError(f"--compile-only compiles a training step; {advice}")
-    if args.plan and not args.training:
-        raise UserError("--plan is for training; leave out --eval-only and --prompt")
+    if (args.plan or args.check) and not args.training:
+        raise UserError("--plan and --check are for training; leave out --eval-only and --prompt")
 
 
 def name_unused_flags(args: Args) -> None:

@@ -27,6 +27,7 @@ pytest.register_assert_rewrite("helpers")
 import train_gpt2
 import train_vlm
 from plaintrain import backends
+from plaintrain.checkpoints.probes import Probe
 from plaintrain.context import context
 from plaintrain.gpt2.vocabularies import Vocabulary, byte_vocabulary
 from plaintrain.messages import cleanup
@@ -70,6 +71,12 @@ def on_the_cpu_unless_marked_gpu(request, monkeypatch):
     with cleanup:  # as `main` would
         yield
     context.reset()
+
+
+@pytest.fixture
+def unprobed(monkeypatch):
+    """For counting the model's passes: saving adds none."""
+    monkeypatch.setattr(Probe, "record", lambda self: None)
 
 
 # ---- GPT-2 -----------------------------------------------------------------------------------------------------------

@@ -1,6 +1,8 @@
 """What several test files share: running trainers and ranks, comparing runs, and making small inputs."""
 
+import contextlib
 import functools
+import importlib.util
 import json
 import math
 import multiprocessing
@@ -461,3 +463,36 @@ def record_peak_memory(path):
 
     for trainer in TRAINERS.values():
         trainer.main = functools.partial(measuring, trainer.main)
+
+
+# ---- Forks -----------------------------------------------------------------------------------------------------------
+
+
+def fork(folder, *edits, of=train_gpt2):
+    """A trainer with each (old, new) text replaced, as a module. In `new`, @@ stands for `old`."""
+    source = Path(of.__file__).read_text()
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new.replace("@@", old))
+    (folder / "forked.py").write_text(source)
+    return import_fork(folder)
+
+
+def checked(capsys, trainer, flags=""):
+    """What --check prints, and the claims that it fails, each with its explanation."""
+    capsys.readouterr()
+    with contextlib.suppress(SystemExit):
+        status = 1
+        trainer.main(words("--check", flags))
+        status = 0
+    printed = capsys.readouterr().out
+    failures = dict(re.findall(r"(?m)^FAIL  (.*)\n((?:      .*\n)+)", printed))
+    assert status == bool(failures) and printed.startswith("checking with"), printed
+    return printed, failures
+
+
+def import_fork(folder):
+    spec = importlib.util.spec_from_file_location("forked", folder / "forked.py")
+    sys.modules["forked"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -199,7 +199,7 @@ def test_cameras_dpo_equals_a_plain_calculation_in_float64(dpo, pipelines, tmp_p
     monkeypatch.setattr(cog.Denoiser, "forward", lambda *x, **y: seen.append(x[1:4]) or forward(*x, **y))
     cog.main(dpo(tmp_path, flags, "--steps 2"))
 
-    batch, (noisy, texts, t) = seen[:2]
+    batch, (noisy, texts, t) = seen[1:3]  # after the pass that knows the checkpoint's code
     theirs, clean = DiffusionPipeline.from_pretrained(pipelines("2b")), batch.latents.double()
     a = theirs.scheduler.alphas_cumprod[t].view(-1, 1, 1, 1, 1).double()
     eps = (noisy - a.sqrt() * clean) / (1 - a).sqrt()

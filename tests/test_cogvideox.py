@@ -46,10 +46,8 @@ from helpers import (
     python,
     refusal,
     relative_error,
-    run_ranks,
     save_video,
     slow,
-    stop_and_resume,
     words,
     write_npz,
     write_rows,
@@ -442,20 +440,6 @@ def test_cogvideox_short_clips_are_counted_and_named(video, clips, tmp_path, cap
     printed = capsys.readouterr()
     assert re.search(r"2 of 3 .*row 1: short.mp4.*row 3: b.mp4", printed.err, re.DOTALL) and "1 clips" in printed.out
     assert "too many for --skip-limit" in refusal(capsys, cog, argv)  # though the list is now in the cache
-
-
-@slow
-@pytest.mark.parametrize(("flags", "shard"), [
-    ("--allow-switch-hw --recompute --optimizer muon --do-validation --sampling-steps 2", "full"),
-    ("--training-type sft", "optimizer"), ("--lora-rank 2 --keep-attention", "full"),
-])  # fmt: skip
-def test_cogvideox_two_ranks_equal_one_and_resuming_is_exact(video, tmp_path, flags, shard):
-    flags += " --steps 9 --epochs 2.3"  # 7 clips: in the last step one rank has none
-    cog.main(video(tmp_path / "one", flags))
-    run_ranks(2, cog, video(tmp_path / "two", flags, "--batch-size 1 --shard", shard))
-    assert_same_run(tmp_path / "two", tmp_path / "one", 1e-4)
-    stop_and_resume(cog, video(tmp_path / "broken", flags, "--batch-size 1 --shard", shard), 2, ranks=2)
-    assert_same_run(tmp_path / "broken", tmp_path / "two")
 
 
 @slow

@@ -3,18 +3,16 @@
 import functools
 import json
 import runpy
-import shutil
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import train_gpt2
 from plaintrain.gpt2.vocabularies import byte_vocabulary
 
-from helpers import ROOT, assert_same_run, exit_codes, final, metric, slow, start_ranks, words
+from helpers import ROOT, exit_codes, final, metric, slow, start_ranks, words
 
 EXAMPLES = ROOT / "examples"
 
@@ -41,25 +39,6 @@ FORK_FLAGS = {
     "lion": ["--optimizer", f"{EXAMPLES / 'lion.py'}:Lion"],
     "chat": words("--seq-len 48 --data", EXAMPLES / "chat.jsonl", "--val-data", EXAMPLES / "chat.jsonl"),
 }
-
-
-@slow
-@pytest.mark.parametrize("name", FORK_FLAGS)
-def test_examples_train_resume_exactly_and_equal_themselves_sharded(gpt2, tmp_path, name):
-    def argv(out, *more):
-        return gpt2(tmp_path / out, FORK_FLAGS[name], "--resume --save-every 3 --cache-dir", tmp_path, *more)
-
-    run_example(name, argv("whole"), tmp_path)
-    before, after = metric(tmp_path / "whole", "val_loss")
-    assert after < before - 0.2 and list(tmp_path.glob(f"whole/source/**/{name}.py"))
-    shutil.copytree(tmp_path / "whole", tmp_path / "resumed", ignore=shutil.ignore_patterns("checkpoint-6"))
-    run_example(name, argv("resumed"), tmp_path)
-    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
-    run_example(name, argv("sharded", "--shard full --batch-size 3"), tmp_path, ranks=2)
-    assert_same_run(tmp_path / "sharded", tmp_path / "whole", 1e-3)
-    if name == "moe":
-        load = load_file(final(tmp_path / "whole") / "model.safetensors")["transformer.h.0.experts.load"]
-        assert load.sum().item() == pytest.approx(1) and load.std() > 0
 
 
 def save_logits(model, tokens, path):

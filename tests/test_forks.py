@@ -1,11 +1,9 @@
 """Ordinary edits behave as in any PyTorch program, and those that the docs describe apply."""
 
 import functools
-import importlib.util
 import math
 import re
 import shutil
-import sys
 
 import pytest
 import torch
@@ -29,6 +27,8 @@ from helpers import (
     assert_same_run,
     exit_codes,
     final,
+    fork,
+    import_fork,
     metric,
     open_cog,
     open_vlm,
@@ -38,23 +38,6 @@ from helpers import (
     start_ranks,
     words,
 )
-
-
-def fork(folder, *edits):
-    """train_gpt2.py with each (old, new) text replaced, as a module."""
-    source = (ROOT / "train_gpt2.py").read_text()
-    for old, new in edits:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    (folder / "forked.py").write_text(source)
-    return import_fork(folder)
-
-
-def import_fork(folder):
-    spec = importlib.util.spec_from_file_location("forked", folder / "forked.py")
-    sys.modules["forked"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def test_forks_the_worked_one_applies_as_the_docs_give_it(gpt2, tmp_path):

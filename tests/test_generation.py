@@ -86,7 +86,9 @@ def test_generation_chooses_from_transformers_logits(tiny_vlm, chats, monkeypatc
         assert_close(torch.stack(seen)[: len(answer), row], reference, rtol=1e-4, atol=1e-4)
 
 
-def test_generation_a_grpo_step_reads_its_prompts_once_and_adds_a_token_to_all_answers(vlm, rewards, tmp_path):
+def test_generation_a_grpo_step_reads_its_prompts_once_and_adds_a_token_to_all_answers(
+    vlm, rewards, tmp_path, unprobed
+):
     passes = []
 
     def note(module, inputs):
@@ -96,7 +98,8 @@ def test_generation_a_grpo_step_reads_its_prompts_once_and_adds_a_token_to_all_a
     with pytest.MonkeyPatch.context() as patch, torch.nn.modules.module.register_module_forward_pre_hook(note):
         patch.setattr(dist.Run, "eval_due", False)
         train_vlm.main(vlm(tmp_path, rewards, "--steps 1 --batch-size 6 --max-new-tokens 20"))
-    prompts, *tokens, reference, policy = passes
+    prompts, *tokens, compared, reference, policy = passes
+    assert compared == prompts + 6 * 19  # one answer to each, by the full pass
     assert tokens == [6 * 3] * 19 and 3 * prompts < reference == policy <= 3 * (prompts + 6 * 20)
 
 

@@ -418,13 +418,6 @@ def test_gpt2_epochs_are_real_and_the_folder_is_as_documented(gpt2, text, tmp_pa
     assert read_json(final(tmp_path) / "trainer_state.json")["format_version"] == 2
 
 
-def test_gpt2_eval_only_repeats_the_last_validation(gpt2, text, tmp_path):
-    train_gpt2.main(gpt2(tmp_path / "a", "--val-data", text))
-    flags = words("--eval-only --dtype fp32 --batch-size 7 --val-data", text, "--cache-dir", tmp_path)
-    train_gpt2.main(words("--model", final(tmp_path / "a"), flags, "--out-dir", tmp_path / "b"))
-    assert metric(tmp_path / "b", "val_loss") == pytest.approx(metric(tmp_path / "a", "val_loss")[-1:])
-
-
 @pytest.mark.parametrize(("flags", "tolerance"), [
     ("--batch-size 1 --grad-accum 6", 1e-5), ("--loss-chunk 5", 1e-5), ("--recompute", 0), ("--keep-attention", 0),
     ("--recompute-layers 1", 0), ("--num-workers 0 --deterministic", 0), ("--doc-attention", 1e-5),

@@ -87,7 +87,7 @@ ONLY_READ_BY_THE_PARSER = """given checkpoint_input_dir async_dataloader use_wan
     bf16 fp16 replicated_tensor_sharding remap_logit calculate_per_sample_loss calculate_square_loss
     calculate_token_loss
     data_balance_sorting_algo mbs_data_balance_sorting_algo dpo_loss_type peft_enable padding_side trust_remote_code
-    apply_diagonal_block_attention loss_reduction_all_gather remove_unused_columns typed"""
+    apply_diagonal_block_attention loss_reduction_all_gather remove_unused_columns typed defaults"""
 
 
 @pytest.mark.parametrize("kind", ALIASES)

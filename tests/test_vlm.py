@@ -25,6 +25,7 @@ import train_vlm
 from plaintrain import backends
 from plaintrain.caching import content_hash
 from plaintrain.checkpoints import checkpoints
+from plaintrain.checkpoints.probes import Probe
 from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
 from plaintrain.quantized import Quantized
@@ -723,6 +724,7 @@ def test_vlm_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(
     tiles, forward = [], train_vlm.Tower.forward
     monkeypatch.setattr(train_vlm.Tower, "forward", lambda self, x: tiles.append(len(x)) or forward(self, x))
     monkeypatch.setattr(dist.Run, "eval_due", False)
+    monkeypatch.setattr(Probe, "record", lambda self: None)
     train_vlm.main(vlm(tmp_path / "once", flags, "--steps 1 --feature-cache-gb 0"))
     assert sum(tiles) == 6  # two pictures of three tiles, for both answers and both models
 

@@ -60,7 +60,7 @@ def recalled_flags(args: Args) -> Command:
     rate = {"lr": ["--lr", str(state["flags"]["lr"])]} if state else {}  # even if it was a default, which may change
     command = rate | stored.get("command", {})
     launchers.adopt()
-    dropped = {*args.given, "out_dir", "resume", "resume_training_from_checkpoint"}
+    dropped = {*args.given, "out_dir", "resume", "resume_training_from_checkpoint", "allow_changed_code"}
     for names in map(str.split, RIVALS):
         dropped.update(names if set(names) & set(args.given) else [])
     if stored.get("ranks") != int(os.environ.get("WORLD_SIZE", 1)):
@@ -92,7 +92,7 @@ def as_stored(value: Any) -> Any:
 
 def stored_form(args: Args) -> dict:
     """Checkpoints get published, so a default that holds the home folder is left out."""
-    left_out = {"typed", "cache_dir"} - set(args.given)
+    left_out = {"typed", "defaults", "cache_dir"} - set(args.given)
     return as_stored({name: value for name, value in vars(args).items() if name not in left_out})
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from plaintrain import caching
 from plaintrain.caching import digest, entry, remembered
 from plaintrain.caching.code import code_of, names_in
+from plaintrain.caching.extra import pack_extra, unpack_extra
 from plaintrain.caching.records import Listing, Records, mark_of, write_records
 from plaintrain.checkpoints.resuming import choose_held_out
 from plaintrain.cli import Args
@@ -66,14 +67,20 @@ def facts_of(clip: Clip, groups: Groups) -> tuple:
 
 def to_json(clip: Clip) -> dict:
     arrays = {name: base64.b64encode(getattr(clip, name).astype("<f4").tobytes()).decode() for name in ARRAYS}
-    return clip._asdict() | arrays | {"rejected": clip.rejected and to_json(clip.rejected)}
+    return (
+        clip._asdict()
+        | arrays
+        | {"rejected": clip.rejected and to_json(clip.rejected), "extra": pack_extra(clip.extra)}
+    )
 
 
 def from_json(stored: dict) -> Clip:
     arrays = {name: np.frombuffer(base64.b64decode(stored[name]), "<f4").reshape(ARRAYS[name]) for name in ARRAYS}
     clip = Clip(**stored)._replace(poses=arrays["poses"].copy(), intrinsics=arrays["intrinsics"].copy())
     rejected = stored["rejected"] and from_json(stored["rejected"])
-    return clip._replace(video=Path(clip.video), crop=Crop(*clip.crop), rejected=rejected)
+    return clip._replace(
+        video=Path(clip.video), crop=Crop(*clip.crop), rejected=rejected, extra=unpack_extra(clip.extra)
+    )
 
 
 # ---- The file ------------------------------------------------------------------------------------
@@ -157,6 +164,17 @@ def open_data(read_clip: Callable, cache: LatentCache, texts: list[str]) -> tupl
         return train, opened["--val-data"]
     is_held_out = choose_held_out(train.facts["group"], np.cumsum(train.facts["window"] == 0), 32, args)
     return train[~is_held_out], train[is_held_out]
+
+
+def other_cameras(clips: Sequence[Clip]) -> dict[int, int]:
+    """For each clip's number, that of the next clip whose camera takes another path over as many frames, if any."""
+    paths = [clip.poses for clip in clips]
+    others = {}
+    for number, path in enumerate(paths):
+        later = (other % len(paths) for other in range(number + 1, number + min(len(paths), 64)))
+        differing = (n for n in later if paths[n].shape == path.shape and not np.allclose(paths[n], path, atol=1e-3))
+        others[number] = next(differing, None)
+    return {number: other for number, other in others.items() if other is not None}
 
 
 def count_shapes(*lists: Clips) -> dict[tuple, int]:

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from plaintrain.caching.extra import OpenTuple
 from plaintrain.cli import Args
 from plaintrain.cogvideox.pose_files import numbers
 from plaintrain.decoding import is_still, kind_of, picture_size, read_frames, timeline_of, video_length
@@ -64,7 +65,7 @@ class Crop(NamedTuple):
         return in_pixels - torch.tensor([0, 0, *self.corner])
 
 
-class Clip(NamedTuple):
+class ClipFields(NamedTuple):
     where: str
     video: Path
     caption: str
@@ -78,7 +79,10 @@ class Clip(NamedTuple):
     rejected: Clip | None = None  # for DPO: a worse clip for the same caption
     score: float | None = None  # and a judge's score of either
     group: Sequence = ()  # its row's value for --group-by
+    extra: dict | None = None
 
+
+class Clip(OpenTuple, ClipFields):  # type: ignore[misc]
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.poses), self.crop.height, self.crop.width

@@ -125,7 +125,12 @@ class Pipeline:
 
 
 def prefixed(prefix: str, weights: dict) -> dict:
-    return {prefix + name: read for name, read in weights.items()}
+    return {name[1:] if name.startswith("/") else prefix + name: read for name, read in weights.items()}
+
+
+def unprefixed(prefix: str, weights: dict) -> dict:
+    """What a fork has added outside the part that a file holds is marked by a slash, and keeps its whole name."""
+    return {name.removeprefix(prefix) if name.startswith(prefix) else f"/{name}": x for name, x in weights.items()}
 
 
 def open_given_pipeline(args: Args) -> Pipeline:
@@ -203,7 +208,8 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None) -> Pipel
     kind = kind_of_weights(stored, file)
     if kind == "lora":  # peft and diffusers' own transformer each save these under another prefix
         stored = {
-            re.sub(r"^(base_model\.model\.)?(transformer\.)?", "transformer.", key): x for key, x in stored.items()
+            re.sub(r"^(base_model\.model\.)?(transformer\.)?(?=.*lora)", "transformer.", key): x
+            for key, x in stored.items()
         }
     if pipe.addon not in (None, kind):
         raise UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")

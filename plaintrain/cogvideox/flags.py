@@ -63,7 +63,7 @@ def check_flags(args: Args) -> None:
     args.preview |= bool(args.depth) and not (has_prompt or args.data or args.eval_only or args.plan)
     if args.preview:
         return check_preview(args)
-    if not (has_prompt or args.data or args.eval_only or args.plan):
+    if not (has_prompt or args.data or args.eval_only or args.plan or args.check):
         raise UserError("give --data a folder or a list of clips; examples/camera_toy.py renders some to try")
     if args.precompute and not args.training:
         raise UserError("--precompute, --eval-only and --prompt each do one thing and stop; give one")

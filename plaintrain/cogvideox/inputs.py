@@ -1,15 +1,19 @@
 """What --model, --adapter and --ref-model name, and what is saved in their place. Nothing large is loaded here."""
 
+import functools
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from plaintrain.caching import FORMAT_VERSION, digest, hub
+from plaintrain.caching.extra import pack_extra
 from plaintrain.checkpoints import resuming
+from plaintrain.checkpoints.probes import Probe
 from plaintrain.cli import Args
 from plaintrain.cogvideox import files, flags
 from plaintrain.cogvideox.clip_index import Clips
@@ -28,6 +32,11 @@ class Inputs:
         flags.choose_defaults(args, self.pipe)
         self.adapter = files.plan_adapter(self.pipe, args)
         self.reference = files.open_reference(self.pipe, args) if args.prompt is None else None
+
+    def probe(self, outputs: Callable, model: nn.Module, diffusion: Any) -> Probe:
+        folder = [*self.pipe.base_files, *self.pipe.addon_files][-1].parent
+        bound = functools.partial(outputs, model, diffusion)
+        return Probe(bound, model, folder, self.args, diffusion.mesh, is_all_in_model=False)
 
     def identity(self, clips: Sequence[Clip]) -> dict:
         """What must be the same when a run is resumed."""
@@ -58,12 +67,12 @@ class Inputs:
         file, prefix = files.WEIGHT_FILES[args.training_type]
         is_whole = args.training_type == "sft"
         named = parameters(model) if is_whole else trained(model)
-        named |= {name: x for name, x in saved_buffers(model).items() if name.startswith(prefix)}
+        named |= {name: x for name, x in saved_buffers(model).items()}
         metadata = {}
         if self.adapter:  # without its alpha, diffusers would use it at another strength than it trained at
             adapter = self.adapter | {"base_model_name_or_path": name_for_others(self.pipe.name)}
             metadata["lora_adapter_metadata"] = json.dumps(files.prefixed("transformer.", adapter))
-        write_tensors(folder / file, {name.removeprefix(prefix): x for name, x in named.items()}, None, **metadata)
+        write_tensors(folder / file, files.unprefixed(prefix, named), None, **metadata)
         if not is_first_rank():
             return
         base = self.pipe.origin if is_whole else self.pipe.name
@@ -81,12 +90,15 @@ def clips_identity(clips: Sequence[Clip]) -> dict:
     captions = []
     cameras = []
     cuts = []
+    extras = []
     for clip in (side for pair in clips for side in pair.sides):
         videos.append(clip.content)
         captions.append(clip.caption)
         cameras.append(camera_checksum(clip))
         cuts.append([clip.content, clip.caption, *clip.other_frames])
+        extras += [pack_extra(clip.extra)] if clip.extra else []
     return {
+        "the clips' own fields": fingerprints.short(extras),
         "the clips' videos": fingerprints.short(videos),
         "the clips' captions": fingerprints.short(captions),
         "the clips' poses and intrinsics": fingerprints.short(cameras),

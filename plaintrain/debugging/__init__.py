@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from plaintrain.context import context
 from plaintrain.messages import cleanup, warn
 from plaintrain.parameters import trained
 
@@ -22,6 +23,8 @@ def attach(run: Run, model: nn.Module, loss: Callable, name: Callable[[int], str
     """After `run.start`. `loss(batch, step)` is a micro-batch's loss, and `name(number)` a sample's origin."""
     run.aids += [Unreached(run, model), Explainer(run, (model, loss, name, pipeline))]
     cleanup.callback(run.aids.clear)  # they refer to the run, and such a ring would keep the model in memory
+    if context.aid:
+        run.aids.append(context.aid(run, model, loss))
     if run.args.watch:
         from plaintrain.debugging.watching import Watcher
 

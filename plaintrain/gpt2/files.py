@@ -64,6 +64,7 @@ HF_DEFAULTS: dict[str, dict] = {  # what a config.json means by leaving these ou
     "modern": {"rms_norm_eps": 1e-6, "final_logit_softcapping": 15.0},
 }
 TABLE = "transformer.wte"
+OWN_FIELDS = "plaintrain"  # in config.json: the fields of a fork's `Config` that transformers has no name for
 
 
 def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
@@ -154,7 +155,7 @@ def config_fields(stored: dict, where: object) -> dict:
     rope = stored.get("rope_parameters") or stored
     if "rope_theta" in rope:
         fields["rope_theta"] = rope["rope_theta"]
-    return {"arch": arch, "n_inner": 4 * fields["n_embd"]} | fields
+    return {"arch": arch, "n_inner": 4 * fields["n_embd"]} | fields | stored.get(OWN_FIELDS, {})
 
 
 def config_to_hf(config: Config, end_of_text: int | None) -> dict:
@@ -169,7 +170,10 @@ def config_to_hf(config: Config, end_of_text: int | None) -> dict:
     else:
         stored["final_logit_softcapping"] = config.softcap or None
         stored["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rope_theta}
-    return stored
+    known = config_fields(stored, "") | {"dropout": config.dropout}
+    idle = {"rope_theta": 10000.0, "softcap": 0.0}  # stock fields that an architecture may have no use for
+    own = {name: x for name, x in dataclasses.asdict(config).items() if (idle | known).get(name, ...) != x}
+    return stored | {OWN_FIELDS: own} if own else stored
 
 
 def under_our_names(weights: Weights) -> Weights:

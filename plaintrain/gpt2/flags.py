@@ -66,7 +66,6 @@ def settle(args: Args, presets: Container[str]) -> None:
         raise UserError(f"--model {args.model} has random weights; {advice}")
     warn_unused(  # (when the flags apply, why they otherwise do not, the flags)
         args,
-        (args.model in presets, "as a loaded model keeps its own shape", "arch n_layer n_head n_embd"),
         (args.prompt is None, "with --prompt", f"out_dir {LOSS_FLAGS} {DATA_FLAGS}"),
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
         (args.eval_task in (None, "wikitext"), f"with --eval-task {args.eval_task}", DATA_FLAGS),

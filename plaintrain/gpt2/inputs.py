@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plaintrain.checkpoints import resumed_checkpoint, resumed_state, resuming
-from plaintrain.cli import Args
+from plaintrain.checkpoints.probes import Probe
+from plaintrain.checkpoints.resuming import as_stored
+from plaintrain.cli import Args, as_flag
 from plaintrain.context import context
 from plaintrain.gpt2 import corpus, vocabularies
 from plaintrain.gpt2 import files as model_files
@@ -73,6 +76,30 @@ class Inputs:
             problem = f"--tokenizer {name} names no end token. The data cannot hold the new {vocabulary.end}"
             warn(f'{problem}, so samples will not stop; give "eos_token" in a tokenizer_config.json beside it')
         return vocabulary
+
+    def stored_config(self, kind: type[Config], from_flags: Callable[[Args], Config]) -> Config:
+        """That of --model. A typed flag may fill in a field that it lacks, but not change one that it has."""
+        args = self.args.but(model="gpt2")
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        stored = dict(self.config_fields)
+        if others := sorted(set(stored) - set(fields)):
+            problem = f"--model {self.args.model} was made by a script whose Config has {', '.join(others)}"
+            raise UserError(f"{problem}, and this one's does not. Its run has that script in source/")
+        typed = dataclasses.asdict(from_flags(args))
+        for flag in sorted(set(args.defaults) - {"model", "seq_len", "dropout"}):
+            untyped = dataclasses.asdict(from_flags(args.but(**{flag: args.defaults[flag]})))
+            for name in [flag] if flag in fields else [name for name in fields if typed[name] != untyped[name]]:
+                if as_stored(stored.setdefault(name, typed[name])) != as_stored(typed[name]):
+                    problem = f"{as_flag(flag)} would make {name} {typed[name]}, but --model has {stored[name]}"
+                    raise UserError(f"{problem}, and a loaded model keeps its own; leave the flag out")
+        tuples: dict = {
+            name: tuple(x) for name, x in stored.items() if isinstance(typed[name], tuple)
+        }  # JSON has only lists
+        return kind(**stored | tuples)
+
+    def probe(self, outputs: Callable, model: LanguageModel, mesh: Mesh) -> Probe:
+        folder = self.source.folders[0] if self.source else None
+        return Probe(functools.partial(outputs, model, self.args, mesh), model, folder, self.args, mesh)
 
     def weights(self, checkpoint: Path | None = None) -> Weights:
         """Each is read from disk only when it is asked for."""

@@ -46,7 +46,7 @@ class BitCount:
         self.bytes: list[Tensor] = []
 
     def loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        loss = self.model.loss(x, targets, weights)
+        loss = self.model.cross_entropy(x, targets, weights)
         sizes = self.token_bytes[targets]
         special_weights = weights * (sizes == 0)  # they are few, so their share is cheap to find again
         special_losses, _ = each_token(self.model, x, targets, special_weights)

@@ -137,6 +137,14 @@ def say(message: str, file: TextIO | None = None) -> None:
         show(message, file or sys.stdout)
 
 
+def give_way(reason: str, slower_way: str) -> None:
+    """A fast path no longer computes what the edited plain one does."""
+    said = context.warned.setdefault("edits", set())
+    if reason not in said:
+        say(f"edited: {reason}, so {slower_way}")
+    said.add(reason)
+
+
 def warn(message: str) -> None:
     for heard in listeners:
         heard.append(message)

@@ -17,7 +17,9 @@ from plaintrain.parameters.building import stock_value
 from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
 from plaintrain.sources import name_for_others
-from plaintrain.tensor_files import Weights, folder_of, local, my_rows, whole, write_tensors
+from plaintrain.tensor_files import Weights, file_of, folder_of, local, my_rows, whole, write_tensors
+
+ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors", "controlnetxs.safetensors")
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -49,6 +51,18 @@ def grad(parameter: Tensor) -> Tensor:
 
 
 # ---- Building and loading ------------------------------------------------------------------------
+
+
+def is_adapters(read: Callable) -> bool:
+    file = file_of(read)
+    return bool(file and file.name in ADAPTER_FILES)
+
+
+def added_to(model: nn.Module, weights: Weights, own_layers: str) -> list[nn.Parameter]:
+    """What a fork adds to a stored base. It starts untrained, so it must train even where the base is frozen."""
+    base = {name for name, read in weights.items() if not is_adapters(read)}
+    others = {name: x for name, x in model.named_parameters() if name not in base and not re.search(own_layers, name)}
+    return [x for x in others.values() if base and x.requires_grad]
 
 
 def load_weights(
@@ -84,7 +98,7 @@ def load_weights(
         if value is None and fresh:
             value = fresh(name, parameter.shape, generator(seed, name))
         if value is None:
-            advice = "If the layer is one that you added, give `load_weights` a `fresh` function for it"
+            advice = "If the layer is one that you added, give it a name that no stock layer has"
             raise UserError(f"the weights of --model lack {name}; is the folder complete? {advice}")
         if parameter.is_floating_point() and (value.itemsize == 1 or not value.is_floating_point()):
             raise UserError(
@@ -198,10 +212,10 @@ def save_model(
     What did not train is copied from `frozen`, its files, since the model may hold it rounded.
     """
 
-    def came_with_adapter(name: str) -> bool:
-        """peft may store a frozen table beside the factors, when it is not the base's."""
-        origin = folder_of(frozen[name]) if name in frozen else None
-        return bool(origin and (origin / "adapter_config.json").exists())
+    def base_lacks(name: str) -> bool:
+        """A fork's own layer, or a frozen table that peft has stored beside the factors."""
+        read = frozen.get(name) or frozen.get(name.replace(".base_layer", "").replace(".packed", ".weight"))
+        return is_adapters(read) if read else bool(frozen) and named[name].is_floating_point()
 
     buffers = saved_buffers(model)
     named = parameters(model) | buffers
@@ -209,7 +223,7 @@ def save_model(
     if adapter:
         from plaintrain.lora import in_adapter, peft_name
 
-        kept = [name for name in named if in_adapter(name, adapter) or name in buffers or came_with_adapter(name)]
+        kept = [name for name in named if in_adapter(name, adapter) or name in buffers or base_lacks(name)]
         ours = {peft_name(model, name): name for name in kept}
         base = str(adapter.get("base_model_name_or_path"))
         config = adapter | {"base_model_name_or_path": name_for_others(base), "revision": hub.commit_of(base)}

@@ -17,18 +17,28 @@ from torch import Tensor, nn
 
 from plaintrain import backends, forks, messages, ranks, stopping
 from plaintrain.checkpoints import resuming, stored_flags
+from plaintrain.checkpoints.probes import Probe
 from plaintrain.cli import Args
 from plaintrain.context import context
 from plaintrain.messages import UserError, cleanup, is_watched, naming, say, warn
 from plaintrain.order import seed_from
-from plaintrain.parameters import trained
+from plaintrain.parameters import parameters, trained
 from plaintrain.ranks import Mesh
+from plaintrain.runs import guards
 from plaintrain.runs.folder import RunFolder
 from plaintrain.runs.metrics import StepLog
 from plaintrain.runs.progress import Progress
+from plaintrain.runs.state import State
 
 if TYPE_CHECKING:
     from dist import Optimizer
+
+
+def of_progress(name: str) -> Any:
+    def refuse(*_: object) -> None:
+        raise UserError(guards.reason_against(f"run.{name}"))
+
+    return property(lambda run: getattr(run.progress, name), refuse)
 
 
 class BaseRun:
@@ -38,6 +48,8 @@ class BaseRun:
     last_lr_share: Callable[..., float]
     export: Any = None  # writes the model into a folder. Known before the loop, it lets a stop save in mid-validation.
     load_again: Any = None
+    make_batch: Any = None
+    is_in_loop = False
 
     def __init__(self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str) -> None:
         """`identity` holds what must not change before a resume. Nothing is written yet."""
@@ -59,15 +71,17 @@ class BaseRun:
         if (before := state.get("schedule", {}).get("batch")) not in (None, self.progress.global_batch):
             say(f"the global batch was {before} samples, and is now {self.progress.global_batch}")
         self.log = StepLog(self.progress, mesh)
+        self.state = State(self.checkpoint if args.training else None, mesh)  # a fork's own
         self.saved_step = self.step
 
     folder = property(lambda self: self.files.path)
-    step = property(lambda self: self.progress.step)
-    steps = property(lambda self: self.progress.steps)
-    schedule_step = property(lambda self: self.progress.schedule_step)
-    schedule_steps = property(lambda self: self.progress.schedule_steps)
-    save_due = property(lambda self: self.progress.save_due)
-    eval_due = property(lambda self: self.progress.eval_due)
+    step = of_progress("step")
+    steps = of_progress("steps")
+    global_batch = of_progress("global_batch")
+    schedule_step = of_progress("schedule_step")
+    schedule_steps = of_progress("schedule_steps")
+    save_due = of_progress("save_due")
+    eval_due = of_progress("eval_due")
 
     def work_left(self, flops_per_sample: float = 1) -> tuple[float, int]:
         """FLOPs, or by default samples, and steps."""
@@ -76,13 +90,23 @@ class BaseRun:
     # ---- Starting --------------------------------------------------------------------------------
 
     def start(
-        self, model: nn.Module, optimizer: Optimizer | None = None, export: Any = None, kernels: Sequence[str] = ()
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        export: Any = None,
+        kernels: Sequence[str] = (),
+        probe: Probe | None = None,
     ) -> None:
         """Take the folder and restore the optimizer. From here on, a request to stop leads to a save.
 
-        `kernels` are those that the model calls for, for saying which are in use.
+        `kernels` are those that the model calls for, for saying which are in use. With a `probe`, a checkpoint is
+        refused if this code computes something else than the code that wrote it.
         """
         args = self.args
+        self.model = model
+        self.probe = probe
+        if probe:
+            probe.check(self.checkpoint)
         optimizer_file = args.optimizer.rpartition(":")[0] if optimizer else ""
         source_files = [self.script, *self.shared_files, *map(Path, filter(None, [optimizer_file]))]
         self.progress.validated, context.places = self.mesh.first(lambda: self.files.open(self.step, source_files))
@@ -126,15 +150,18 @@ class BaseRun:
     # ---- Steps -----------------------------------------------------------------------------------
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Around the loop."""
+    def training(self, make: Callable) -> Iterator[None]:
+        """Around the loop, whose batches come from `make`."""
+        self.guard = guards.Guard(self.args, self.progress, self.optimizer, parameters(self.model), make)
         hidden = not is_watched()
         bar = messages.progress(None, "training", initial=self.step, total=self.steps, unit="step", disable=hidden)
         self.log.bar = cleanup.enter_context(bar)
-        cleanup.callback(setattr, self, "load_again", None)  # it refers to this run, and so would keep it in memory
+        cleanup.callback(vars(self).update, load_again=None, make_batch=None)  # they would keep this run in memory
         self.log.start_lap()
         self._end_validation()
+        self.is_in_loop = True
         yield
+        self.is_in_loop = False
         bar.close()
 
     @contextmanager
@@ -148,6 +175,9 @@ class BaseRun:
         for aid in self.aids:
             aid.before_step()
         yield
+        self.guard.check()
+        if self.step == self.saved_step + 1:
+            self.state.as_text()  # so that what cannot be saved shows at once
         if self.step_ended is not None:
             self.log.paused += time.perf_counter() - self.step_ended
         self._end_validation()
@@ -168,10 +198,11 @@ class BaseRun:
     # ---- Metrics ---------------------------------------------------------------------------------
 
     def log_step(
-        self, loss: Tensor, grad_norm: Tensor, lr: float, tokens: int, flops: float = 0, **others: Tensor | float
+        self, loss: Tensor, grad_norm: Tensor, lr: float, tokens: int, flops: float = 0, **others: Any
     ) -> None:
         """Count a step. `loss` and `others` are this rank's parts of a sum, the counts its team's.
 
+        One of `others` may instead be a `Mean` or a `Max`.
         Only a step that logs, saves or validates reads anything from the device.
         """
         progress = self.progress
@@ -238,11 +269,13 @@ class BaseRun:
             "split_by_position": self.has_old_split,
             "command": self.args.typed,
             "ranks": self.mesh.size,
+            "probe": self.probe and self.probe.record(),
         }
 
         def write(folder: Path) -> None:
             (export or self.export)(folder)
             self.optimizer.save(folder / "optimizer.safetensors")
+            self.state.save(folder)
 
         in_background = self.step < self.steps and not progress.stopping
         with ranks.waiting_for_the_disk(self.mesh, self.args.timeout):
@@ -279,6 +312,9 @@ class BaseRun:
     def finish(self, *flags: str) -> None:
         """Say where the result is, and the command that tries it."""
         stopping.watch.can_stop = False
+        if self.is_in_loop and self.step > self.saved_step and self.export:  # a fork has left it by `break`
+            self.log.write(self.files.metrics)
+            self.save()
         self.files.writer.wait()
         if self.args.compile_only:
             return say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")

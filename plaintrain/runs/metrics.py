@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -18,6 +17,7 @@ from plaintrain.messages import naming, say
 from plaintrain.ranks import Mesh
 from plaintrain.reading import parse_json
 from plaintrain.runs.progress import Progress
+from plaintrain.runs.tallies import over_ranks
 
 PEAK_BF16_FLOPS = {  # without sparsity, and with sums in fp32
     "A100": 312e12,
@@ -127,16 +127,14 @@ class StepLog:
         """Every rank must call."""
         if not self.unread:
             return
-        mine = [[float(part) for part in parts.values()] for *_, parts in self.unread]
-        sums = np.sum(self.mesh.gather(mine), axis=0).tolist()
+        lines = [over_ranks([parts], self.mesh) for *_, parts in self.unread]
         speed = self.speed()
-        for (step, known, parts), values in zip(self.unread, sums, strict=True):
-            line = dict(zip(parts, values, strict=True))
+        for (step, known, _), line in zip(self.unread, lines, strict=True):
             line |= {name: float(value) for name, value in known.items()} | speed
             if metrics:
                 metrics.write(step, line | {"tokens": int(line["tokens"])})
 
-        summary = "".join(f"{name} {line[name]:.4f}, " for name in parts if name != "tokens")
+        summary = "".join(f"{name} {line[name]:.4f}, " for name in self.unread[-1][2] if name != "tokens")
         summary += f"{speed['tokens_per_s']:,.0f} tokens/s"
         self.bar.set_postfix_str(summary)
         if self.bar.disable:

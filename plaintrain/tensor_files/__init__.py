@@ -57,7 +57,7 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / shard for shard in sorted(set(read_json(folder / name).get("weight_map", {}).values()))]
         if (folder / name).exists():
             return [folder / name]
-    others = [file for file in sorted(folder.glob("[!.]*.safetensors")) if file.name != "optimizer.safetensors"]
+    others = [file for file in sorted(folder.glob("[!.]*.safetensors")) if file.stem not in ("optimizer", "state")]
     if (folder / "adapter_config.json").exists():
         return []
     if len(others) > 1 and sum(len(read_tensors(file)) for file in others) > len(read_tensors(*others)):
@@ -81,10 +81,15 @@ def read_tensors(*files: Path) -> Weights:
     return weights
 
 
-def folder_of(read: Callable) -> Path | None:
+def file_of(read: Callable) -> Path | None:
     """Where one of `read_tensors`' tensors lies."""
     file = getattr(read, "args", [None])[0]
-    return file.parent if isinstance(file, Path) else None
+    return file if isinstance(file, Path) else None
+
+
+def folder_of(read: Callable) -> Path | None:
+    file = file_of(read)
+    return file and file.parent
 
 
 def write_cached(path: Path, **tensors: Tensor) -> None:

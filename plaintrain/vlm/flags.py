@@ -93,11 +93,11 @@ def check_job(args: Args) -> None:
         raise UserError("--merge, --eval-only, --plan, --preview and --prompt each do one thing and stop; give one")
     if (args.image or args.video) and not (jobs or args.data):
         raise UserError("--image and --video need a --prompt: the question")
-    if args.predict and args.training and not args.data:
+    if args.predict and args.training and not (args.data or args.check):
         raise UserError("--predict without --data needs --eval-only, and the questions as --val-data")
     if args.predict and not args.max_new_tokens:
         raise UserError("--predict needs --max-new-tokens above 0")
-    if args.training and not (args.data or args.plan):
+    if args.training and not (args.data or args.plan or args.check):
         raise UserError("give --data a file of conversations; examples/vlm_tickets.py draws some to try")
     if args.merge and (not args.out_dir or any(args.out_dir.glob("*"))):
         raise UserError("--merge needs an --out-dir that is new or empty")

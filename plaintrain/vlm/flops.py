@@ -39,7 +39,9 @@ class Flops:
     def of_samples(self, samples: Sequence[Sample]) -> float:
         tokens = np.array([len(sample.tokens) for sample in samples])
         tiles = np.array([sample.tiles for sample in samples])
-        return float(self.of_sizes(tokens, tiles).sum())
+        trained = sum(np.count_nonzero(sample.trained) for sample in samples)  # only these go through the head
+        head = self.per_weight * self.decoder.vocab_size * self.decoder.hidden_size
+        return float(self.of_sizes(tokens, tiles).sum() + trained * head)
 
     def of_packs(self, packs: Packs) -> np.ndarray:
         facts = packs.samples.facts

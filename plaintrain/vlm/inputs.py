@@ -1,22 +1,30 @@
 """What --model and --ref-model name, and what is saved in their place. Nothing large is loaded here."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from plaintrain.caching import FORMAT_VERSION, content_hash, digest
 from plaintrain.checkpoints import resuming
+from plaintrain.checkpoints.probes import Probe
 from plaintrain.cli import Args
 from plaintrain.forks import say_done
 from plaintrain.messages import is_first_rank
 from plaintrain.parameters import save_model
+from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
 from plaintrain.sources import Source, fingerprints, read_weights
 from plaintrain.tensor_files import Weights, weight_files
 from plaintrain.vlm import files, flags, tuning
 from plaintrain.vlm.samples import Packs
+
+if TYPE_CHECKING:
+    from train_vlm import SmolVLM
 
 
 class Inputs:
@@ -27,6 +35,10 @@ class Inputs:
         self.config = files.stretch_context(self.source.config, args.seq_len)  # if that is past its own
         self.adapter = tuning.choose_adapter(lambda: architecture(self.config), self.source, args)
         self.reference = files.open_reference(self.source, self.adapter, args)
+
+    def probe(self, outputs: Callable, model: SmolVLM, mesh: Mesh) -> Probe:
+        stretch = model.text.rope_factor  # which a longer --seq-len changes
+        return Probe(functools.partial(outputs, model, mesh), model, self.source.folders[0], self.args, mesh, stretch)
 
     def weights(self, checkpoint: Path | None = None) -> Weights:
         """Each is read from disk only when it is asked for."""

@@ -8,13 +8,14 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from plaintrain import cli
 from plaintrain.caching import cached, content_hash, digest, entry, spot_checksum, stamp
 from plaintrain.caching.code import code_of
+from plaintrain.caching.extra import pack_extra, unpack_extra
 from plaintrain.caching.records import Records, mark_of, write_records
 from plaintrain.checkpoints.resuming import choose_held_out
 from plaintrain.cli import Args
@@ -57,15 +58,18 @@ def check_length(turns: list, seq_len: int) -> None:
 
 def to_json(sample: Sample) -> list:
     rejected = sample.rejected and to_json(sample.rejected)
-    return [sample.where, sample.tokens.tolist(), sample.trained.tolist(), sample.media, rejected, sample.row]
+    arrays = sample.tokens.tolist(), sample.trained.tolist()
+    return [sample.where, *arrays, sample.media, rejected, sample.row, pack_extra(sample.extra)]
 
 
-def from_json(where: str, tokens: list, trained: list, media: list, rejected: list | None, row: dict | None) -> Sample:
+def from_json(
+    where: str, tokens: list, trained: list, media: list, rejected: list | None, row: dict | None, extra: Any
+) -> Sample:
     planned = []
     for files, side, edge, grid, frames, *rest in media:
         planned.append(Media(tuple(map(Path, files)), side, edge, tuple(grid), tuple(frames), *rest))
     other = from_json(*rejected) if rejected else None
-    return Sample(where, np.array(tokens, np.int32), np.array(trained), planned, other, row)
+    return Sample(where, np.array(tokens, np.int32), np.array(trained), planned, other, row, extra=unpack_extra(extra))
 
 
 def media_marks(sample: Sample) -> list[str]:
@@ -87,6 +91,7 @@ class Contents:
     def add(self, sample: Sample) -> None:
         self.targets.update(sample.trained.astype("<f4").data)
         self.targets.update(repr(sample.row and sample.row.get("answer")).encode())
+        self.targets.update(json.dumps(pack_extra(sample.extra)).encode() if sample.extra else b"")
         for file in (file for media in sample.media for file in media.files):
             if self.count % self.spacing == 0:
                 self.files.append(file)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plaintrain.caching.extra import OpenTuple
 from plaintrain.caching.records import Listing
 from plaintrain.vlm.tiling import Media
 
 FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32"), ("group", "<u8")])
 
 
-class Sample(NamedTuple):
+class SampleFields(NamedTuple):
     where: str  # such as "chats.json, row 7"
     tokens: np.ndarray
     trained: np.ndarray  # for each token, whether the model is taught to predict it; or its turn's weight
@@ -25,12 +26,20 @@ class Sample(NamedTuple):
     rejected: Sample | None = None  # for DPO: the same prompt with the worse answer
     row: dict | None = None  # for GRPO's rewards, or --predict; the tokens are then only a prompt
     number: int | None = None  # its place among the data's rows, from 1
+    extra: dict | None = None
 
+
+class Sample(OpenTuple, SampleFields):  # type: ignore[misc]
     @property
     def last_answer(self) -> int:
         """Where the last run of trained tokens starts."""
         rises = np.flatnonzero(np.diff(self.trained.astype(bool).astype(int)) > 0)
         return int(rises[-1]) + 1
+
+    def answered(self, answer: list[int]) -> Sample:
+        """A prompt with these tokens after it, which alone are trained."""
+        tokens = np.array([*self.tokens, *answer], np.int32)
+        return self._replace(tokens=tokens, trained=np.arange(len(tokens)) >= len(self.tokens))
 
     @property
     def tiles(self) -> int:

@@ -1,9 +1,9 @@
 """Which parts of SmolVLM train, at what rate, and which of their layers get adapters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from plaintrain.cli import Args, unused
@@ -22,11 +22,17 @@ ADAPTER_FLAGS = "use_dora lora_apply_modules lora_target_parameters lora_mixed_t
 
 
 def part_of(name: str) -> str:
-    return next(part for part, modules in PARTS.items() if set(modules) & set(name.split(".")))
+    """What a fork adds outside the three goes with the language model."""
+    return next((part for part, modules in PARTS.items() if set(modules) & set(name.split("."))), "language_model")
 
 
 def rate_of(name: str, args: Args) -> float:
     return getattr(args, f"{part_of(name)}_lr")
+
+
+def trained_rate(name: str, args: Args) -> float:
+    """A fork's new layer trains even in a part that does not."""
+    return rate_of(name, args) or args.lr
 
 
 def is_tuned(part: str, args: Args) -> bool:
@@ -35,14 +41,14 @@ def is_tuned(part: str, args: Args) -> bool:
     return getattr(args, f"{part}_lr") > 0
 
 
-def freeze(model: nn.Module, args: Args, adapted: bool) -> None:
-    """Whatever is not to train. An adapter trains wherever it is, unless its part's rate is 0."""
+def freeze(model: nn.Module, args: Args, adapted: bool, spared: Iterable[Tensor] = ()) -> None:
+    """Whatever is not to train, or `spared`. An adapter trains wherever it is, unless its part's rate is 0."""
     if not args.training:
         model.requires_grad_(False)
         return
     for name, parameter in model.named_parameters():
         trains = rate_of(name, args) > 0 if adapted else is_tuned(part_of(name), args)
-        if not trains:
+        if not trains and parameter not in set(spared):
             parameter.requires_grad_(False)
     if not trained(model):
         raise UserError("every part is frozen; give --connector-lr or --language-model-lr a rate above 0")
@@ -123,7 +129,7 @@ def describe(model: nn.Module, args: Args) -> str:
         state = "frozen"
         if sizes:
             what = "adapters" if any(".lora_" in name for name in sizes) else "weights"
-            state = f"{sum(sizes.values()):,} {what} trained at {getattr(args, f'{part}_lr'):g}"
+            state = f"{sum(sizes.values()):,} {what} trained at {getattr(args, f'{part}_lr') or args.lr:g}"
         if part == "language_model" and args.bits < 16:
             state += f", held in {args.bits} bits"
         lines.append(f"        {part.replace('_', ' ')}: {state}")
