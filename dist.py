@@ -110,11 +110,12 @@ def prepare(
     frozen_blocks: Sequence[nn.Module] = (),
     dynamic: bool | None = None,
     unrounded: Iterable = (),
+    methods: Sequence[str] = (),
 ) -> None:
     """Recompute, compile and shard each block, in that order. Parameter names stay as they are.
 
     `flops` and `steps` are those of the whole run, and tell whether compiling will pay for itself.
-    `apart` are parameters that every rank keeps whole. `frozen_blocks` are only compiled.
+    `apart` are parameters that every rank keeps whole. `frozen_blocks`, and these `methods`, are only compiled.
     With `dynamic`, one compilation serves sequences of any length. Frozen matrices are
     held in the dtype of the matmuls, but for those that are `unrounded`.
     """
@@ -128,8 +129,11 @@ def prepare(
 
     block_passes = steps and steps * args.grad_accum * len(blocks)
     if compiling.start_compiler(args, mesh, flops, block_passes):
+        options = compiling.inductor_options(mesh.device.type == "cuda", dynamic)
         for block in [*blocks, *frozen_blocks]:  # they are alike, so one compilation serves many
-            compiling.wrap_forward(block, functools.partial(torch.compile, dynamic=dynamic))
+            compiling.wrap_forward(block, functools.partial(torch.compile, dynamic=dynamic, options=options))
+        for name in methods:
+            compiling.wrap_forward(model, torch.compile, name)
 
     if args.profile:
         for index, block in enumerate(blocks):
@@ -382,6 +386,8 @@ class Gradients:
 
     def _on_shard_ready(self, shard: Tensor) -> None:
         """FSDP has summed a block's gradient within this copy of the model."""
+        if shard.is_cuda:  # FSDP made it on another stream, and would reuse its memory while this one is at work
+            shard.record_stream(torch.cuda.current_stream())
         if not self.copies_meet_later:
             self.mesh.sum_copies(shard)
 
@@ -723,16 +729,24 @@ class Optimizer:
         for name, param in self.param_states.items():
             if self.mesh.holds(name) and param.owner in (None, self.mesh.rank):
                 x = param.parameter
-                param.state = {key: self._zeros(x) for key in self._state_names(param)}
                 shape = x.shape if param.method == "muon" else ()  # Muon stacks its matrices
                 key = (param.method, param.lr, param.decay, shape, isinstance(x, DTensor))
                 groups.setdefault(key, []).append(param)
+        slots = [(param, key) for param in itertools.chain(*groups.values()) for key in self._state_names(param)]
+        for (param, name), zeros in zip(slots, self._zeros([param.parameter for param, _ in slots]), strict=True):
+            param.state[name] = zeros
         return groups
 
-    def _zeros(self, like: Tensor) -> Tensor:
-        if self.args.offload_optimizer:
-            return torch.zeros(local(like).shape, pin_memory=like.is_cuda)
-        return torch.zeros_like(like)
+    def _zeros(self, like: list[Tensor]) -> list[Tensor]:
+        if not self.args.offload_optimizer:
+            return [torch.zeros_like(x) for x in like]
+        # Pinned memory comes in powers of two, so tensors share blocks of such a size.
+        sizes = [local(x).numel() for x in like]
+        zeros: dict[int, Tensor] = {}
+        for pack in kernels.pack(sizes, 1 << max([2**26 - 1, *sizes]).bit_length(), window=len(sizes)):
+            block = torch.zeros(sum(sizes[n] for n in pack), pin_memory=like[0].is_cuda)
+            zeros.update(zip(pack, unflatten(block, [local(like[n]) for n in pack]), strict=True))
+        return [zeros[n] for n in range(len(like))]
 
     def _parts(self, group: list[ParamState]) -> list[list[ParamState]]:
         """State that lives on the host visits the device a part at a time."""

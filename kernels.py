@@ -151,6 +151,8 @@ def attend_within(cu_seqlens: Tensor | None, T: int, causal: bool = True, **opti
             torch._dynamo.maybe_mark_dynamic(cu_seqlens, 0)
         first, stop = key_ranges(T, T, causal, cu_seqlens, cu_seqlens.device)
         options["mask"] = make_mask(first, stop, T)
+        if backends.has_failed(attention_forward_triton, attention_backward_triton):  # a recompute must choose alike
+            options.setdefault("backend", "sdpa")
     return functools.partial(attention, causal=causal, cu_seqlens=cu_seqlens, **options)
 
 
@@ -168,7 +170,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, causal: bool, packed: bool) -
 def _suits_sdpa(q: Tensor, backend: str, packed: bool, dropout: float) -> bool:
     """Whether to leave this to PyTorch's scaled_dot_product_attention."""
     if backend not in ("auto", "torch"):
-        return False
+        return backend == "sdpa"
     if not packed:  # until a measurement favours our kernel
         return True
     if dropout or backends.allowed("auto", "attention") == "torch":
@@ -199,7 +201,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tens
 def _sdpa_by_segment(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, causal: bool, dropout: float) -> Tensor:
     lengths = cu_seqlens.diff().tolist()
     segments = zip(*(x.split(lengths, dim=1) for x in (q, k, v)), strict=True)
-    return torch.cat([_sdpa(q, k, v, causal, dropout) for q, k, v in segments], dim=1)
+    with backends.changing_shapes():
+        return torch.cat([_sdpa(q, k, v, causal, dropout) for q, k, v in segments], dim=1)
 
 
 # ---- Attention in tiles --------------------------------------------------------------------------
@@ -581,9 +584,10 @@ class _TokenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dlogp: Tensor) -> tuple:
-        wanted = ctx.needs_input_grad[:2]
-        _, *grads, _ = _head_loss(*ctx.saved_tensors, -dlogp, *ctx.options, *wanted, ctx.backend, 0)
-        dx, dhead = (grad if want else None for grad, want in zip(grads, wanted, strict=True))
+        want_dx, want_dhead = ctx.needs_input_grad[:2]
+        _, dx, dhead, _ = _head_loss(*ctx.saved_tensors, -dlogp, *ctx.options, want_dx, want_dhead, ctx.backend, 0)
+        dx = dx * -dlogp[:, None] if want_dx else None
+        dhead = dhead[: len(ctx.saved_tensors[1])] if want_dhead else None
         return dx, dhead, None, None, None
 
 
@@ -604,9 +608,11 @@ def can_fuse(logits: Callable[[Tensor], Tensor], head: Tensor, softcap: float = 
     return is_plain
 
 
-def default_chunk(V: int, on_gpu: bool) -> int:
+def default_chunk(V: int, on_gpu: bool, dtype: torch.dtype | None = None) -> int:
     """A power of two, so that it usually divides a batch and leaves no thin last chunk."""
     most_logits = 2**28 if on_gpu else 2**25
+    if on_gpu and dtype == torch.bfloat16:  # in fp16, a sum over so many tokens could overflow
+        most_logits *= 4
     return max(1, most_logits >> (V - 1).bit_length())
 
 
@@ -615,38 +621,47 @@ def _head_loss(
     x: Tensor, head: Tensor, targets: Tensor, weights: Tensor, softcap: float, chunk: int,
     dtype: torch.dtype, want_dx: bool, want_dhead: bool, backend: str, padded_size: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The weighted sum, its gradients, and each token's own loss."""
-    loss, dx, dhead, losses = _head_loss_outputs(x, head, want_dx, want_dhead)
+    """The weighted sum, the gradient of x before its weights, that of the head, and each token's own loss."""
+    _, dx, dhead, losses = _head_loss_outputs(x, head, chunk, dtype, want_dx, want_dhead, padded_size)
     V = len(head)
-    chunk = chunk or default_chunk(V, x.is_cuda)
-    head = _pad_head(head.to(dtype), padded_size)
+    chunk = chunk or default_chunk(V, x.is_cuda, dtype)
+    head = _pad_head(head, dtype, padded_size)
     cross_entropy_ = _choose_cross_entropy(head, V, softcap, backend)
+    # The weights go on the narrow side of each matmul: here for the head's gradient, and in backward for x's.
+    weighted = torch.mul(x, weights[:, None], out=torch.empty_like(x, dtype=dtype)) if want_dhead else x
+    x = x.to(dtype)
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), chunk):
             part = slice(start, start + chunk)
-            logits = x[part].to(dtype) @ head.T  # (chunk, V)
+            logits = x[part] @ head.T  # (chunk, V)
             losses[part] = cross_entropy_(logits, targets[part], V, softcap)
-            loss += (losses[part] * weights[part]).sum()
-            # `logits` now holds its own gradient. The weights go on the narrow side of each matmul.
+            # `logits` now holds its own gradient.
             if want_dx:
-                dx[part] = (logits @ head) * weights[part, None]
-            if want_dhead:
-                weighted = (x[part] * weights[part, None]).to(dtype)
-                if dtype == dhead.dtype:
-                    dhead.addmm_(logits[:, :V].T, weighted)
-                else:
-                    dhead += (logits.T @ weighted)[:V]
+                torch.mm(logits, head, out=dx[part])
+            if want_dhead and dtype == dhead.dtype:
+                dhead.addmm_(logits.T, weighted[part])
+            elif want_dhead:
+                dhead += logits.T @ weighted[part]
             del logits  # or it would still be there while the next chunk's are made
-    return loss, dx, dhead, losses
+    return (losses * weights).sum().to(losses.dtype), dx, dhead, losses
 
 
-def _pad_head(head: Tensor, size: int) -> Tensor:
-    """Tensor cores and bf16 matmuls want round sizes. Padding a copy keeps it out of checkpoints."""
-    if not size and (head.is_cuda or backends.can_run_triton(head) or head.dtype == torch.bfloat16):
+def _padded_size(head: Tensor, dtype: torch.dtype, size: int) -> int:
+    """Tensor cores and bf16 matmuls want round sizes."""
+    if not size and (head.is_cuda or backends.can_run_triton(head) or dtype == torch.bfloat16):
         size = 64 * math.ceil(len(head) / 64)
-    if size <= len(head):
-        return head
-    return F.pad(head, (0, 0, 0, size - len(head)))
+    return max(size, len(head))
+
+
+def _pad_head(head: Tensor, dtype: torch.dtype, size: int) -> Tensor:
+    """Padding a copy keeps it out of checkpoints."""
+    size = _padded_size(head, dtype, size)
+    if size == len(head):
+        return head.to(dtype)
+    padded = head.new_empty(size, head.shape[1], dtype=dtype)
+    padded[: len(head)] = head
+    padded[len(head) :] = 0
+    return padded
 
 
 def _choose_cross_entropy(head: Tensor, V: int, softcap: float, backend: str) -> Callable:
@@ -659,29 +674,39 @@ def _choose_cross_entropy(head: Tensor, V: int, softcap: float, backend: str) ->
     return backends.choose(*forms, backend, head, trial, V, softcap)
 
 
-def _head_loss_outputs(x: Tensor, head: Tensor, want_dx: bool, want_dhead: bool) -> tuple:
-    zeros = functools.partial(x.new_zeros, dtype=torch.promote_types(x.dtype, torch.float32))
-    dx = zeros(x.shape if want_dx else 0)
-    dhead = zeros(head.shape if want_dhead else 0)
-    return zeros(()), dx, dhead, zeros(x.shape[:1])
+def _head_loss_outputs(
+    x: Tensor, head: Tensor, chunk: int, dtype: torch.dtype, want_dx: bool, want_dhead: bool, padded_size: int
+) -> tuple:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    # Each chunk's share of dhead is rounded anyway, so a few can be added up in bf16 at little more loss.
+    is_few = dtype == torch.bfloat16 and len(x) <= 4 * (chunk or default_chunk(len(head), x.is_cuda, dtype))
+    shape = (_padded_size(head, dtype, padded_size), head.shape[1])
+    dx = x.new_empty(x.shape if want_dx else 0, dtype=dtype)
+    dhead = x.new_zeros(shape if want_dhead else 0, dtype=dtype if is_few else wide)
+    return x.new_empty((), dtype=wide), dx, dhead, x.new_empty(len(x), dtype=wide)
 
 
 def _head_loss_save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    x, head, _, weights, *_ = inputs
     _, dx, dhead, losses = output
-    ctx.save_for_backward(dx, dhead)
+    ctx.save_for_backward(dx, dhead, weights)
+    ctx.dtype = x.dtype
+    ctx.V = len(head)
     ctx.mark_non_differentiable(dx, dhead, losses)
     ctx.set_materialize_grads(False)
 
 
 def _head_loss_backward(ctx: Any, dloss: Tensor, *_: object) -> tuple:
+    dx, dhead, weights = ctx.saved_tensors
     grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    for index, grad in enumerate(ctx.saved_tensors):
-        if ctx.needs_input_grad[index]:
-            grads[index] = grad * dloss
+    if ctx.needs_input_grad[0]:
+        grads[0] = dx.to(ctx.dtype) * (weights * dloss).to(ctx.dtype)[:, None]
+    if ctx.needs_input_grad[1]:
+        grads[1] = dhead[: ctx.V] * dloss.view(1, 1)  # which widens it too
     return tuple(grads)
 
 
-_head_loss.register_fake(lambda x, head, *rest: _head_loss_outputs(x, head, *rest[5:7]))
+_head_loss.register_fake(lambda x, head, *rest: _head_loss_outputs(x, head, *rest[3:7], rest[8]))
 _head_loss.register_autograd(_head_loss_backward, setup_context=_head_loss_save)
 
 

@@ -873,21 +873,23 @@ class Diffusion:
         mesh = self.mesh
         generators = generators_of(batch, *seed)
         t = torch.tensor([draw_timestep(generator, self.args) for generator in generators])
-        v, target = self.predict(model, batch, t, generators)
+        eps = noise_on(mesh, pad_front(batch.latents, model.config).shape, generators)
+        v, target = self.predict(model, batch, t, eps, generators)
         losses = (v - target).square().flatten(1).mean(1)
 
         weight = 1 if batch.numbers else 0  # a batch of padding counts for nothing
         return losses * (weight / mesh.team.size)  # every member of a team has the whole of v
 
-    def predict(self, model: Denoiser, batch: Batch, t: Tensor, generators: Generators) -> tuple[Tensor, Tensor]:
-        """Noise the clips to these timesteps. Returns what the model makes of them, and what it should."""
+    def predict(
+        self, model: Denoiser, batch: Batch, t: Tensor, eps: Tensor, generators: Generators
+    ) -> tuple[Tensor, Tensor]:
+        """What the model makes of the clips under this noise, and what it should. Validation shares this."""
         mesh = self.mesh
         a = self.a[t].view(-1, 1, 1, 1, 1)
         signal = mesh.move(a.sqrt().float())
         sigma = mesh.move((1 - a).sqrt().float())
 
         clean = pad_front(batch.latents.float(), model.config)
-        eps = noise_on(mesh, clean.shape, generators)
         noisy = signal * clean + sigma * eps
         target = signal * eps - sigma * clean
 
@@ -1120,6 +1122,7 @@ def plain_errors(
     mesh = diffusion.mesh
     low = diffusion.args.camera_condition_start_timestep
     numbers = batch.numbers or [0]
+    shape = pad_front(batch.latents, model.config).shape[1:]
     rounds = min(4, math.ceil(16 / len(val)))  # a small set takes each clip at several timesteps
 
     def error(batch: Batch) -> Tensor:
@@ -1127,7 +1130,9 @@ def plain_errors(
         for k in range(rounds):
             shares = (k + (torch.tensor(numbers) + 0.5) / len(val)) / rounds
             t = (low + shares * (1000 - low)).long()
-            v, target = diffusion.predict(model, batch, t, generators_of(batch, *seed, k))
+            generators = generators_of(batch, *seed, k)
+            eps = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
+            v, target = diffusion.predict(model, batch, t, mesh.move(eps), generators)
             errors.append((v - target).square().flatten(1).mean(1).sum())
         return torch.stack(errors).mean() * bool(batch.numbers) / mesh.team.size
 
@@ -1153,7 +1158,8 @@ def fixed_outputs(model: Denoiser, diffusion: Diffusion, generator: torch.Genera
         "numbers": [0],
     }
     batch = Batch._make(map(made_up.get, Batch._fields))
-    v, target = diffusion.predict(model, diffusion.mesh.put(batch), torch.tensor([700]), [generator])
+    eps = diffusion.mesh.move(torch.randn(pad_front(batch.latents, config).shape, generator=generator))
+    v, target = diffusion.predict(model, diffusion.mesh.put(batch), torch.tensor([700]), eps, [generator])
     return v - target
 
 

@@ -41,9 +41,9 @@ from plaintrain.cli import Args
 from plaintrain.gpt2 import corpus, flags, scoring, splitting, token_streams
 from plaintrain.gpt2.files import under_our_names
 from plaintrain.gpt2.inputs import Inputs
-from plaintrain.gpt2.token_cache import TokenCache
+from plaintrain.gpt2.token_cache import TokenCache, file_by_file
 from plaintrain.gpt2.vocabularies import Vocabulary
-from plaintrain.layers import LayerNorm, TransposedLinear, group, widen
+from plaintrain.layers import LayerNorm, TransposedLinear, compute_dtype, group, widen
 from plaintrain.messages import entrypoint, say
 
 PRESETS = {  # layers, heads, width, context
@@ -68,6 +68,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--arch", choices=["gpt2", "modern"], default="gpt2", help="modern learns faster")
     flag("--tokenizer", help="gpt2, byte, char, bpe:N, a tokenizer.json or a hub id (default: the model's, or gpt2)")
     flag("--seq-len", "--max-len", type=cli.positive, help="tokens a sequence (default: the model's context)")
+    flag("--tokens", type=cli.large_count, help="the run's length, as in 10B")
+    flag("--batch-tokens", type=cli.large_count, help="a step's tokens on all ranks; --batch-size is then a limit")
 
     flag = parser.section("model")
     flag("--n-layer", type=cli.positive, help="blocks, in place of the preset's")
@@ -162,16 +164,22 @@ class LanguageModel(nn.Module):
         attends: Sequence[kernels.Attend] = caches or [attend] * len(self.blocks)
 
         stage = stage or pipelines.Stage(range(len(self.blocks)))  # one stage that has every block
-        x = self.embed(tokens, positions) if stage.first else x.view(*tokens.shape, -1)  # (B, T, C)
+        x = self.start_stream(tokens, positions, None if stage.first else x)  # (B, T, C)
         shared = self.block_inputs(positions)
         for index in stage.blocks:
             x = self.blocks[index](x, *shared, attends[index])
         if not stage.last:
-            return x.view(*batch.tokens.shape, -1)
+            return x.float().view(*batch.tokens.shape, -1)
         x = self.final_norm(x)
         if caches:
             return self.logits(x[:, -1])
         return (score or self.loss)(x.flatten(0, 1), batch.targets.flatten(), batch.weights.flatten())
+
+    def start_stream(self, tokens: Tensor, positions: Tensor, x: Tensor | None) -> Tensor:
+        """The residual stream. Training in bf16 keeps it in bf16 too, as llm.c does, and moves a sixth fewer bytes."""
+        x = self.embed(tokens, positions) if x is None else x.view(*tokens.shape, -1)
+        is_narrow = self.training and compute_dtype(x) == torch.bfloat16
+        return x.bfloat16() if is_narrow else x
 
     def loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """What is trained. Another loss, or a penalty, goes here: it must be a sum over the weighted tokens."""
@@ -256,7 +264,7 @@ class GPT2(LanguageModel):
         return [[parts.wte, parts.wpe], [parts.ln_f, parts.wte]]
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = widen(self.transformer.wte(tokens))  # the residual stream stays in fp32
+        x = widen(self.transformer.wte(tokens))
         return self.drop(x + self.transformer.wpe(positions))
 
     own_layers = r"\.(wte|wpe|ln_[12f]|c_attn|c_fc|c_proj)\."
@@ -394,7 +402,7 @@ def build_model(
     """The values are filled in last, so that each rank makes room for only its shard or stages."""
     weights = under_our_names(weights)
     model = assemble(config, adapter, args, weights)
-    dist.prepare(model, model.blocks, args, mesh, flops, steps=steps)
+    dist.prepare(model, model.blocks, args, mesh, flops, steps=steps, methods=["start_stream"])
     pipelines.place_stages(model, args, mesh)
     fresh = None if weights else model.first_value
     is_final = args.eval_only or args.prompt is not None
@@ -417,6 +425,7 @@ def flops_of(batch: Batch, config: Config, is_adapted: bool) -> float:
 # ---- Text to windows -----------------------------------------------------------------------------
 
 
+@file_by_file  # so ranks share the files out. Delete this line if your edit looks across files, as for duplicates.
 def documents(files: Sequence[Path], skip_limit: float) -> Iterator[tuple[str, Iterator[str]]]:
     """Yield (where, pieces of its text) for each row of a table, and each other file whole."""
     skips = reading.Skips(skip_limit)

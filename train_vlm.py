@@ -237,9 +237,8 @@ class DecoderBlock(nn.Module):
         # x: (B, T, C). `attend` already knows the mask and the ranks, or the KV cache.
         attn = self.self_attn
         y = self.input_layernorm(x).to(compute_dtype(x))
-        q = rearrange(attn.q_proj(y), "b t (h d) -> b t h d", d=self.head_dim)
-        k = rearrange(attn.k_proj(y), "b t (h d) -> b t h d", d=self.head_dim)
-        v = rearrange(attn.v_proj(y), "b t (h d) -> b t h d", d=self.head_dim)
+        qkv = lora.side_by_side(y, attn.q_proj, attn.k_proj, attn.v_proj)  # each layer's result
+        q, k, v = (rearrange(part, "b t (h d) -> b t h d", d=self.head_dim) for part in qkv)
         heads = attend(kernels.rotate(q, rope), kernels.rotate(k, rope), v)  # (B, T, H, D)
         x = x + attn.o_proj(rearrange(heads, "b t h d -> b t (h d)"))
 

@@ -1,8 +1,8 @@
 """Whether a Triton kernel runs, or its reference in plain torch. A kernel must first match it once."""
 
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -78,6 +78,21 @@ def passes_self_check(kernel: Callable, reference: Callable, like: Tensor, trial
         warnings.warn(message, stacklevel=3)
         return False
     return True
+
+
+def has_failed(*kernels: Callable) -> bool:
+    return any(key[0] in kernels and not verdict for key, verdict in _verdicts.items())
+
+
+@contextmanager
+def changing_shapes() -> Iterator[None]:
+    """cuDNN's attention, which torch prefers on newer cards, builds a plan for every new shape."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def noise_like(like: Tensor, *shape: int) -> Tensor:

@@ -10,6 +10,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any, NoReturn
 
 from plaintrain.messages import UserError, warn
@@ -69,6 +70,16 @@ count = number(int, 0)
 positive = number(int, 1)
 amount = number(float, 0)
 fraction = number(float, 0, 1)
+
+
+def large_count(text: str) -> int:
+    """10B, 512k, 1.5e9 or 524,288."""
+    parts = re.fullmatch(r"(?i)(\d{1,3}(?:,\d{3})+|\d[\d_]*(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", text.strip())
+    powers = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+    value = Decimal(re.sub("[,_]", "", parts[1])).scaleb(powers[parts[2].lower()]) if parts else Decimal(0)
+    if value < 1 or value != int(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, as in 524288, 512k or 10B")
+    return int(value)
 
 
 def boolean(text: str) -> bool:

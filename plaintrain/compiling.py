@@ -17,16 +17,16 @@ from plaintrain.messages import UserError, cleanup
 from plaintrain.ranks import Mesh
 
 
-def wrap_forward(block: nn.Module, wrapper: Callable[[Callable], Callable]) -> None:
-    """Replace a block's forward by `wrapper(forward)`. Its parameters keep their names.
+def wrap_forward(block: nn.Module, wrapper: Callable[[Callable], Callable], name: str = "forward") -> None:
+    """Replace a block's forward, or another method, by `wrapper(forward)`. Its parameters keep their names.
 
     The block stays the first argument of what is wrapped, so a `copy.deepcopy` runs its own weights.
     """
-    forward = block.forward
+    forward = getattr(block, name)
     if isinstance(forward, types.MethodType) and forward.__self__ is block:
-        block.forward = types.MethodType(wrapper(forward.__func__), block)
+        setattr(block, name, types.MethodType(wrapper(forward.__func__), block))
     else:  # a program has put something of its own there
-        block.forward = wrapper(forward)
+        setattr(block, name, wrapper(forward))
 
 
 def blocks_to_recompute(args: Args, blocks: int) -> dict[int, bool]:
@@ -66,6 +66,11 @@ def should_compile(args: Args, mesh: Mesh, flops: float, block_passes: int = 0) 
         return can_compile(on_gpu) and seconds > 60
     seconds = flops / mesh.size / 1e11
     return mesh.device.type == "cpu" and can_compile(on_gpu) and seconds > 900
+
+
+def inductor_options(on_gpu: bool, dynamic: bool | None) -> dict:
+    """Short packed sequences leave a GPU waiting for the host, so independent small kernels share a launch."""
+    return {"combo_kernels": True} if on_gpu and dynamic else {}
 
 
 def start_compiler(args: Args, mesh: Mesh, flops: float, block_passes: int) -> bool:

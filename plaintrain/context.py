@@ -6,6 +6,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 
 @dataclasses.dataclass
@@ -19,6 +20,7 @@ class Context:
     places: dict[str, Path] = dataclasses.field(default_factory=dict)  # and the one that a run has pinned it to
     warned: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # see `reading.warn_of`
     kernels_off: tuple[str, ...] = ()  # for these, `auto` is torch
+    skip_pool: Any = None  # see `reading.pooled_skips`
     aid: Callable | None = None  # what --check attaches to a run
     script: Path | None = None  # one that stands in for the trainer
 

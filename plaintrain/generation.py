@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plaintrain import stopping
+from plaintrain import backends, stopping
 from plaintrain.messages import give_way, is_machine_fault
 from plaintrain.ranks import Mesh
 
@@ -90,6 +90,7 @@ class Decoding:
     calls: int = 0
     longest: int = 0
 
+    @backends.changing_shapes()
     def draw(
         self,
         cached: Read,

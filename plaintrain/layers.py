@@ -23,7 +23,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def in_own_dtype(x: Tensor) -> AbstractContextManager:
-    """A card's autocast would widen a norm's input and its result to fp32. The sums inside are in fp32 anyway."""
+    """A card's autocast would widen the input of a norm or an enlargement, and its result, to fp32."""
     is_widened = x.is_cuda and x.dtype != torch.float32
     return torch.autocast("cuda", enabled=False) if is_widened else nullcontext()
 

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plaintrain import backends
 from plaintrain.layers import TransposedLinear, compute_dtype, widen
 from plaintrain.messages import UserError
 
@@ -72,15 +74,46 @@ class LoRA(nn.Module):
         x = x.to(compute_dtype(x))  # once, or autocast would keep a copy for each of the two paths
         y = self.base_layer(x)
         dropped = self.dropout(x)
-        update = self.lora_B(self.lora_A(dropped) * self.scale)
+        update = self.lora_B(self.lora_A(dropped))
         if self.lora_magnitude_vector is None:
-            return y + update
+            return y.add(update, alpha=self.scale)
 
         plain = y if dropped is x else self.base_layer(dropped)
         if self.base_layer.bias is not None:
             plain = plain - self.base_layer.bias
         gain = self.gain()
-        return (y + (gain - 1) * plain + gain * update).to(y.dtype)
+        return (y + (gain - 1) * plain + gain * self.scale * update).to(y.dtype)
+
+
+def side_by_side(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """[layer(x) for layer in layers]. A small model keeps a GPU waiting for launches, so there they share matmuls."""
+    are_alike = len({type(layer) for layer in layers}) == 1
+    if not (torch.is_grad_enabled() and backends.can_run_triton(x) and are_alike and all(map(is_plain, layers))):
+        return [layer(x) for layer in layers]
+    bases = [getattr(layer, "base_layer", layer) for layer in layers]
+    y = F.linear(x, joined([base.weight for base in bases], compute_dtype(x)))
+    if adapters := [layer for layer in layers if isinstance(layer, LoRA)]:
+        A = joined([layer.lora_A.weight for layer in adapters], y.dtype)
+        B = on_the_diagonal([layer.scale * layer.lora_B.weight for layer in adapters], y.dtype)
+        y = torch.addmm(y.flatten(0, -2), F.linear(x, A).flatten(0, -2), B.T).view(y.shape)
+    return y.split([base.out_features for base in bases], dim=-1)
+
+
+def joined(matrices: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([matrix.to(dtype) for matrix in matrices])
+
+
+def on_the_diagonal(matrices: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """torch.block_diag, in a form that compiles to one kernel."""
+    widths = [matrix.shape[1] for matrix in matrices]
+    return joined([F.pad(x, (sum(widths[:n]), sum(widths[n + 1 :]))) for n, x in enumerate(matrices)], dtype)
+
+
+def is_plain(layer: Any) -> bool:
+    if type(layer) is LoRA:
+        is_simple = layer.enabled and layer.lora_magnitude_vector is None and not layer.dropout.p
+        return is_simple and not layer._forward_hooks and is_plain(layer.base_layer)
+    return type(layer) is nn.Linear and layer.bias is None and not layer._forward_hooks
 
 
 def rescale(model: nn.Module, strength: float) -> None:

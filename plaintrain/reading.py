@@ -238,6 +238,16 @@ def as_config(kind: type[T], stored: dict) -> T:
 # ---- Samples -------------------------------------------------------------------------------------
 
 
+@contextmanager
+def pooled_skips() -> Iterator[dict]:
+    """For one file of several. The limit holds for all of them together, so what `Skips` reports is only collected."""
+    context.skip_pool = {"good": 0, "skipped": {}}
+    try:
+        yield context.skip_pool
+    finally:
+        context.skip_pool = None
+
+
 class Skips:
     """Bad samples among good ones are named and counted. Past `limit`, a share, the run stops."""
 
@@ -274,6 +284,10 @@ class Skips:
 
     def report(self, good: int) -> None:
         bad = len(self.reasons)
+        if context.skip_pool is not None and (good or bad < 100):  # or the other files are surely as bad
+            context.skip_pool["good"] += good
+            context.skip_pool["skipped"] |= self.reasons
+            return
         self.check(bad + good)
         if bad:
             warn(f"skipping {bad} of {bad + good} samples:{self._listing()}")

@@ -36,7 +36,7 @@ TRAINING_ONLY = """
     recompute recompute_layers keep_attention lora_rank log_every eval_every save_every keep_last
     min_lr_ratio decay_fraction beta2 eps lr_scale_modules weight_decay_exclude_modules loss_scaling
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
-    sync_every compile time_limit overfit watch keep_best resume_from
+    sync_every compile time_limit overfit watch keep_best resume_from tokens batch_tokens
 """
 SPLIT_FLAGS = ["val_fraction", "val_num", "one_source", "group_by"]
 WITHOUT_A_FLAG = {  # what these settings are in a trainer that has no flag for them
@@ -50,6 +50,9 @@ WITHOUT_A_FLAG = {  # what these settings are in a trainer that has no flag for 
     "balance_tiles": False,
     "attention_kernel": True,
     "keep_large_blocks": True,  # see `ranks.keep_freed_memory`
+    "shapes_change": False,  # see `backends.changing_shapes`
+    "tokens": None,
+    "batch_tokens": None,
     "patience": 5,  # steps in a row that are not finite, before the run stops
 }
 
@@ -166,8 +169,19 @@ def add_rank_flags(parser: Parser, team: str | None) -> None:
 def add_output_flags(parser: Parser) -> None:
     flag = parser.section("logs and checkpoints")
     flag("--log-every", "--log-steps", "--logging-steps", type=positive, default=10, help="steps between metrics rows")
-    flag("--eval-every", "--validation-steps", type=count, default=500, help="steps; 0: at the start and end only")
-    flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, default=500, help="0: at the end")
+    flag(
+        "--eval-every",
+        "--validation-steps",
+        type=count,
+        help="steps; 0: at the ends only (default: 500, or a 20th of the run)",
+    )
+    flag(
+        "--save-every",
+        "--save-per-steps",
+        "--checkpointing-steps",
+        type=count,
+        help="0: at the end (default: the same, and after 30 minutes)",
+    )
     flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
     flag("--keep-last", "--checkpointing-limit", type=count, default=3, help="checkpoints to keep; 0 keeps all")
     advice = "spare the one of least val_loss, and link it as `best` (default: unless --keep-last is typed)"
@@ -282,7 +296,7 @@ def check_shared_flags(args: Args) -> None:
     if args.compile_only:
         args.compile = True
         args.steps = 1
-    if args.overfit and not (args.steps or args.epochs):
+    if args.overfit and not (args.steps or args.epochs or args.tokens):
         args.steps = 300
     if args.training and is_torch_optimizer(args.optimizer):
         from plaintrain.torch_optimizers import find

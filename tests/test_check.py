@@ -116,7 +116,7 @@ BUGS = {  # name: (the trainer, a claim that must fail, words of its explanation
     "a scale that is not saved": (
         train_gpt2,
         "Saved and loaded",
-        "stopped",
+        "a buffer",
         [
             (
                 "        lr = optimizer.lr * lr_share\n",
@@ -152,6 +152,12 @@ BUGS = {  # name: (the trainer, a claim that must fail, words of its explanation
         "dist.Max",
         [(SFT, '    return {"loss": model(batch), "worst": -model(batch, logprobs_at=1).min()}\n')],
     ),
+    "noise that the reference lacks": (
+        train_vlm,
+        "The model starts",
+        "off under DPO",
+        [("return decoder.norm(x)", "@@ * (1 + self.training / 10)")],
+    ),
     "a decoder that sees ahead": (
         train_vlm,
         "Later tokens",
@@ -162,7 +168,7 @@ BUGS = {  # name: (the trainer, a claim that must fail, words of its explanation
         cog,
         "Accumulation",
         "seeded by step and sample",
-        [("eps = noise_on(mesh, clean.shape, generators)", "@@ + model.training * torch.randn_like(clean)")],
+        [("model.config).shape, generators)", "@@ + torch.randn(1)")],
     ),
 }
 
@@ -170,6 +176,6 @@ BUGS = {  # name: (the trainer, a claim that must fail, words of its explanation
 @pytest.mark.parametrize("bug", [pytest.param(bug, marks=[slow] * (number > 0)) for number, bug in enumerate(BUGS)])
 def test_check_fails_a_planted_bug_and_says_where_to_look(tmp_path, capsys, bug):
     trainer, claim, words, edits = BUGS[bug]
-    _, failures = checked(capsys, fork(tmp_path, *edits, of=trainer))
+    _, failures = checked(capsys, fork(tmp_path, *edits, of=trainer), "--stage dpo" * ("reference" in bug))
     (explanation,) = (text for failed, text in failures.items() if failed.startswith(claim))
     assert words in explanation

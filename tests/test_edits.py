@@ -272,7 +272,8 @@ def test_edits_a_mask_of_ones_own_works_at_any_batch_size(interpreter, backend):
     (train_vlm, "vlm", ("return kernels.head_loss(", "return x.square().sum() + kernels.head_loss(")),
     (cog, "video", ("losses = (v - target).square().flatten(1).mean(1)", "@@ * self.a[t].float()")),
     (cog, "video", ("return int(1000 * (low + u * (1 - low)))", "return int(1000 * u**3)")),
-], ids=["loss", "forward", "vlm", "weighting", "timesteps"])  # fmt: skip
+    (cog, "video", ("model.config).shape, generators)", "@@ + 0.5")),
+], ids=["loss", "forward", "vlm", "weighting", "timesteps", "noise"])  # fmt: skip
 def test_edits_to_the_training_loss_leave_the_scores_plain(request, tmp_path, trainer, kind, edit):
     argv = request.getfixturevalue(kind)
     trainer.main(argv(tmp_path / "stock", "--steps 1"))

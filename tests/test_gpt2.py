@@ -230,8 +230,8 @@ def test_gpt2_a_damaged_shard_gives_tokens_or_our_own_error(tmp_path_factory, he
 
 def test_gpt2_text_is_tokenized_once_until_it_or_its_reader_changes(tmp_path):
     def tokens(documents=train_gpt2.documents):
-        found = TokenCache(args, documents).tokenize([path], vocabulary)
-        return bytes(found.tolist()), os.stat(found.filename).st_ino
+        ((_, found),) = TokenCache(args, documents).tokenize([path], vocabulary)
+        return bytes(np.asarray(found).tolist()), os.stat(found.read.args[0]).st_ino
 
     (path := tmp_path / "a.txt").write_text("abc")
     vocabulary, status = byte_vocabulary(), path.stat()

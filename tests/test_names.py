@@ -13,6 +13,7 @@ from helpers import ROOT, TRAINERS, parser_of, python, release, slow
 
 LAST_RELEASE = "0f59051"
 RENAMED_ARGUMENTS = {"train_vlm.Loader": {"rows": "packs", "sight": "images"}}  # as the changelog says
+SPACING = ["--eval-every", "--validation-steps", "--save-every", "--save-per-steps", "--checkpointing-steps"]
 SIGNATURES = """
 import inspect, json, pkgutil, sys
 from unittest import mock
@@ -68,7 +69,8 @@ def test_names_and_flags_of_the_last_release_work_as_they_did_or_where_the_chang
             assert (renamed.get(was[0], was[0]), was[1]) == (argument, kind) and was[2] >= is_needed, (module, name)
         assert not any(is_needed for *_, is_needed in (now or [])[len(before or []) :]), (module, name)
     for before, now in zip(old_flags, flags, strict=True):
-        assert before == {word: now.get(word) for word in before}
+        changed = {word for word in before if before[word] != now.get(word)}
+        assert changed <= {"--skip-limit", "--fps", *SPACING}  # see the changelog
 
 
 def test_names_a_parser_takes_every_spelling_and_says_what_was_typed():

@@ -206,11 +206,13 @@ def cached(
     key: str,
     build: Callable[[Path], dict],
     is_stale: Callable[[dict], bool] = lambda notes: False,
+    wait: bool = True,
 ) -> Iterator[dict]:
     """Yield the notes that `build(file)` returned when it made `path`. A new `key` builds again.
 
     Ranks and runs that share the folder take turns, so one builds and the rest reuse.
-    What `build` warned of is repeated to them. Open the file within the block.
+    What `build` warned of is repeated to them. Open the file within the block. Without `wait`, a turn that
+    is taken raises filelock's Timeout.
     """
 
     def build_noting(partial: Path) -> dict:
@@ -218,7 +220,7 @@ def cached(
             return build(partial) | {"format_version": FORMAT_VERSION, "key": key, "warnings": warnings}
 
     clear_partials(path.parent)
-    with handling_signals(interrupt), take_turn(lock_file(path)):
+    with handling_signals(interrupt), take_turn(lock_file(path)) if wait else FileLock(lock_file(path), timeout=0):
         notes = find(path)
         if notes and notes.get("key") == key and not is_stale(notes):
             for message in notes["warnings"]:

@@ -5,6 +5,8 @@ moves the outputs by over a tenth of their size shows.
 """
 
 import dataclasses
+import filecmp
+import inspect
 import itertools
 import shlex
 from collections.abc import Callable
@@ -63,7 +65,12 @@ class Probe:
         gap = ((ours - theirs).norm() / theirs.norm().clamp(min=1e-6)).item() if ours.shape == theirs.shape else 1
         if self.mesh.gather(gap)[0] > (1e-3 if before["is_exact"] and now["is_exact"] else 0.1):
             problem = f"this code does not compute what {folder} was trained with: its outputs differ by {gap:.1%}"
-            advice = f"The run's own code is in {folder.resolve().parent / 'source'}"
+            source = folder.resolve().parent / "source"
+            advice = f"The run's own code is in {source}"
+            trainer = Path(inspect.getfile(getattr(self.outputs, "func", self.outputs)))
+            if (source / trainer.name).is_file() and filecmp.cmp(source / trainer.name, trainer, shallow=False):
+                advice += f", but {trainer.name} is unchanged. Does the model depend on a flag, or on an attribute that"
+                advice += " the loop sets? A field of Config, or a buffer, would be saved with it"
             meant = "If the change is meant, add --allow-changed-code"
             typed = [words for name, words in stored["command"].items() if name not in self.args.given]
             left_out = shlex.join(itertools.chain(*typed))

@@ -38,9 +38,11 @@ LAYOUT = """
 """
 RIVALS = [  # flags that say one thing between them. Typing one of them replaces all that were stored.
     LAYOUT,
-    "steps epochs",
+    "steps epochs tokens",
+    "grad_accum batch_tokens",
     "warmup_steps warmup_ratio",
-    "val_data val_fraction val_num",
+    "val_data val_fraction",
+    "val_fraction val_num",
     "model checkpoint_input_dir",
     "dtype bf16 fp16",
 ]
@@ -123,10 +125,9 @@ def choose_held_out(groups: np.ndarray, rows: np.ndarray, cap: int, args: Args) 
 
 
 def stream_end(args: Args, samples: int) -> float:
-    """Where --epochs ends the stream of samples. With neither it nor --steps, a run is one epoch."""
-    if args.epochs:
-        return args.epochs * samples
-    return math.inf if args.steps else samples
+    """Where --epochs or --tokens ends the stream of samples. With neither, nor --steps, a run is one epoch."""
+    ends = [args.epochs and args.epochs * samples, args.tokens and args.tokens / args.seq_len]
+    return min(filter(None, ends), default=math.inf if args.steps else samples)
 
 
 def find_checkpoint(folder: Path, identity: dict, samples: int, args: Args) -> tuple[Path | None, dict]:

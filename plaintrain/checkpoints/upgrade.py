@@ -17,7 +17,7 @@ def upgrade(state: dict) -> dict:
     typed = {name: flags.get(name) for name in flags["given"]}
     if "batch_size" in typed and "grad_accum" not in typed:  # CogVideoX may have moved the one into the other
         typed["batch_size"] = per_rank
-    typed["skip_limit"] = flags["skip_limit"]  # this and the next are defaults that are no longer the same
+    typed |= {name: flags[name] for name in ("skip_limit", "eval_every", "save_every")}  # defaults have changed
     if "training_type" in flags:
         typed |= {"fps": flags.get("fps") or "all", "skip_limit": 1}  # clips that were too short did not count
     if flags.get("training_type") == "controlnetxs":

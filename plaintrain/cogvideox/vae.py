@@ -19,6 +19,7 @@ from plaintrain.layers import group, in_own_dtype
 from plaintrain.messages import UserError
 from plaintrain.reading import as_config
 
+MOST_ELEMENTS = 2**31 - 1
 Norm = Callable[[int], nn.Module]  # from a width
 
 
@@ -54,16 +55,21 @@ class CausalConv(nn.Module):
         first_frame_twice = x[:, :, :1].expand(-1, -1, 2, -1, -1)
         x = torch.cat([past.get(self, first_frame_twice), x], dim=2)
         past[self] = x[:, :, -2:].clone()  # a view would keep the whole chunk alive
-        return self.conv(x)
+        # Past 2^31 elements, a GPU may leave cuDNN for a convolution that unfolds its whole input.
+        channels = max(x.shape[1], self.conv.out_channels)
+        at_once = max(1, MOST_ELEMENTS // (x[:, 0, 0].numel() * channels) - 2)  # frames
+        parts = [self.conv(x[:, :, start : start + at_once + 2]) for start in range(0, x.shape[2] - 2, at_once)]
+        return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
 
 
 def stretch(x: Tensor, size: Sequence[int]) -> Tensor:
     """Nearest-neighbour enlargement to (F, H, W). With an odd F, frame 0 stays one frame."""
     frames, *sides = size
-    if frames % 2 == 0 or frames == 1:
-        return F.interpolate(x, tuple(size))
-    first = F.interpolate(x[:, :, :1], (1, *sides))
-    rest = F.interpolate(x[:, :, 1:], (frames - 1, *sides))
+    with in_own_dtype(x):
+        if frames % 2 == 0 or frames == 1:
+            return F.interpolate(x, tuple(size))
+        first = F.interpolate(x[:, :, :1], (1, *sides))
+        rest = F.interpolate(x[:, :, 1:], (frames - 1, *sides))
     return torch.cat([first, rest], dim=2)
 
 

@@ -36,8 +36,9 @@ SETTINGS = """
     --log-every 1 --save-every 2 --eval-every 2 --keep-last 0 --timeout 60
 """
 NOT_FOR_A_CHECK = """
-    model out_dir cache_dir epochs resume resume_from time_limit report_to dropout lora_dropout ref_model adapter bf16
-    fp16 pipeline_stages stage_layers virtual_stages seq_parallel_size seq_parallel_ring_size replication_factor
+    model out_dir cache_dir epochs tokens batch_tokens resume resume_from time_limit report_to dropout lora_dropout
+    ref_model adapter bf16 fp16
+    pipeline_stages stage_layers virtual_stages seq_parallel_size seq_parallel_ring_size replication_factor
 """
 LEFT_OUT = [*NOT_FOR_A_CHECK.split(), *map(as_name, re.findall(r"--\S+", SETTINGS))]  # of the typed flags
 TIMES = re.compile(r"(_s|seconds|time|mfu)$")  # logged fields that differ from run to run
@@ -99,6 +100,11 @@ def findings(runs: "Runs", job: Job, shard: str) -> Iterator[tuple[str, str]]:
         say(f"      {line}")
     found = read_json(runs.folder / "found.json")
     yield from found["claims"].items()
+    if (margin := runs.fields("whole").get((1, "reward_margin"))) is not None:  # DPO's
+        problem = (
+            f"The first step's reward_margin is {margin:.3g}.\nNoise or dropout in training must be off under DPO."
+        )
+        yield "The model starts as its reference", problem if abs(margin) > 1e-4 else ""
     for claim, flags in job.alike.items():
         yield claim, runs.finish(runs.start("alike", flags)) or runs.difference("alike", SPLIT_ADVICE)
         shutil.rmtree(runs.folder / "alike", ignore_errors=True)
@@ -154,7 +160,7 @@ class Runs:
                 for process in running:
                     process.kill()
                     process.join()
-                last_lines = self.log(failed[0].name).splitlines()[-8:]
+                last_lines = re.sub("(?m)^warning: .*no effect.*\n", "", self.log(failed[0].name)).splitlines()[-8:]
                 return "\n".join(["The run stopped:", *last_lines]).replace(f"{self.folder}/", "")
         return ""
 

@@ -24,6 +24,7 @@ from plaintrain.tensor_files import read_tensors
 if TYPE_CHECKING:
     from dist import Run
 
+STEPS = range(1, 5)  # that are tried, as a fork may leave layers out at random
 Test = Callable[["Inspector"], str]  # returns what is wrong, or nothing
 
 
@@ -36,15 +37,17 @@ class Inspector:
         self.file = file
         self.run = run
         self.model = model
-        self.loss = lambda batch: loss(batch, 1)
+        self.loss = lambda batch, step=1: loss(batch, step)
 
     def before_step(self) -> None:
         with torch.no_grad():  # a layer that starts at zero would hide all that is before it
             for x in trained(self.model).values():
                 x += torch.randn_like(x) * (0.5 / x[0].numel() ** 0.5 if x.ndim > 1 else 0.1)
+        _, self.batches = self.run.load_again(1, 0)
+        self.loss(self.batches[0])  # which may tell the model something that it needs, such as the step
         self.saved = self.saved_weights()
         self.claims = {claim: self.outcome_of(test) for claim, test in self.tests.items()}
-        self.counted = self.count_flops()
+        self.counted = max(map(self.count_flops, STEPS))
         self.model.zero_grad()
 
     def outcome_of(self, test: Test) -> str:
@@ -74,12 +77,11 @@ class Inspector:
         stored = {read().float().numpy().tobytes() for read in read_tensors(*folder.glob("*.safetensors")).values()}
         return {name for name, x in parameters(self.model).items() if x.detach().float().numpy().tobytes() in stored}
 
-    def count_flops(self) -> float:
-        _, batches = self.run.load_again(1, 0)
+    def count_flops(self, step: int) -> float:
         with sdpa_kernel(SDPBackend.MATH), FlopCount() as count:
-            for batch in batches:
+            for batch in self.batches:
                 count.is_backward = False
-                loss = self.loss(batch)
+                loss = self.loss(batch, step)
                 count.is_backward = True
                 if loss.requires_grad:
                     loss.backward()
@@ -133,7 +135,7 @@ def samples_stand_alone(inspector: Inspector) -> str:
         torch.manual_seed(0)
         return float(inspector.loss(inspector.run.make_batch(list(numbers))))
 
-    advice = "A loss must be a weighted sum over its tokens or clips, and nothing may be pooled over the batch."
+    advice = "A loss must be a weighted sum. Nothing may depend on the batch: no mean, length or random draw over it."
     if padding := loss_of():
         return f"A batch of nothing but padding has a loss of {padding:.6g}.\n{advice}"
     count = inspector.run.progress.samples
@@ -147,8 +149,7 @@ def samples_stand_alone(inspector: Inspector) -> str:
 
 def weights_are_looked_after(inspector: Inspector) -> str:
     named = trained(inspector.model)
-    _, batches = inspector.run.load_again(1, 0)
-    reached = set().union(*(leaves_of(inspector.loss(batch)) for batch in batches))
+    reached = set().union(*(leaves_of(inspector.loss(batch, step)) for batch in inspector.batches for step in STEPS))
     if strays := [x for x in reached - set(named.values()) if isinstance(x, nn.Parameter)]:
         problem = f"{len(strays)} weights, such as one of shape {list(strays[0].shape)}, are no part of the model"
         advice = "Make layers in __init__, and keep a list of them in nn.ModuleList."

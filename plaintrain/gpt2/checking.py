@@ -14,6 +14,7 @@ from torch import Tensor
 from plaintrain.cli import Args
 from plaintrain.debugging import check as checker
 from plaintrain.debugging.inspecting import Inspector, leak_from_later, relative_gap
+from plaintrain.messages import say
 
 FLAGS = "--model tiny --n-embd 64 --seq-len 32 --tokenizer byte --max-new-tokens 40"
 WORDS = ["rain", "tea", "the ferry", "at six", "Zoë", "sees", "and", "a long afternoon"]
@@ -41,6 +42,8 @@ def check(main: Callable, args: Args) -> None:
         return checker.Job(flags, tests)
 
     checker.check(main, args, prepare)
+    if "arch" not in args.given:
+        say("\nThat was --arch gpt2. If you have edited the other model, check again with --arch modern.")
 
 
 def write_rows(path: Path, count: int) -> str:
@@ -82,7 +85,8 @@ def packs_alike(inspector: Inspector) -> str:
     problem = (
         f"Under --doc-attention, documents that lie end to end move each other's logits by {gap:.2g} of their size."
     )
-    return f"{problem}\nWhatever looks back along the sequence must stop at `batch.cu_seqlens`." if gap else ""
+    advice = "To use that flag, stop whatever looks back at `batch.cu_seqlens`; `block_inputs` can pass positions on."
+    return f"{problem}\n{advice}" if gap else ""
 
 
 @torch.no_grad()

@@ -80,7 +80,7 @@ def own_split(args: Args) -> tuple[list[str] | None, list[str] | None]:
     train_bin = Path(args.data[0], "train.bin")
     val_bin = Path(args.data[0], "val.bin")
     if train_bin.is_file() and val_bin.is_file():
-        unused(args, "as the folder has a val.bin", "val_num", "val_fraction")
+        unused(args, "as the folder has a val.bin", "val_fraction")
         return [str(train_bin)], [str(val_bin)]
     is_chosen = args.val_data or args.val_num is not None or args.val_fraction is not None
     splits = functools.partial(splits_in, dataset=args.dataset)

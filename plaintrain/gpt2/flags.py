@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,7 +33,7 @@ def declare(parser: Parser) -> None:
     flag("--dataset", choices=formats, metavar="FORMAT", help=advice)
     flag("--token-dtype", choices=TOKEN_DTYPES, help="of a bare .bin (default: uint16)")
     flag("--stride", type=positive, help="tokens between windows' starts (default: --seq-len)")
-    flag("--val-num", type=count, help="hold out this many windows")
+    flag("--val-num", type=count, help="windows to validate on (default in training: at most 10M tokens)")
     flag("--one-source", type=boolean, help="join all of --data, and hold out only the end of the whole")
     flag("--eval-task", choices=["wikitext", "lambada", "hellaswag"], help="score --val-data as that benchmark does")
 
@@ -57,6 +59,9 @@ def settle(args: Args, presets: Container[str]) -> None:
         raise UserError(f"--dataset {args.dataset} needs --data")
     if args.eval_task and not (args.eval_only and args.val_data):
         raise UserError("--eval-task needs --eval-only, and the benchmark's file as --val-data")
+    if args.batch_tokens and "grad_accum" in args.given:
+        raise UserError("--batch-tokens works out --grad-accum; give one of the two")
+    args.shapes_change = args.eval_task in ("lambada", "hellaswag")
     args.model = args.checkpoint_input_dir or args.model  # upstream gets both, and the folder wins
     if args.async_dataloader:
         args.num_workers = max(args.num_workers, 1)
@@ -70,7 +75,6 @@ def settle(args: Args, presets: Container[str]) -> None:
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
         (args.eval_task in (None, "wikitext"), f"with --eval-task {args.eval_task}", DATA_FLAGS),
         (args.dataset != "generated", "with --dataset generated", "data"),
-        (not args.val_data, "with --val-data", "val_num"),
         (args.val_num is None, "with --val-num", "val_fraction"),
         (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
         (not args.plan, "with --plan", "doc_attention stride val_num"),
@@ -97,6 +101,9 @@ def choose_defaults(args: Args, config: Config, lr: float, default_chunk: int) -
     if (args.padded_vocab_size or config.vocab_size) < config.vocab_size:
         raise UserError(f"--padded-vocab-size must be at least the vocabulary's {config.vocab_size}")
 
+    if args.batch_tokens and args.training:
+        share_out_the_batch(args)
+
     # Graphcore's two ways to hold fewer logits both come down to a chunk.
     tokens = args.batch_size * args.seq_len
     if args.enable_sequence_serialized:
@@ -106,6 +113,19 @@ def choose_defaults(args: Args, config: Config, lr: float, default_chunk: int) -
     if args.embedding_serialization_factor:
         share = tokens // args.embedding_serialization_factor
         args.loss_chunk = max(1, min(args.loss_chunk or default_chunk, share))
+
+
+def share_out_the_batch(args: Args) -> None:
+    """The fewest micro-batches that --batch-size allows. The ranks' shares need not be equal."""
+    windows, rest = divmod(args.batch_tokens, args.seq_len)
+    if rest:
+        nearest = " or ".join(f"{args.seq_len * n}" for n in (windows, windows + 1) if n)
+        raise UserError(f"--batch-tokens must be a multiple of --seq-len {args.seq_len}, such as {nearest}")
+    planned = args.simulated_nnodes * args.simulated_nproc_per_node
+    ranks = planned if args.plan else int(os.environ.get("WORLD_SIZE", 1))
+    per_rank = math.ceil(windows / max(1, ranks // args.pipeline_stages))
+    args.grad_accum = math.ceil(per_rank / args.batch_size)
+    args.batch_size = math.ceil(per_rank / args.grad_accum)
 
 
 def kernels_used(args: Args) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def split(
         val += source.cut(size, source.size) if size < source.size else []
     if is_guarded:
         val = unseen_parts(sources, kept, vocabulary.end_of_text, args.cache_dir)
+    if (most := most_to_score(args)) < sum(len(tokens) for _, tokens in val):
+        val = Stream(val, whole.vocab_size).cut(0, int(most)) if most > 1 else []
     if weights:
         train = by_weight(sources, kept, weights)
     if not len(cut(train if args.training else val)):
@@ -75,6 +78,15 @@ def split(
     train_size, val_size = (sum(len(tokens) for _, tokens in parts) for parts in (train, val))
     say(f"data:   {train_size:,} tokens to train on, {val_size:,} held out, in windows of {args.seq_len}")
     return train, val
+
+
+def most_to_score(args: Args) -> float:
+    """Training validates many times, so it takes only the first tokens of a large set: as many as llm.c does."""
+    if resuming.has_old_split(args):
+        return math.inf
+    if args.val_num is not None:
+        return args.val_num * args.seq_len + 1
+    return 10 * 2**20 + 1 if args.training else math.inf
 
 
 def held_out_size(data: Any, args: Args) -> int:

@@ -1,23 +1,29 @@
 """Tokens that are made once, from text or a format that cannot be mapped, and then mapped from disk."""
 
 import dataclasses
+import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import Timeout
 from tokenizers import Tokenizer
 
-from plaintrain.caching import cached, digest, entry, remembered, stamp
+from plaintrain.caching import cached, digest, entry, is_there, remembered, stamp
 from plaintrain.caching.code import code_of
 from plaintrain.cli import Args
 from plaintrain.context import context
 from plaintrain.gpt2 import corpus
 from plaintrain.gpt2.corpus import is_tokens, sources_of
-from plaintrain.gpt2.token_streams import Parts, unmapped
+from plaintrain.gpt2.token_streams import Parts, mapped, unmapped
 from plaintrain.gpt2.vocabularies import Vocabulary, char_tokenizer, train_bpe
 from plaintrain.messages import UserError, progress, warn
+from plaintrain.order import prefetch
+from plaintrain.reading import Skips, pooled_skips
 from plaintrain.shared_flags import skip_limit_of
 
 LONGEST_PIECE = 1 << 20  # characters; while it works, the library holds some 100 bytes for each
@@ -41,35 +47,85 @@ class TokenCache:
         """Its tokens stay on disk."""
         if is_tokens(files[0], self.args.dataset):
             return [(str(path), unmapped(read_tokens(path, self.args))) for path in files]
-        where = corpus.name_of(files, flag)
-        separator: Parts = [] if is_first else [(where, np.array(vocabulary.separator, np.int64))]
-        return [*separator, (where, unmapped(self.tokenize(files, vocabulary, flag)))]
+        parts: Parts = []
+        for some, tokens in self.tokenize(files, vocabulary, flag):
+            where = corpus.name_of(some, flag)
+            parts += [(where, np.array(vocabulary.separator, np.int64))] if parts or not is_first else []
+            parts.append((where, tokens))
+        return parts
 
-    def tokenize(self, files: Sequence[Path], vocabulary: Vocabulary, flag: str = "--data") -> np.ndarray:
-        """The documents' tokens, with an end-of-text between each two."""
+    def tokenize(self, files: Sequence[Path], vocabulary: Vocabulary, flag: str = "--data") -> list[tuple[list, Any]]:
+        """(some of the files, their documents' tokens with an end-of-text between each two), for all of them.
+
+        Each is an entry of the cache. A rank first makes those that no other is making, and then waits for the rest.
+        That wait is for a file's lock, so it has no timeout, and it ends if the holder dies.
+        """
         strategy = getattr(files, "strategy", "all")
         limit = skip_limit_of(flag, self.args)
+        is_by_file = strategy == "all" and getattr(self.documents, "is_by_file", False)
+        bundles = bundles_of(files) if is_by_file else [files]
+        settings = digest(self.reading(), vocabulary.tokenizer.to_str(), vocabulary.end, strategy)
+        dtype = "<u2" if vocabulary.size <= 2**16 else "<u4"
+
+        def opened(some: Sequence[Path], wait: bool = True) -> Any:
+            def build(partial: Path) -> dict:
+                with open(partial, "wb") as out, pooled_skips() as notes:
+                    out.writelines(self.encoded(self.chosen(some, limit), vocabulary, dtype, notes, bar))
+                return notes
+
+            return cached(path_of(some), digest([stamp(file) for file in some]), build, wait=wait)
+
+        def path_of(some: Sequence[Path]) -> Path:
+            return entry(self.args.cache_dir, "tokens", [file.resolve() for file in some], settings, suffix=".bin")
+
+        found = []
+        skips = Skips(limit)
+        good = 0
+        with progress(None, "tokenizing", unit="B", unit_scale=True) as bar:
+            for some in bundles:
+                if not is_there(path_of(some)):
+                    with suppress(Timeout), opened(some, wait=False):
+                        pass
+            for some in bundles:
+                with opened(some) as notes:
+                    tokens = mapped(path_of(some), dtype, notes["bytes"])
+                found += [(list(some), unmapped(tokens))] if notes["documents"] else []
+                skips.reasons |= notes["skipped"]
+                good += notes["good"]
+        skips.report(good)
+        return found
+
+    def encoded(
+        self, documents: Iterable, vocabulary: Vocabulary, dtype: str, notes: dict, bar: Any
+    ) -> Iterator[bytes]:
+        """The file's bytes. Both libraries let go of Python's lock, so threads keep all the cores busy."""
         between = vocabulary.suffix + vocabulary.separator + vocabulary.prefix
+        fast_encode = vocabulary.fast_encode
+        notes["documents"] = 0
 
         def texts() -> Iterator[Text]:
-            before = vocabulary.prefix
-            for where, pieces in self.chosen(files, limit):
+            for where, pieces in documents:
+                before = between if notes["documents"] else vocabulary.prefix
+                notes["documents"] += 1
                 for text in whole_words(pieces):
                     yield Text(where, text, before)
                     before = []
-                before = between
+                    bar.update(len(text))
 
-        def encoded() -> Iterator[list[int]]:
-            with progress(None, "tokenizing", total=size_of(files), unit="B", unit_scale=True) as bar:
-                for some in batches_of(texts()):
-                    parts = vocabulary.encode_parts([(text.where, text.text) for text in some])
-                    for text, tokens in zip(some, parts, strict=True):
-                        yield text.before + tokens
-                    bar.update(sum(len(text.text) for text in some))
-            yield vocabulary.suffix
+        def encode(some: list[Text]) -> bytes:
+            each = (
+                [fast_encode(x.text) for x in some] if fast_encode else vocabulary.encode_parts([x[:2] for x in some])
+            )
+            arrays = [
+                np.asarray(part, dtype) for x, tokens in zip(some, each, strict=True) for part in (x.before, tokens)
+            ]
+            return np.concatenate(arrays).tobytes() if arrays else b""
 
-        path = self.path(files, vocabulary.tokenizer.to_str(), vocabulary.end, strategy)
-        return cached_tokens(path, files, "<u2" if vocabulary.size <= 2**16 else "<u4", encoded(), limit)
+        threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        yield from prefetch(
+            encode, batches_of(texts()), min(threads, 16) if fast_encode else 0
+        )  # the other has its own
+        yield np.asarray(vocabulary.suffix, dtype).tobytes()
 
     def characters(self, files: Sequence[Path]) -> Vocabulary:
         """A token for each character that these files have."""
@@ -143,32 +199,28 @@ class TokenCache:
         with cached(path, digest([stamp(file) for file in files]), build):
             return Vocabulary(Tokenizer.from_file(str(path)))
 
+    def reading(self) -> list:
+        return [context.encoding, context.columns, context.as_text, code_of(self.documents, TokenCache, Vocabulary)]
+
     def path(self, files: Sequence[Path], *settings: object) -> Path:
-        reading = [context.encoding, context.columns, context.as_text, code_of(self.documents, TokenCache)]
         places = [file.resolve() for file in files]
-        return entry(self.args.cache_dir, "tokens", places, reading, settings, suffix=".bin")
+        return entry(self.args.cache_dir, "tokens", places, self.reading(), settings, suffix=".bin")
 
 
-def cached_tokens(path: Path, files: Sequence[Path], dtype: str, pieces: Iterable, limit: float = 0) -> np.ndarray:
-    """What `pieces` makes of these files. It is run only if the cache lacks them, or one of them has changed."""
-
-    def build(partial: Path) -> dict:
-        with open(partial, "wb") as out:
-            out.writelines(np.asarray(piece, dtype).tobytes() for piece in pieces)
-        return {"limit": limit}
-
-    def is_stale(notes: dict) -> bool:
-        """If rows may have been skipped, a lower limit has to count them again."""
-        return limit < notes["limit"] and bool(notes["warnings"])
-
-    with cached(path, digest([stamp(file) for file in files]), build, is_stale) as notes:
-        return np.memmap(path, dtype, "r") if notes["bytes"] else np.empty(0, dtype)  # which cannot be mapped
+def file_by_file(documents: Any) -> Any:
+    """Marks a reader whose documents depend on their own file alone. Any other is given all of a source at once."""
+    documents.is_by_file = True
+    return documents
 
 
-def size_of(files: Sequence[Path]) -> int | None:
-    """About how many characters they hold. A compressed file does not tell."""
-    is_packed = any(re.search(r"\.(gz|zst|xz|bz2|parquet|tar)$", file.name.lower()) for file in files)
-    return None if is_packed else sum(file.stat().st_size for file in files)
+def bundles_of(files: Sequence[Path]) -> list[list[Path]]:
+    """Each file alone, unless there are very many small ones. Their names say where a bundle ends, so that it stays."""
+    bundles: list[list[Path]] = [[]]
+    for file in files:
+        bundles[-1].append(file)
+        if len(files) <= 1000 or file.stat().st_size > 2**20 or zlib.crc32(os.fsencode(file.name)) % 100 == 0:
+            bundles.append([])
+    return list(filter(None, bundles))
 
 
 def batches_of(texts: Iterable[Text]) -> Iterator[list[Text]]:

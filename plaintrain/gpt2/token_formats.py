@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from plaintrain.caching import entry
+from plaintrain.caching import cached, digest, entry, stamp
 from plaintrain.caching.code import code_of
 from plaintrain.cli import Args
 from plaintrain.gpt2 import corpus
 from plaintrain.gpt2.corpus import masked_crc, sibling
-from plaintrain.gpt2.token_cache import cached_tokens
+from plaintrain.gpt2.token_streams import mapped
 from plaintrain.messages import UserError, progress
 from plaintrain.pickles import unpickle
 from plaintrain.reading import naming_faults, warn_of
@@ -32,7 +32,15 @@ def open_token_file(path: Path, args: Args) -> np.ndarray:
     if kind == "mmap":
         return map_megatron(path)
     read = read_tfrecord if kind == "tfrecord" else read_pickle
-    return cached_tokens(entry(args.cache_dir, "tokens", path.resolve(), code_of(read)), [path], "<u4", read(path))
+    converted = entry(args.cache_dir, "tokens", path.resolve(), code_of(read))
+
+    def build(partial: Path) -> dict:
+        with open(partial, "wb") as out:
+            out.writelines(np.asarray(piece, "<u4").tobytes() for piece in read(path))
+        return {}
+
+    with cached(converted, digest(stamp(path)), build) as notes:
+        return mapped(converted, "<u4", notes["bytes"])
 
 
 def checked_ids(ids: Any, where: str) -> np.ndarray:

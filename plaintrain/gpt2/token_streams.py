@@ -10,6 +10,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -81,6 +82,10 @@ def check_range(tokens: np.ndarray, vocab_size: int, where: str) -> None:
 
 
 # ---- Files ---------------------------------------------------------------------------------------
+
+
+def mapped(path: Path, dtype: str, size: int) -> np.ndarray:
+    return np.memmap(path, dtype, "r") if size else np.empty(0, dtype)  # an empty file cannot be mapped
 
 
 def unmapped(tokens: np.ndarray) -> Any:

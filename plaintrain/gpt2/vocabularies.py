@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,12 @@ class Vocabulary:
     def encode_parts(self, texts: Sequence[tuple[str, str]]) -> list[list[int]]:
         """The same for parts of a document, which have nothing around them."""
         return [tokens[len(self.prefix) : len(tokens) - len(self.suffix)] for tokens in self.encode(texts)]
+
+    @functools.cached_property
+    def fast_encode(self) -> Callable[[str], np.ndarray] | None:
+        from plaintrain.gpt2.fast_tokens import encoder_for
+
+        return encoder_for(self.tokenizer)
 
     def encode_joined(self, where: str, start: str, end: str) -> tuple[list[int], list[int]]:
         """The tokens of each of two texts that follow each other.

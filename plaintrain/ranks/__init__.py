@@ -3,7 +3,9 @@
 import ctypes
 import os
 import platform
+import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -21,6 +23,7 @@ from plaintrain.ranks import launchers
 from plaintrain.ranks.mesh import Mesh as Mesh
 from plaintrain.ranks.mesh import RankGroup as RankGroup
 
+OLDER_BUILD = "torch's build for CUDA 12.6 (cu126), which still has the V100"
 LONGEST_SAVE = 4 * 3600  # seconds
 
 # ---- This process --------------------------------------------------------------------------------
@@ -29,6 +32,8 @@ LONGEST_SAVE = 4 * 3600  # seconds
 def take_device(args: Args, mesh: Mesh) -> None:
     """Set the mesh's device and dtype, as --device and --dtype say."""
     kind = args.device
+    if kind in ("auto", "cuda") and not torch.cuda.is_available() and torch.version.cuda:
+        check_driver()
     if kind == "auto":
         kind = "cuda" if torch.cuda.is_available() else "cpu"
     if kind != "cpu" and not getattr(torch, kind).is_available():
@@ -57,8 +62,32 @@ def take_card() -> torch.device:
     if index >= cards:
         raise UserError(f"there are more tasks on this machine than its {cards} GPUs; start one for each")
     device = torch.device("cuda", index)
-    torch.cuda.set_device(device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own, about the next
+        torch.cuda.set_device(device)
+    check_architecture(device)
     return device
+
+
+def check_driver() -> None:
+    """With too old a driver, torch only says that there is no card, and the run would crawl on the CPU."""
+    try:
+        if torch.cuda.device_count():
+            torch.cuda.init()
+    except RuntimeError as error:
+        problem = f"there is a GPU, but torch {torch.__version__} cannot start it: {str(error).partition('.')[0]}"
+        advice = f"Install a driver for CUDA {torch.version.cuda}, or {OLDER_BUILD}; or give --device cpu"
+        raise UserError(f"{problem}. {advice}") from error
+
+
+def check_architecture(device: torch.device) -> None:
+    """A kernel runs on later cards of its own generation. PTX, the `compute` form, runs on any later one."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    older = [(form, int(high)) for form, high, low in built if (int(high), int(low)) <= (major, minor)]
+    if built and not any(form == "compute" or high == major for form, high in older):
+        problem = f"torch {torch.__version__} has no kernels for this {torch.cuda.get_device_name(device)}"
+        raise UserError(f"{problem} (sm_{major}{minor}). Install {'a newer torch' if older else OLDER_BUILD}")
 
 
 def name_cuda_flags(args: Args, reason: str) -> None:
@@ -74,6 +103,8 @@ def set_switches(args: Args, mesh: Mesh) -> None:
     if mesh.device.type == "cuda":
         set_until_exit(matmul, "allow_tf32", args.allow_tf32)
         set_until_exit(torch.backends.cudnn, "allow_tf32", args.allow_tf32)
+    if args.shapes_change:
+        cleanup.enter_context(backends.changing_shapes())
     if args.enable_half_partials is not None:
         set_until_exit(matmul, "allow_fp16_reduced_precision_reduction", args.enable_half_partials)
         set_until_exit(matmul, "allow_bf16_reduced_precision_reduction", args.enable_half_partials)

@@ -33,6 +33,8 @@ from plaintrain.runs.state import State
 if TYPE_CHECKING:
     from dist import Optimizer
 
+MOST_UNSAVED = 30 * 60  # seconds
+
 
 def of_progress(name: str) -> Any:
     def refuse(*_: object) -> None:
@@ -67,12 +69,16 @@ class BaseRun:
         began_from = {name: x for name, x in state.get("identity", {}).items() if not name.startswith("--")}
         self.identity = began_from | identity
         self.has_old_split = bool(state.get("split_by_position")) and resuming.has_old_split(args)
-        self.progress = Progress(args, samples, args.batch_size * args.grad_accum * mesh.dp_size, state)
+        global_batch = args.batch_size * args.grad_accum * mesh.dp_size
+        self.progress = Progress(
+            args, samples, args.batch_tokens // args.seq_len if args.batch_tokens else global_batch, state
+        )
         if (before := state.get("schedule", {}).get("batch")) not in (None, self.progress.global_batch):
             say(f"the global batch was {before} samples, and is now {self.progress.global_batch}")
         self.log = StepLog(self.progress, mesh)
         self.state = State(self.checkpoint if args.training else None, mesh)  # a fork's own
         self.saved_step = self.step
+        self.saved_time = time.monotonic()
 
     folder = property(lambda self: self.files.path)
     step = of_progress("step")
@@ -144,7 +150,7 @@ class BaseRun:
             warn(f"the rate is 0 after --lr-decay-steps {args.lr_decay_steps}; see --min-lr-ratio")
         if self.step == self.steps:
             warn("this run is over. --steps and --epochs count from its start, so raise one to train it further")
-        elif self.steps < 50 and not (args.steps or args.epochs):
+        elif self.steps < 50 and not (args.steps or args.epochs or args.tokens):
             warn("one pass over so little data will teach little; for a longer run, give --epochs or --steps")
 
     # ---- Steps -----------------------------------------------------------------------------------
@@ -214,7 +220,11 @@ class BaseRun:
         deadline = stopping.watch.deadline
         deadline.step_seconds = max(deadline.step_seconds, time.monotonic() - self.step_began)
         # All ranks must stop after the same step. If a write has failed, the next `save` says so.
-        progress.stopping = self.mesh.sum(stopping.watch.status() or self.files.writer.has_failed()) > 0
+        must_stop = bool(stopping.watch.status() or self.files.writer.has_failed())
+        is_overdue = self.args.save_every is None and time.monotonic() - self.saved_time > MOST_UNSAVED
+        votes = self.mesh.sum(must_stop + is_overdue / (2 * self.mesh.size))  # two questions in one all-reduce
+        progress.stopping = votes >= 1
+        progress.is_overdue = votes > 0
         log.bar.update()
         if progress.log_due:
             parts = {"loss": loss, "tokens": progress.tokens, **others}
@@ -281,6 +291,7 @@ class BaseRun:
         with ranks.waiting_for_the_disk(self.mesh, self.args.timeout):
             self.checkpoint = self.files.save(state, write, in_background)
         self.saved_step = self.step
+        self.saved_time = time.monotonic()
         if progress.stopping:
             self._exit()
 

@@ -10,7 +10,10 @@ from plaintrain.cli import Args
 from plaintrain.messages import UserError
 from plaintrain.runs.progress import Progress
 
-FLAGS = "batch_size grad_accum seq_len stride steps epochs lr weight_decay optimizer seed dropout recompute dtype"
+FLAGS = """
+    batch_size batch_tokens grad_accum seq_len stride steps epochs tokens lr weight_decay
+    optimizer seed dropout recompute dtype
+"""
 WAYS = {  # a pattern of names, and what to do instead
     " trains$": "the optimizer has taken the weights that train. Start another run, with this one as --model",
     "batch|accum": "batches are cut ahead, at one size. Stop the run, and --resume with another --batch-size",

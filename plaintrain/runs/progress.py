@@ -33,6 +33,10 @@ class Progress:
         self.round_start = (self.step, self.position)
         self.validated: set[int] = set()
         self.stopping = False
+        self.is_overdue = False  # for a checkpoint, by the clock
+        usual = max(500, 100 * math.ceil(self.steps / 2000))  # about 20 in a long run
+        self.eval_every = usual if args.eval_every is None else args.eval_every
+        self.save_every = usual if args.save_every is None else args.save_every
 
     def advance(self, mid_round: bool) -> None:
         if not self.mid_round:
@@ -60,17 +64,17 @@ class Progress:
     def save_due(self) -> bool:
         if self.mid_round or self.args.compile_only:
             return False
-        if self.step == self.steps or self.stopping:
+        if self.step == self.steps or self.stopping or self.is_overdue:
             return True
         first_step, first_position = self.round_start
-        by_steps = passes(self.args.save_every, first_step, self.step)
+        by_steps = passes(self.save_every, first_step, self.step)
         by_epochs = passes((self.args.save_per_epochs or 0) * self.samples, first_position, self.position)
         return by_steps or by_epochs
 
     @property
     def eval_due(self) -> bool:
         """Also before the first step, so that a fault in validation shows at once."""
-        wanted = self.step == 0 or self.due(self.args.eval_every)
+        wanted = self.step == 0 or self.due(self.eval_every)
         return wanted and self.step not in self.validated and not self.args.compile_only
 
 

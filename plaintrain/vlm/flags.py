@@ -71,6 +71,7 @@ def declare(parser: Parser) -> None:
 
 
 def check_flags(args: Args) -> None:
+    args.shapes_change = True  # with every batch
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     is_grpo = args.stage == "grpo"
     args.training &= not args.merge
