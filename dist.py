@@ -48,7 +48,7 @@ else:  # installed from a wheel
 
 from plaintrain import backends, compiling, order, ranks, runs, stopping
 from plaintrain.checkpoints import optimizer_state
-from plaintrain.cli import Args, is_torch_optimizer
+from plaintrain.cli import Args, is_torch_optimizer, unused
 from plaintrain.layers import DTYPES, compute_dtype
 from plaintrain.messages import UserError, progress, warn
 from plaintrain.parameters import grad, trained
@@ -680,6 +680,8 @@ class Optimizer:
                 param.decay = 0.0
             if name in scaled:
                 param.lr *= args.lr_mult
+        if wanted != "muon":
+            unused(args, "without --optimizer muon", "muon_momentum", "ns_steps", "matched_adamw_rms")
         if not any(param.method == wanted for param in params.values()):
             warn("--optimizer muon: no full matrix of a block is trained, so AdamW does all the work")
         return params

@@ -706,7 +706,7 @@ def _head_loss_backward(ctx: Any, dloss: Tensor, *_: object) -> tuple:
     return tuple(grads)
 
 
-_head_loss.register_fake(lambda x, head, *rest: _head_loss_outputs(x, head, *rest[3:7], rest[8]))
+_head_loss.register_fake(lambda x, head, *rest: _head_loss_outputs(x, head, *(rest[n] for n in (3, 4, 5, 6, 8))))
 _head_loss.register_autograd(_head_loss_backward, setup_context=_head_loss_save)
 
 

@@ -46,6 +46,7 @@ from plaintrain.cli import Args
 from plaintrain.cogvideox import (
     clip_index,
     clip_lists,
+    clip_page,
     clips,
     files,
     flags,
@@ -53,6 +54,7 @@ from plaintrain.cogvideox import (
     point_clouds,
     pose_files,
     scene_files,
+    tracking,
 )
 from plaintrain.cogvideox.clips import Clip, Crop
 from plaintrain.cogvideox.files import Pipeline, TransformerConfig
@@ -61,7 +63,7 @@ from plaintrain.cogvideox.latent_cache import LatentCache
 from plaintrain.cogvideox.vae import Codec, VaeConfig
 from plaintrain.layers import LayerNorm, group, switch_dropout_off
 from plaintrain.messages import UserError, entrypoint, progress, say
-from plaintrain.runs import tallies
+from plaintrain.runs import Result, tallies
 
 Generators = Sequence[torch.Generator]  # one for each clip of a batch
 
@@ -84,6 +86,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--fps", type=flags.frame_rate, default="auto", help=advice)
     flag("--bits", type=int, choices=[4, 8, 16], default=16, help="4 or 8 quantises the frozen blocks")
     flag("--stage", choices=["sft", "dpo"], default="sft", help="learn from clips, or from pairs of them")
+    flag("--merge", type=cli.boolean, help="write --model with its LoRA folded in to --out-dir, and stop")
     flag("--precompute", type=cli.boolean, help="fill the cache of latents and embeddings, and stop")
 
     flag = parser.section("data")
@@ -108,7 +111,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     flag = parser.section("sampling")
     flag("--image", type=Path, help="--prompt's first frame: a picture, or a video that opens so")
-    flag("--camera", nargs="+", default=["zoom-in"], help=f"RealEstate10K pose files, or of: {' '.join(MOVES)}")
+    flag("--prompt-file", "--prompts", type=Path, help="a prompt a line; --image may then list a picture for each")
+    flag("--camera", nargs="+", default=["zoom-in"], help=f"pose files, a+b, or: {' '.join(MOVES)}")
     flag("--camera-scale", type=cli.amount, default=1.0, help="how far --camera moves")
     flag("--focal-length", type=cli.number(float, 1e-3), default=0.5, help="a share of the long side")
     flag("--adapter", type=Path, help="a LoRA or camera checkpoint for --model, or RealCam-I2V's .pt")
@@ -116,7 +120,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("--depth", type=Path, help="--image's, as .npy or a 16-bit PNG: its preview then steers the first steps")
     flag("--depth-scale", type=cli.number(float, 1e-9), help="metres a unit (default: 1, or 0.001 for whole numbers)")
     flag("--shape-until", type=cli.number(int, 0, 1001), default=900, help="the last timestep that it steers")
-    flag("--preview", type=cli.boolean, help="write only that preview, with no weights loaded")
+    flag("--preview", type=cli.boolean, help="write only that preview or, with --data, a page of its clips")
     flag("--negative-prompt", default="", help="what guidance steers away from")
     flag("--guidance-scale", type=cli.amount, default=6.0, help="1 turns it off, and halves the work")
     flag("--sampling-steps", type=cli.number(int, 1, 1001), default=25, help="of the DPM solver")
@@ -471,6 +475,17 @@ def named_path(name: str, frames: int, scale: float = 1) -> Tensor:
     return poses
 
 
+def moves_in_a_row(names: Sequence[str], frames: int, scale: float = 1) -> Tensor:
+    """Each takes an equal share of the time, and starts where the camera then is and as it then faces."""
+    if len(names) == 1:
+        return named_path(names[0], frames, scale)
+    poses = torch.eye(4).double().repeat(frames, 1, 1)
+    for number, name in enumerate(names):
+        done = (torch.linspace(0, len(names), frames) - number).clamp(0, 1)
+        poses = poses @ torch.stack([named_path(name, 2, scale * share)[1] for share in done.tolist()])
+    return poses
+
+
 def interpolate_path(poses: Tensor, frames: int) -> Tensor:
     """Evenly spaced poses. A blend of two rotations is no rotation, so turns go about their axis."""
     result = poses[:1].repeat(frames, 1, 1)
@@ -489,10 +504,10 @@ def interpolate_path(poses: Tensor, frames: int) -> Tensor:
 
 
 def poses_along(camera: str, frames: int, scale: float) -> Tensor:
-    """What one --camera names: a move, or a file of poses."""
-    move = camera.lower().replace("_", "-")
-    if move in MOVES:
-        return named_path(move, frames, scale)
+    """What one --camera names: a move, several in a row, or a file of poses."""
+    moves = [move.strip() for move in camera.lower().replace("_", "-").split("+")]
+    if set(moves) <= set(MOVES):
+        return moves_in_a_row(moves, frames, scale)
     if not Path(camera).is_file():
         raise UserError(f"--camera {camera} is neither a pose file nor one of: {' '.join(MOVES)}")
     _, matrices = pose_files.read_pose_file(Path(camera))
@@ -1067,6 +1082,7 @@ class Scene(NamedTuple):
     poses: Tensor
     intrinsics: Tensor
     preview: point_clouds.Preview | None = None  # with --depth: the picture alone, as seen along the path
+    truth: Callable[[], Tensor] | None = None  # of a held-out clip: reads its own pixels (3, F, H, W)
 
 
 def plan_scenes(prompt: str, picture: Path | None, pipe: Pipeline | None, args: Args) -> list[Scene]:
@@ -1093,13 +1109,15 @@ def listed_scenes(pipe: Pipeline, args: Args) -> list[Scene]:
 
 def scene_of(clip: Clip, cache: Cache) -> Scene:
     batch = cache.batch([clip], [0])
-    return Scene(clip.caption, batch.images[0], batch.poses[0], batch.intrinsics[0])
+    truth = functools.partial(cache.pixels, clip)
+    return Scene(clip.caption, batch.images[0], batch.poses[0], batch.intrinsics[0], truth=truth)
 
 
-def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: Callable, names: list[Path]) -> None:
-    """Make each scene's video, at its name. The teams make different scenes."""
+def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: Callable, names: list[Path]) -> dict:
+    """Make each scene's video, at its name, and return how they follow their cameras. The ranks share them out."""
     args = diffusion.args
     mesh = diffusion.mesh
+    scores = {}
     for start in range(0, len(scenes), mesh.dp_size):
         number = start + mesh.dp_rank
         # A rank with nothing left still runs the model, since others may need its shards.
@@ -1109,7 +1127,11 @@ def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: 
             latent = diffusion.sample(model, scene, texts, torch.Generator().manual_seed(args.seed))
         if number < len(scenes) and mesh.team.me == 0:
             (pixels,) = frozen.load_vae("decoder", diffusion.pipe, args, mesh)(latent)  # then freed
-            scene_files.save_video(names[number], pixels, args.gen_fps)
+            scene_files.save_video(names[number], pixels, args.gen_fps, beside=scene.truth and scene.truth())
+            if model.control or scene.preview:
+                scores[names[number].name] = tracking.score(pixels, scene.poses, scene.intrinsics)
+    stopping.check()  # a rank that was asked to stop in mid-video waits for the others here
+    return tracking.report(mesh.merge(scores))
 
 
 def plain_errors(
@@ -1174,6 +1196,7 @@ def validate(
 ) -> None:
     """Log the held-out scores, at the same noise and timesteps each time, and make the scenes."""
     mesh = diffusion.mesh
+    means = {}
     if val:
         objective: Objective = functools.partial(plain_errors, model, diffusion, val, clip_index.other_cameras(val))
         if diffusion.args.stage == "dpo" or run.has_old_split:  # these draw their timesteps, as in training
@@ -1183,9 +1206,10 @@ def validate(
             batches = dist.held_out_batches(make_batch, len(val), diffusion.args, mesh)
             sums = [objective(mesh.put(batch), "validation") for batch in batches]
         means = tallies.over_ranks(sums, mesh, len(val) * len(val[0].sides))
-        run.log_validation(**{f"val_{name}": mean for name, mean in means.items()})
     names = [run.sample_path(f"-{number}") for number in range(len(scenes))]
-    generate(model, diffusion, scenes, cache.text, names)
+    means |= generate(model, diffusion, scenes, cache.text, names)
+    if means:
+        run.log_validation(**{"val_loss": math.nan} | {f"val_{name}": mean for name, mean in means.items()})
 
 
 # ---- Jobs that train nothing ---------------------------------------------------------------------
@@ -1193,17 +1217,22 @@ def validate(
 
 def start_videos(pipe: Pipeline | None, args: Args, mesh: dist.Mesh) -> tuple[list[Scene], list[Path]]:
     """The scenes that the flags ask for, and their names. Any previews are written at once."""
-    scenes = plan_scenes(args.prompt, args.image, pipe, args)
+    scenes = [scene for asked in scene_files.prompts_of(args) for scene in plan_scenes(*asked, pipe, args)]
     folder = (args.out_dir or Path("out")) / "samples"
     names = mesh.first(lambda: scene_files.unused_names(folder, len(scenes)))
     mesh.first(lambda: scene_files.save_previews(names, scenes, args.gen_fps))
     return scenes, names
 
 
-def side_job(args: Args, mesh: dist.Mesh) -> None:
-    """--preview, --plan, --prompt or --precompute."""
-    if args.preview:
+def side_job(args: Args, mesh: dist.Mesh) -> Any:
+    """--preview, --merge, --plan, --prompt or --precompute."""
+    if args.preview and args.data:
+        clip_page.write(read_clip, Cache(Inputs(args).pipe, args, mesh))
+    elif args.preview:
         start_videos(None, args, mesh)
+    elif args.merge:
+        given = Inputs(args)
+        given.export_merged(build_model(given.pipe, given.adapter, args, dist.Mesh()), __file__)  # on the CPU, in fp32
     elif args.plan:
         plan(Inputs(args), args, mesh)
     elif args.prompt is not None:
@@ -1216,7 +1245,7 @@ def answer_prompt(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
     pipe = given.pipe
     scenes, names = start_videos(pipe, args, mesh)
     embed = frozen.load_t5(pipe, mesh)
-    texts = {prompt: embed(prompt) for prompt in (args.negative_prompt, args.prompt)}
+    texts = {prompt: embed(prompt) for prompt in {args.negative_prompt, *(scene.prompt for scene in scenes)}}
     del embed  # T5 is nearly as large as the model
     model = build_model(pipe, given.adapter, args, mesh)
     diffusion = Diffusion(pipe, args, mesh)
@@ -1267,7 +1296,7 @@ def work_in(batches: Sequence[Batch], pipe: Pipeline, args: Args) -> tuple[int, 
 
 
 @entrypoint
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> Result | None:
     # Flags, files and data are all checked before the transformer's weights load.
     args = parse_args(argv)
     if args.check:
@@ -1276,7 +1305,7 @@ def main(argv: list[str] | None = None) -> None:
         return check(main, args, Transformer, named_path)
     shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
-    if args.preview or args.plan or args.precompute or args.prompt is not None:
+    if args.preview or args.merge or args.plan or args.precompute or args.prompt is not None:
         return side_job(args, mesh)
     given = Inputs(args)  # what --model, --adapter and --ref-model name
     pipe = given.pipe
@@ -1296,7 +1325,8 @@ def main(argv: list[str] | None = None) -> None:
     probe = given.probe(fixed_outputs, model, diffusion)  # by which a checkpoint knows the code that made it
     if args.eval_only:
         run.start(model, probe=probe)
-        return validate(model, diffusion, val, scenes, cache, run, reference)
+        validate(model, diffusion, val, scenes, cache, run, reference)
+        return run.result()
     weights = pair_weights(train, args) if args.stage == "dpo" else None
     objective = make_objective(model, diffusion, reference, weights)
     blank = cache.text("") if args.caption_dropout else None
@@ -1343,7 +1373,7 @@ def main(argv: list[str] | None = None) -> None:
         if run.eval_due:
             validate(model, diffusion, val, scenes, cache, run, reference)
     example = flags.example_flags((val or train)[0], pipe, args)
-    run.finish("--model", str(run.checkpoint), *example)
+    return run.finish("--model", str(run.checkpoint), *example)
 
 
 if __name__ == "__main__":

@@ -38,13 +38,14 @@ else:  # installed from a wheel
 
 from plaintrain import cli, debugging, generation, order, parameters, pipelines, reading, rows, shared_flags
 from plaintrain.cli import Args
-from plaintrain.gpt2 import corpus, flags, scoring, splitting, token_streams
+from plaintrain.gpt2 import corpus, flags, scoring, splitting, stock, token_streams
 from plaintrain.gpt2.files import under_our_names
 from plaintrain.gpt2.inputs import Inputs
 from plaintrain.gpt2.token_cache import TokenCache, file_by_file
 from plaintrain.gpt2.vocabularies import Vocabulary
 from plaintrain.layers import LayerNorm, TransposedLinear, compute_dtype, group, widen
 from plaintrain.messages import entrypoint, say
+from plaintrain.runs import Result
 
 PRESETS = {  # layers, heads, width, context
     "tiny": (4, 4, 128, 64),
@@ -54,6 +55,9 @@ PRESETS = {  # layers, heads, width, context
     "gpt2-large": (36, 20, 1280, 1024),
     "gpt2-xl": (48, 25, 1600, 1024),
 }
+# One dial, as in nanochat: dN is the modern model with N blocks and heads, and Muon.
+DEPTHS = {f"d{N}": (N, N, 64 * N, 1024) for N in range(1, 65)}
+TOKENS_A_WEIGHT = 20  # its budget (Chinchilla, arXiv 2203.15556)
 
 
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -64,7 +68,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag = parser.section("everyday")
     flag("--data", "--input-files", nargs="+", help="files, folders, globs or a mixture (default: a demo)")
     flag("--val-data", nargs="+", help="held-out data (default: the end of each source of --data)")
-    flag("--model", help=f"a folder or hub id to load, or from scratch: {' '.join(PRESETS)}")
+    flag("--model", help=f"a folder or hub id to load, or from scratch: {' '.join(PRESETS)} d1 to d64")
     flag("--arch", choices=["gpt2", "modern"], default="gpt2", help="modern learns faster")
     flag("--tokenizer", help="gpt2, byte, char, bpe:N, a tokenizer.json or a hub id (default: the model's, or gpt2)")
     flag("--seq-len", "--max-len", type=cli.positive, help="tokens a sequence (default: the model's context)")
@@ -86,7 +90,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flags.declare(parser)  # token formats, benchmarks, and Graphcore's spellings
     shared_flags.declare(parser, dist.OPTIMIZERS, team="pipeline")
     args = parser.parse(argv)
-    flags.settle(args, PRESETS)
+    flags.settle(args, PRESETS, DEPTHS, is_stock=stock.is_stock(globals()))
     return args
 
 
@@ -144,7 +148,7 @@ class LanguageModel(nn.Module):
 
     def forward(
         self,
-        batch: Batch,
+        batch: Batch | Tensor,
         caches: Sequence[kernels.KVCache] | None = None,
         stage: pipelines.Stage | None = None,
         x: Any = None,
@@ -153,7 +157,12 @@ class LanguageModel(nn.Module):
         """The batch's summed `loss`, or another `score`. With `caches`, for sampling, the last token's logits (B, V).
 
         A pipeline runs just one `stage`, on the `x` that the stage before has returned.
+        Bare tokens (B, T) give all their logits (B, T, V).
         """
+        if isinstance(batch, Tensor):
+            places = torch.arange(batch.shape[1], device=batch.device).expand(batch.shape)
+            logits = self.forward(Batch(batch, batch, batch, places), score=lambda x, *_: self.logits(x))
+            return logits.unflatten(0, batch.shape)
         tokens = batch.tokens
         positions = batch.positions
         if batch.cu_seqlens is not None:  # documents are segments of one long sequence
@@ -248,6 +257,7 @@ class GPT2(LanguageModel):
             h=nn.ModuleList(Block(config) for _ in range(config.n_layer)),
             ln_f=LayerNorm(config.n_embd, config.eps),
         )
+        parameters.start_if_real(self)
 
     blocks = property(lambda self: self.transformer.h)
     final_norm = property(lambda self: self.transformer.ln_f)
@@ -329,6 +339,7 @@ class Modern(LanguageModel):
             layers=nn.ModuleList(ModernBlock(config) for _ in range(config.n_layer)),
         )
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        parameters.start_if_real(self)
 
     blocks = property(lambda self: self.model.layers)
     head = property(lambda self: self.lm_head.weight)
@@ -366,7 +377,7 @@ def make_config(given: Inputs, args: Args) -> Config:
 
 
 def preset_config(args: Args, vocab_size: int) -> Config:
-    n_layer, n_head, n_embd, context = PRESETS[args.model]
+    n_layer, n_head, n_embd, context = (PRESETS | DEPTHS)[args.model]
     width = args.n_embd or n_embd
     config = Config(
         arch=args.arch,
@@ -410,6 +421,20 @@ def build_model(
     return model
 
 
+def load(path: str | Path) -> tuple[LanguageModel, Vocabulary]:
+    """A run, a checkpoint or a hub id, for use from Python: on the CPU, in fp32, and with dropout off."""
+    args = parse_args(["--model", str(path), "--prompt", ""])
+    with shared_flags.context_of(args):
+        given = Inputs(args, {}, documents)
+        model = build_model(make_config(given, args), given.weights(), given.adapter, args, dist.Mesh())
+        given.probe(fixed_outputs, model, dist.Mesh()).check()
+    return model.eval(), given.vocabulary
+
+
+def count_weights(config: Config, args: Args) -> int:
+    return sum(x.numel() for x in assemble(config, None, args).parameters())
+
+
 def flops_per_token(config: Config, seq_len: float, is_adapted: bool = False) -> float:
     """Forward and backward: 6 a weight, or 4 a frozen one, plus attention (PaLM, arXiv 2204.02311, appendix B)."""
     C = config.n_embd
@@ -418,8 +443,9 @@ def flops_per_token(config: Config, seq_len: float, is_adapted: bool = False) ->
 
 
 def flops_of(batch: Batch, config: Config, is_adapted: bool) -> float:
-    span = 2 * batch.positions.float().mean().item() + 1  # --seq-len, or the length of a token's document on average
-    return batch.tokens.numel() * flops_per_token(config, span, is_adapted)
+    rows = batch.positions[batch.weights.any(1)]
+    spans = 2 * rows.float().mean(1) + 1  # --seq-len, or the length of a token's document on average
+    return rows.shape[1] * sum(flops_per_token(config, span, is_adapted) for span in spans.tolist())
 
 
 # ---- Text to windows -----------------------------------------------------------------------------
@@ -540,6 +566,17 @@ def evaluate(model: LanguageModel, data: Windows, args: Args, mesh: dist.Mesh, s
     return mesh.sum_losses(losses) / (mesh.sum_dp(targets) or math.nan)
 
 
+def task_scores(model: LanguageModel, task: Any, args: Args, mesh: dist.Mesh) -> dict[str, float]:
+    """Those of --eval-task."""
+    if args.eval_task == "wikitext":
+        stride = args.stride if args.eval_only else None
+        windows = Windows(task.parts, args.seq_len, model.config.vocab_size, stride=stride, only_new=True)
+        return task.scores(evaluate(model, windows, args, mesh))
+    with dist.inference(model, mesh):  # the others ask how likely each ending is, after its context
+        batches = dist.held_out_batches(task.batch, len(task), args, mesh)
+        return task.score(model, batches, Batch, args, mesh)
+
+
 def generate(model: LanguageModel, vocabulary: Vocabulary, prompt: str, args: Args, mesh: dist.Mesh) -> str:
     """Continue the prompt. All ranks draw the same tokens, so a sharded model stays in step."""
     room = model.config.n_positions
@@ -580,12 +617,18 @@ def fixed_outputs(model: LanguageModel, args: Args, mesh: dist.Mesh, generator: 
     return pipelines.from_last_stage(logits, (len(places), model.config.vocab_size), mesh)
 
 
-def validate(model: LanguageModel, val: Windows, vocabulary: Vocabulary, run: dist.Run) -> None:
+def validate(model: LanguageModel, val: Windows, vocabulary: Vocabulary, run: dist.Run, task: Any = None) -> None:
     """Log the held-out loss, and write a sample that continues the held-out text."""
+    scores = {}
     if len(val):
         bits = scoring.BitCount(model, vocabulary, run.mesh)  # bits per byte compare across tokenizers
-        val_loss = evaluate(model, val, run.args, run.mesh, bits.loss)
-        run.log_validation(val_loss, **bits.bits_per_byte())
+        scores["val_loss"] = evaluate(model, val, run.args, run.mesh, bits.loss)
+        scores |= bits.bits_per_byte()
+    if task is not None:
+        of_task = task_scores(model, task, run.args, run.mesh)
+        scores |= {"task_loss": of_task.pop("val_loss"), **of_task}
+    if scores:
+        run.log_validation(**{"val_loss": math.nan} | scores)
     if run.args.training and run.args.max_new_tokens:
         opening = vocabulary.tokenizer.decode(val.read(0, 16).tolist()) if len(val) else ""
         text = generate(model, vocabulary, opening, run.args, run.mesh)
@@ -597,7 +640,7 @@ def validate(model: LanguageModel, val: Windows, vocabulary: Vocabulary, run: di
 # ---- Jobs that train nothing ---------------------------------------------------------------------
 
 
-def side_job(config: Config, given: Inputs, args: Args, mesh: dist.Mesh) -> None:
+def side_job(config: Config, given: Inputs, args: Args, mesh: dist.Mesh) -> Any:
     """--plan, --prompt or --eval-task."""
     if args.plan:
         return plan(config, given.adapter, args, mesh)
@@ -605,18 +648,12 @@ def side_job(config: Config, given: Inputs, args: Args, mesh: dist.Mesh) -> None
         model = build_model(config, given.weights(), given.adapter, args, mesh)
         given.probe(fixed_outputs, model, mesh).check()
         return say(generate(model, given.vocabulary, args.prompt, args, mesh))
-    from plaintrain.gpt2 import benchmarks
-
-    task = benchmarks.open_task(given, documents, config.vocab_size)
+    task = given.open_task(documents, config)
     run = dist.Run(args, mesh, 0, {}, __file__)  # with nothing to train on, or to resume
     model = build_model(config, given.weights(), given.adapter, args, mesh)
     run.start(model, kernels=flags.kernels_used(args), probe=given.probe(fixed_outputs, model, mesh))
-    if args.eval_task == "wikitext":
-        windows = Windows(task.parts, args.seq_len, config.vocab_size, stride=args.stride, only_new=True)
-        return run.log_validation(**task.scores(evaluate(model, windows, args, mesh)))
-    with dist.inference(model, mesh):  # the others ask how likely each ending is, after its context
-        batches = dist.held_out_batches(task.batch, len(task), args, mesh)
-        run.log_validation(**task.score(model, batches, Batch, args, mesh))
+    run.log_validation(**task_scores(model, task, args, mesh))
+    return run.result()
 
 
 def plan(config: Config, adapter: dict | None, args: Args, mesh: dist.Mesh) -> None:
@@ -635,7 +672,7 @@ def plan(config: Config, adapter: dict | None, args: Args, mesh: dist.Mesh) -> N
 
 
 @entrypoint
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> Result | None:
     # Flags, files and data are all checked before any weights load.
     args = parse_args(argv)
     if args.check:
@@ -644,36 +681,42 @@ def main(argv: list[str] | None = None) -> None:
         return check(main, args)
     shared_flags.set_context(args)  # the readers' --encoding and --columns
     mesh = dist.setup(args)  # this rank, its device, and its groups of other ranks
-    given = Inputs(args, PRESETS, documents)  # what --model, --tokenizer and --data name
+    given = Inputs(args, PRESETS | DEPTHS, documents)  # what --model, --tokenizer and --data name
     config = make_config(given, args)
     flags.choose_defaults(args, config, default_lr(args, config, given), kernels.default_chunk(config.vocab_size, True))
-    if args.plan or args.eval_task or args.prompt is not None:
+    size = count_weights(config, args)
+    flags.choose_length(args, TOKENS_A_WEIGHT * size if args.model in DEPTHS else None)
+    if args.plan or args.prompt is not None or (args.eval_task and not args.eval_data):
         return side_job(config, given, args, mesh)
 
     # The data, and the run over it. Under --resume, `run` finds the checkpoint.
-    say(f"model:  {args.model} ({config.arch}), {config.n_layer} layers of width {config.n_embd}")
+    say(given.describe(config))
     train, val = load_data(given.files, given.val_files, given.vocabulary, config, args)
+    task = given.open_task(documents, config)  # None without --eval-task
     run = dist.Run(args, mesh, len(train), given.identity(config, train.stream), __file__)
 
     # The model. The work that is left only tells whether compiling will pay.
     config = dataclasses.replace(config, dropout=args.dropout)  # a resume may change this
-    work = run.work_left(flops_per_token(config, args.seq_len) * args.seq_len)
+    token_flops = flops_per_token(config, args.seq_len, bool(given.adapter))
+    work = run.work_left(token_flops * args.seq_len)
     model = build_model(config, given.weights(run.checkpoint), given.adapter, args, mesh, *work)
     probe = given.probe(fixed_outputs, model, mesh)  # by which a checkpoint knows the code that made it
     if args.eval_only:
         run.start(model, kernels=flags.kernels_used(args), probe=probe)
-        return validate(model, val, given.vocabulary, run)
+        validate(model, val, given.vocabulary, run, task)
+        return run.result()
 
     def loss_of(batch: Batch, step: int) -> Tensor:
         return model(mesh.put(batch))  # summed over its tokens; `put` moves it to the device
 
+    run.state_budget(size, args.seq_len, token_flops)
     optimizer = dist.Optimizer(model, model.blocks, args, mesh)
     gradients = dist.Gradients(model, mesh)
     pipeline = pipelines.make(model, args, mesh)  # None without --pipeline-stages
     run.start(model, optimizer, functools.partial(given.export, model, mesh), flags.kernels_used(args), probe)
     debugging.attach(run, model, loss_of, train.where, pipeline)
     if run.eval_due:
-        validate(model, val, given.vocabulary, run)
+        validate(model, val, given.vocabulary, run, task)
 
     make_batch = functools.partial(train.batch, at_least=args.batch_size if pipeline else 1)
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
@@ -703,8 +746,8 @@ def main(argv: list[str] | None = None) -> None:
         if run.save_due:  # before validating, so that a fault there costs nothing
             run.save()
         if run.eval_due:
-            validate(model, val, given.vocabulary, run)
-    run.finish("--model", str(run.checkpoint), "--prompt", given.first_word(train.stream))
+            validate(model, val, given.vocabulary, run, task)
+    return run.finish("--model", str(run.checkpoint), "--prompt", given.first_word(train.stream))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ from plaintrain.cli import Args
 from plaintrain.layers import LayerNorm, RMSNorm, compute_dtype, group, switch_dropout_off, widen
 from plaintrain.messages import UserError, entrypoint, say
 from plaintrain.reading import Skips
-from plaintrain.runs import tallies
+from plaintrain.runs import Result, tallies
 from plaintrain.sources import Source
 from plaintrain.vlm import answer_cache, conversations, files, flags, predictions, rewards, sample_cache, tiling, tuning
 from plaintrain.vlm.conversations import Placeholder, Turn
@@ -583,7 +583,8 @@ class Chat:
         """For --predict: a conversation up to its last answer, which it may lack. Both are in the sample's `row`."""
         turns, answer = conversations.split_off_answer(row, self.args.stage, parse_turns)
         prompt = self.read_turns(where, turns, folder, folder_rate, ask=True)
-        return prompt._replace(trained=np.zeros_like(prompt.trained), row={"turns": turns, "answer": answer})
+        asked = {"turns": turns, "answer": answer, "answers": row.get("answers")}
+        return prompt._replace(trained=np.zeros_like(prompt.trained), row=asked)
 
     def question(self, prompt: str, images: Sequence[Path] = (), videos: Sequence[Path] = ()) -> Sample:
         row = {
@@ -768,6 +769,7 @@ def dpo_loss(model: SmolVLM, batch: Batch, reference: Reference, args: Args) -> 
     if batch.split:  # every member of the team has worked out all of this
         scale /= batch.split.mesh.team.size
     per_pair = {"loss": losses, "reward_accuracy": margin > 0, "reward_margin": margin}
+    per_pair |= {"reward_chosen": chosen, "reward_rejected": rejected}
     return {name: scale * x.sum() for name, x in per_pair.items()}
 
 
@@ -949,17 +951,15 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
 
     def build(prompts: Batch) -> Batch:
         samples = []
-        scores = []
         asked = [prompt for prompt in prompts.samples for _ in range(args.group_size)]
         answers = answer_batch(model, loader, prompts, args.group_size, sampling, step)
         for prompt, answer in zip(asked, answers, strict=True):
-            samples.append(prompt.answered(answer))
             said = [token for token in answer if token != chat.end]
             text = chat.tokenizer.decode(said, skip_special_tokens=False).strip()  # such as <think>
-            scores.append(reward(text, prompt.row) if prompt.row else 0)
+            samples.append(prompt.answered(answer)._replace(score=reward(text, prompt.row) if prompt.row else 0.0))
         pixels = dict(prompts.loaded)
         loaded = [(media, pixels[media]) for sample in samples for media in sample.media]
-        batch = loader.collate(samples, loaded)._replace(rewards=torch.tensor(scores))
+        batch = loader.collate(samples, loaded)._replace(rewards=torch.tensor([float(x.score) for x in samples]))
         if args.steps_per_rollout == 1 or step is None:
             return batch
         with dist.inference(model, mesh):  # the model will have changed when these are trained on
@@ -990,24 +990,37 @@ def plain_loss(model: SmolVLM, batch: Batch) -> dict[str, Tensor]:
     return {"loss": -(model(batch, logprobs_at=1) * batch.weights).sum() / team_size}
 
 
-def held_out_reward(model: SmolVLM, data: Loader, reward: Callable, args: Args, mesh: dist.Mesh) -> float:
-    scores = []
-    for prompts in dist.held_out_batches(data, len(data.packs), args, mesh):
-        (batch,) = roll_out(model, data, reward, [prompts], None)
-        assert batch.rewards is not None
-        scores.append(batch.rewards)
-    mine = torch.cat(scores)
-    return mesh.sum(mine.sum().item()) / (mesh.sum(len(mine)) or math.nan)
+def held_out_answers(model: SmolVLM, data: Loader, reward: Callable, args: Args, mesh: dist.Mesh) -> list[Sample]:
+    batches = dist.held_out_batches(data, len(data.packs), args, mesh)
+    return [answer for prompts in batches for answer in roll_out(model, data, reward, [prompts], None)[0].samples]
 
 
-def held_out_scores(model: SmolVLM, val: Loader, reference: Reference | None, reward: Callable | None) -> dict:
+def held_out_pairs(model: SmolVLM, data: Loader, reference: Reference, args: Args, mesh: dist.Mesh) -> list[Sample]:
+    """The first few, each side with DPO's reward as its `score`."""
+    sides = []
+    with dist.inference(model, mesh):
+        for batch in dist.held_out_batches(data, min(len(data.packs), predictions.MOST_GROUPS), args, mesh):
+            batch = data.images.look(batch)
+            gains = sum_by_answer(model(batch, logprobs_at=1) - reference(batch, temperature=1), batch)
+            scores = (args.dpo_beta * gains).T.flatten().tolist()
+            sides += [side._replace(score=score) for side, score in zip(batch.samples, scores, strict=True)]
+    return sides
+
+
+def held_out_scores(
+    model: SmolVLM, val: Loader, reference: Reference | None, reward: Callable | None, run: dist.Run
+) -> dict:
     args = val.args
     mesh = val.images.mesh
     if reward:  # GRPO's loss is near 0 however good the answers are, so the reward stands in
-        mean = held_out_reward(model, val, reward, args, mesh)
-        return {"val_loss": 0.0 - mean, "val_reward": mean}
+        answers = held_out_answers(model, val, reward, args, mesh)
+        predictions.show_groups(answers, args.group_size, val.chat, run)
+        means = tallies.over_ranks([rewards.sums_over(answers, args)], mesh, mesh.sum(len(answers)) or math.nan)
+        return {"val_loss": 0.0 - means["reward"]} | {f"val_{name}": mean for name, mean in means.items()}
     if args.stage == "sft":
         return held_out_means(model, val, functools.partial(plain_loss, model), args, mesh)
+    if args.stage == "dpo" and args.predict and reference:
+        predictions.show_groups(held_out_pairs(model, val, reference, args, mesh), 2, val.chat, run)
     loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
     return held_out_means(model, val, loss, args, mesh)
 
@@ -1033,7 +1046,7 @@ def validate(model: SmolVLM, val: Loader, reference: Reference | None, reward: C
         answered = Loader(with_answers, val.chat, val.images, val.args)
         predicted = predict(model, Loader(questions, val.chat, val.images, val.args), run, args, run.mesh)
     if answered.packs:
-        run.log_validation(**held_out_scores(model, answered, reference, reward), **predicted)
+        run.log_validation(**held_out_scores(model, answered, reference, reward, run), **predicted)
     if args.training and args.max_new_tokens:
         write_sample(model, answered, run, args)
 
@@ -1069,9 +1082,7 @@ def fixed_outputs(model: SmolVLM, mesh: dist.Mesh, generator: torch.Generator) -
 def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[str, float]:
     """This rank's part of the logged means that go by samples, whatever the loss weighs."""
     samples = [sample for batch in batches for sample in batch.samples]
-    sums = {}
-    if args.stage == "grpo":
-        sums["reward"] = sum(x.rewards.sum().item() for x in batches if x.rewards is not None)
+    sums = rewards.sums_over(samples, args) if args.stage == "grpo" else {}
     if args.log_tps:
         sums["tokens_per_sample"] = sum(len(sample.tokens) for sample in samples)
     count = mesh.sum(len(samples)) if sums else 0
@@ -1081,7 +1092,7 @@ def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[
 # ---- Jobs that train nothing ---------------------------------------------------------------------
 
 
-def side_job(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
+def side_job(given: Inputs, args: Args, mesh: dist.Mesh) -> Any:
     """--plan, --merge, --preview or --prompt."""
     if args.plan:
         return plan(given, args, mesh)
@@ -1136,7 +1147,7 @@ def plan(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
 
 
 @entrypoint
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> Result | None:
     # Flags, files and data are all checked before any weights load.
     args = parse_args(argv)
     if args.check:
@@ -1170,7 +1181,8 @@ def main(argv: list[str] | None = None) -> None:
     probe = given.probe(fixed_outputs, model, mesh)  # by which a checkpoint knows the code that made it
     if args.eval_only:
         run.start(model, kernels=flags.kernels_used(args), probe=probe)
-        return validate(model, val, reference, reward, run)
+        validate(model, val, reference, reward, run)
+        return run.result()
 
     def loss_of(batch: Batch) -> dict[str, Tensor]:
         return LOSSES[args.stage](model, batch, reference, args)  # sums over its trained tokens
@@ -1214,7 +1226,7 @@ def main(argv: list[str] | None = None) -> None:
             run.save()
         if run.eval_due:
             validate(model, val, reference, reward, run)
-    run.finish("--model", str(run.checkpoint), *flags.example_flags(val_samples or samples))
+    return run.finish("--model", str(run.checkpoint), *flags.example_flags(val_samples or samples))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from plaintrain.caching import atomic
 from plaintrain.context import context
@@ -21,9 +22,9 @@ def run_as(script: str, main: Callable) -> Callable:
     """The `main` of a script that changes a trainer from outside. Runs keep that script, and name it at their end."""
 
     @functools.wraps(main)
-    def wrapped(argv: list[str] | None = None) -> None:
+    def wrapped(argv: list[str] | None = None) -> Any:
         context.script = Path(script)
-        main(argv)
+        return main(argv)
 
     return wrapped
 

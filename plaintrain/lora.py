@@ -156,6 +156,9 @@ def matching_layers(model: nn.Module, ending: str, flag: str) -> list[str]:
         if isinstance(weight, Tensor) and weight.ndim > 1:
             layers.append(name)
     found = [name for name in layers if ends_with(name, ending)]
+    if ending == "all-linear":  # peft's word, which leaves out the head
+        others = nn.Embedding | nn.modules.conv._ConvNd
+        found = [name for name in layers if name != "lm_head" and not isinstance(model.get_submodule(name), others)]
     if not found:
         known = " ".join(sorted({name.rpartition(".")[2] for name in layers}))
         raise UserError(f"{flag} {ending} matches no layer with a weight matrix; those end in: {known}")
@@ -178,6 +181,12 @@ def add_adapters(model: nn.Module, config: dict, spared: Iterable[Tensor] = ()) 
         model.set_submodule(name, adapter)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(in_adapter(name, config) or parameter in set(spared))
+
+
+def spelled_out(config: dict, model: nn.Module) -> dict:
+    """For saving: peft takes all-linear only on its own, and not in a list."""
+    adapted = [name for name, layer in model.named_modules() if isinstance(layer, LoRA)]
+    return config | {"target_modules": adapted} if "all-linear" in config["target_modules"] else config
 
 
 def rank_and_scale(layer: str, config: dict) -> tuple[int, float]:

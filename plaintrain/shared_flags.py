@@ -128,7 +128,7 @@ def add_adapter_flags(parser: Parser) -> None:
     flag("--lora-rank", "--lora-r", type=count, default=0, help="above 0: freeze the model and train low-rank adapters")
     flag("--lora-alpha", type=amount, help="adapters are scaled by alpha / rank (default: twice the rank)")
     flag("--lora-dropout", type=fraction, default=0.0, help="dropout on the adapters' input")
-    flag("--lora-target-modules", "--target-modules", nargs="+", help="endings of the layer names to adapt")
+    flag("--lora-target-modules", "--target-modules", nargs="+", help="endings of layers' names, or all-linear")
     flag("--load-base-model", help="the base of the adapter in --model, if it has moved")
 
 
@@ -348,7 +348,6 @@ def name_unused_flags(args: Args) -> None:
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),
         (args.prompt is None, "with --prompt", "columns encoding"),
         (not args.val_data, "with --val-data", "val_fraction group_by"),
-        (args.optimizer == "muon", "without --optimizer muon", "muon_momentum ns_steps matched_adamw_rms"),
         (args.optimizer != "sgd", "with --optimizer sgd", "beta2 eps"),
         (args.lr_schedule == "wsd", "without --lr-schedule wsd", "decay_fraction"),
         (args.lr_schedule != "constant", "with --lr-schedule constant", "min_lr_ratio"),

@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -291,6 +292,21 @@ def llava(*turns, **media):
 def write_rows(path, rows):
     path.write_text("\n".join(map(json.dumps, rows)))
     return path
+
+
+class Page(HTMLParser):
+    """The tags and texts that a browser would find."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.texts.append(data)
 
 
 def open_vlm(model, *flags, training=False):

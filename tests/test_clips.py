@@ -165,7 +165,7 @@ def test_clips_rates_that_differ_draw_a_warning_at_every_start(pipelines, tmp_pa
         data = write_rows(tmp_path / "a.jsonl", [rows[rate] for rate in rates])
         for _ in "cold", "warm":
             open_clips(pipelines, data, flags)
-            said = capsys.readouterr().err
+            said = re.sub("warning: .* captions are cut.*", "", capsys.readouterr().err)
             assert len(re.findall(warning, said)) == 1 if warning else "warning" not in said
 
 

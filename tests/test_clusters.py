@@ -81,6 +81,7 @@ def test_clusters_the_first_machine_is_found_or_asked_for():
 
 def test_clusters_a_task_takes_its_own_card_or_the_only_one_that_it_sees(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setenv("LOCAL_RANK", "3")
     for cards, index in (8, 3), (1, 0):
         monkeypatch.setattr(torch.cuda, "device_count", lambda cards=cards: cards)

@@ -43,13 +43,10 @@ def test_dist_a_forks_own_flags_win_over_shared_ones():
     assert (args.max_steps, args.warmup_ratio, args.bf16, args.steps, args.dtype) == ("a", "b", "c", None, "auto")
 
 
-def test_dist_a_flag_that_cannot_apply_says_so(capsys):
-    dist.setup(train_gpt2.parse_args(words("--ns-steps 3 --loss-scaling 8 --dtype fp32 --shard full")))
-    assert re.findall(r"warning: (\S+): no effect", capsys.readouterr().err) == [
-        "--ns-steps",
-        "--loss-scaling",
-        "--shard",
-    ]
+def test_dist_a_flag_that_cannot_apply_says_so(gpt2, tmp_path, capsys):
+    train_gpt2.main(gpt2(tmp_path, "--steps 1 --ns-steps 3 --loss-scaling 8 --shard full"))
+    named = re.findall(r"warning: (\S+): no effect", capsys.readouterr().err)
+    assert sorted(named) == ["--loss-scaling", "--ns-steps", "--shard"]
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**40), st.integers(0, 5))

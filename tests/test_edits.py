@@ -322,6 +322,6 @@ def test_edits_that_cannot_work_stop_at_once(gpt2, tmp_path, capsys, line, words
 
 
 def test_edits_a_loop_that_is_left_early_saves_where_it_ends(gpt2, tmp_path):
-    last = "    run.finish("
+    last = "    return run.finish("
     fork(tmp_path, (last, "        if run.step == 3:\n            break\n@@")).main(gpt2(tmp_path / "out"))
     assert final(tmp_path / "out").name == "checkpoint-3"

@@ -481,7 +481,8 @@ def test_gpt2_quiet_steps_never_read_the_device(gpt2, tmp_path, monkeypatch, fla
 
     monkeypatch.setattr(dist, "setup", lambda args: dataclasses.replace(setup(args), device=torch.device("meta")))
     monkeypatch.setattr(dist.Mesh, "autocast", lambda self: torch.autocast("cpu", enabled=False))
-    monkeypatch.setattr(kernels, "compute_dtype", lambda x: x.dtype)
+    for module in kernels, train_gpt2:
+        monkeypatch.setattr(module, "compute_dtype", lambda x: x.dtype)
     monkeypatch.setattr(dist.Run, "eval_due", False)
     monkeypatch.setattr(dist.Run, "log_step", log_quietly)
     with pytest.raises(SystemExit):
@@ -666,7 +667,7 @@ def test_gpt2_a_runs_source_is_a_fork_that_needs_no_triton_and_spares_transforme
     shutil.copytree(tmp_path / "run/source", tmp_path, dirs_exist_ok=True)
     assert {path.name for path in tmp_path.glob("*.py")} == {"train_gpt2.py", "dist.py", "kernels.py"}
     script = "import sys; sys.modules['triton'] = None; import train_gpt2; train_gpt2.main(['--steps', '20'])"
-    script += "; from transformers import GPT2LMHeadModel as M; import glob; M.from_pretrained(*glob.glob('out/*/ch*'))"
+    script += "; import transformers, glob; transformers.AutoModelForCausalLM.from_pretrained(*glob.glob('out/*/ch*'))"
     assert "this is a demo" in python(["-c", script], cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
     first, last = metric(next(tmp_path.glob("out/*")), "val_loss")
     assert last < first - 1

@@ -3,10 +3,11 @@
 import functools
 import json
 import math
+import re
 import shlex
 import shutil
-from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -14,10 +15,22 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import train_vlm
-from plaintrain.vlm import predictions, rewards
+from plaintrain.vlm import predictions, rewards, scores
 from plaintrain.vlm.rewards import exact_reward
 
-from helpers import llava, metric, open_vlm, refusal, run_ranks, slow, their_vlm, their_vlm_inputs, words, write_rows
+from helpers import (
+    Page,
+    llava,
+    metric,
+    open_vlm,
+    refusal,
+    run_ranks,
+    slow,
+    their_vlm,
+    their_vlm_inputs,
+    words,
+    write_rows,
+)
 
 
 def lines_of(path):
@@ -36,7 +49,34 @@ def plain_distance(a, b):
 
 @given(st.text("abé猫", max_size=9), st.text("abé猫", max_size=9))
 def test_predictions_edit_distance_is_the_recursive_one(a, b):
-    assert predictions.edit_distance(a, b) == plain_distance(a, b)
+    assert scores.edit_distance(a, b) == plain_distance(a, b)
+
+
+@pytest.mark.parametrize(("answer", "right", "score"), [
+    ("Coca Cola", ["coca cola"], 1), ("CocaCola", ["Coca Cola", "Coca Cola Company"], 1 - 1 / 9),
+    ("Cola", ["Coca Cola"], 0),  # 5 edits in 9
+    ("abcx", ["abcd"], 0.75), ("abxx", ["abcd"], 0), ("", ["a"], 0),
+])  # fmt: skip
+def test_predictions_anls_as_worked_by_hand(answer, right, score):
+    assert scores.anls(answer, right) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(("answer", "given", "times", "score"), [
+    ("red", "red", 0, 0), ("red", "red", 1, 0.3),  # left out once: 0. Otherwise, nine times: 1/3.
+    ("red", "red", 2, 0.6), ("red", "red", 3, 0.9), ("red", "red", 4, 1),
+    ("Two.", "2", 4, 1), ("The dog", "dog", 2, 0.6), ("dont", "don't", 4, 1), ("1,000", "1000", 4, 1),
+    ("t-shirt", "t shirt", 4, 1), ("1.5", "15", 4, 0),
+])  # fmt: skip
+def test_predictions_vqa_accuracy_as_worked_by_hand(answer, given, times, score):
+    assert scores.vqa_accuracy(answer, [given] * times + ["other"] * (10 - times)) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(("answer", "right", "score"), [
+    ("105", "100", 1), ("95", "100", 1), ("105.1", "100", 0), ("100", "95", 0), ("-10.4", "-10", 1), ("10", "-10", 0),
+    ("12%", "0.12", 1), ("1,020", "1000", 1), ("0", "0", 1), ("0.001", "0", 0), ("YES", "Yes", 1), ("yes x", "yes", 0),
+])  # fmt: skip
+def test_predictions_relaxed_accuracy_as_worked_by_hand(answer, right, score):
+    assert scores.relaxed_accuracy(answer, [right]) == score
 
 
 @pytest.fixture(scope="module")
@@ -78,19 +118,6 @@ def test_predictions_are_transformers_greedy_answers_in_order(infer, chats, gree
     assert metric(tmp_path, "val_cer") == [pytest.approx(edits / len("".join(right)))]
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-
 def test_predictions_take_rows_without_answers_and_show_wrong_ones_first_as_text(infer, chats, tmp_path):
     trick = '</td><script>alert("hi")</script> &amp;'
     rows = [
@@ -119,6 +146,46 @@ def test_predictions_take_rows_without_answers_and_show_wrong_ones_first_as_text
         page.texts.index(text) for text in ("Last?", "<b>no</b>", "<image>What is this?", f"<video>{trick}", "Hello")
     ]
     assert order == sorted(order)
+
+
+def test_predictions_score_against_several_right_answers_and_train_on_the_commonest(infer, tmp_path, monkeypatch):
+    vqa = [{"answer": text, "answer_id": n} for n, text in enumerate(["red"] * 2 + ["dark red"] * 8)]
+    rows = [{"question": "Colour?", "answers": vqa}, {"question": "Name?", "answers": ["reds", "blue"]}]
+    prediction = predictions.Report.prediction
+    monkeypatch.setattr(predictions.Report, "prediction", lambda *given: prediction(*given)._replace(text="red"))
+    train_vlm.main(infer(write_rows(tmp_path / "several.jsonl", rows), tmp_path / "several"))
+    wanted = {"val_exact_match": 0.5, "val_anls": (1 + 0.75) / 2, "val_vqa_accuracy": 0.6, "val_cer": 1 / 7}
+    assert {name: metric(tmp_path / "several", name)[0] for name in wanted} == pytest.approx(wanted)
+    rows = [{"question": "Colour?", "answer": "dark red"}, {"question": "Name?", "answer": "reds"}]
+    train_vlm.main(infer(write_rows(tmp_path / "one.jsonl", rows), tmp_path / "one"))
+    assert metric(tmp_path / "one", "val_loss") == metric(tmp_path / "several", "val_loss")
+    assert not metric(tmp_path / "one", "val_vqa_accuracy")
+
+
+def test_predictions_show_grpos_answers_with_each_part_of_their_rewards(vlm, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def odd(answer, row):\n    return row['answer'] != '<b>' and sum(map(ord, answer)) % 7\n"
+        "def two(answer, row):\n    return 2\n"
+    )
+    rows = [{"question": "<script>1</script>", "answer": "<b>"}, {"question": "Why?", "answer": "So"}]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = "--stage grpo --group-size 4 --max-new-tokens 5 --steps 1 --data", data, "--val-data", data
+    named = [f"{tmp_path / 'mine.py'}:{name}" for name in ("odd", "two")]
+    row = train_vlm.main(vlm(tmp_path / "out", *flags, "--reward", named, "--reward-weights 1 0.5")).metrics[-1]
+    page = Page(tmp_path / "out/predictions-1.html")
+    shown = np.array(re.findall(r"reward (\S+), odd (\S+), two (\S+); (\d+) tokens", " ".join(page.texts)), float)
+    assert len(shown) == 8 and (shown[:, 0] == shown[:, 1] + 1).all() and not {"script", "b"} & set(page.tags)
+    logged = [row[f"val_{name}"] for name in ("reward", "reward_odd", "reward_two", "answer_length")]
+    assert logged == pytest.approx(shown.mean(0)) and row["val_tied_groups"] == 0.5
+    assert metric(tmp_path / "out", "tied_groups") == [0.5] and metric(tmp_path / "out", "reward_two") == [2]
+
+
+def test_predictions_show_dpos_pairs_with_their_rewards(vlm, pairs, tmp_path):
+    row = train_vlm.main(vlm(tmp_path, "--stage dpo --predict --data", pairs, "--val-data", pairs)).metrics[-1]
+    texts = Page(tmp_path / "predictions-4.html").texts
+    shown = np.array(re.findall(r"reward (\S+);", " ".join(texts)), float).reshape(4, 2)
+    assert shown.mean(0) == pytest.approx([row["val_reward_chosen"], row["val_reward_rejected"]], abs=0.01)
+    assert texts.index("A cat, I think.") > texts.index("Noise.") and row["val_reward_margin"] > 0.02
 
 
 def test_predictions_leave_training_as_it_was_in_every_stage(vlm, pairs, rewards, tmp_path):

@@ -233,7 +233,7 @@ def test_scores_compare_draws_the_curves_and_lists_only_flags_that_differ(gpt2, 
     capsys.readouterr()
 
     compare.main(words(*runs))
-    header, _, second, _ = (re.split("  +", line) for line in capsys.readouterr().out.splitlines())
+    header, _, second, *_ = (re.split("  +", line) for line in capsys.readouterr().out.splitlines())
     cells = dict(zip(header, second, strict=True))
     assert header[-3:] == ["seconds", "--log-every", "--tokenizer"] and cells["--tokenizer"] == "char"
     assert cells["best val_bpb"] == f"{min(metric(runs[1], 'val_bpb')):.4f} at 6" and Path("compare.png").exists()

@@ -772,3 +772,15 @@ def test_vlm_grpo_stops_only_between_rollouts_and_resumes_exactly(vlm, rewards, 
     stop_and_resume(train_vlm, vlm(tmp_path / "broken", flags), 1, ranks=2)
     assert [path.name for path in checkpoints(tmp_path / "broken")] == ["checkpoint-4", "checkpoint-2"]
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_vlm_all_linear_adapts_the_layers_that_peft_does(vlm, tiny_vlm, tmp_path):
+    import peft
+
+    flags = "--lora-rank 2 --lora-target-modules all-linear --tune-vision-tower --steps 1"
+    saved = train_vlm.main(vlm(tmp_path, flags)).checkpoint
+    theirs = peft.get_peft_model(their_vlm(tiny_vlm), peft.LoraConfig(r=2, target_modules="all-linear"))
+    stored = load_file(saved / "adapter_model.safetensors")
+    assert stored.keys() == peft.get_peft_model_state_dict(theirs).keys()
+    opened = peft.PeftModel.from_pretrained(their_vlm(tiny_vlm), saved)
+    assert_close(peft.get_peft_model_state_dict(opened), stored)

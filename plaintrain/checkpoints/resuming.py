@@ -222,12 +222,13 @@ def open_given_model(args: Args, weights: bool) -> Source:
     return source
 
 
-def check_base(adapter: Path, base: Sequence[Path], is_named: bool, cache_dir: Path) -> None:
+def check_base(adapter: Path, base: Sequence[Path], is_named: bool, cache_dir: Path) -> bool:
     """An adapter of ours knows the weights that it was trained on. Others are taken only if they were `named`."""
     trained_on = stored_state(adapter).get("identity", {}).get(BASE)
     if not (trained_on and base) or trained_on == of_weights(base, cache_dir):
-        return
+        return True
     problem = f"{adapter} was trained on other weights than those now in {base[0].parent}"
     if not is_named:
         raise UserError(f"{problem}; say where its base went with --load-base-model, or name these with it to use them")
     warn(problem)
+    return False

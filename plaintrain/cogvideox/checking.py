@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ FLAGS = "--train-resolution 9x32x48 --lr 1e-3"
 MOVES = ["pan-left", "zoom-in", "orbit-right", "turn-left"]
 
 
-def check(main: Callable, args: Args, architecture: Callable, named_path: Callable) -> None:
+def check(main: Callable, args: Args, architecture: Callable, named_path: Callable) -> Any:
     def prepare(folder: Path) -> checker.Job:
         write_pipeline(folder / "model", architecture)
         flags = ["--model", str(folder / "model"), *FLAGS.split()]

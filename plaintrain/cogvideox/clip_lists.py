@@ -12,8 +12,9 @@ from plaintrain.cogvideox import clip_folders
 from plaintrain.cogvideox.clips import WINDOW, Clip, check_rates
 from plaintrain.cogvideox.latent_cache import LatentCache
 from plaintrain.cogvideox.pose_files import numbers
+from plaintrain.cogvideox.t5 import caption_cutter
 from plaintrain.decoding import kind_of
-from plaintrain.messages import UserError, progress
+from plaintrain.messages import UserError, progress, warn
 from plaintrain.pickles import unpickle
 from plaintrain.reading import Skips, is_missing, is_text, media_path
 from plaintrain.rows import data_files, group_keys, hub_files, kind_by_name, read_rows, rename_columns, unquoted
@@ -195,6 +196,10 @@ def read_list(
     clips = [clip for number in sorted(found) for clip in found[number]]
     singles = [side for clip in clips for side in clip.sides]
     check_rates(singles, cache.pipe.config.rate, args)
+    length = cache.pipe.config.max_text_seq_length
+    kept_of = caption_cutter(cache.pipe.root / "tokenizer", length)
+    if cut := sum(kept_of(clip.caption) != clip.caption for clip in clips):
+        warn(f"{cut:,} of {len(clips):,} captions are cut to the model's {length} tokens; --preview shows where")
     stored = {clip.where for clip in cache.fill_clips(singles, faults)}
     faults.report(max(0, total - len(faults.reasons)))
     clips = [clip for clip in clips if all(side.where in stored for side in clip.sides)]

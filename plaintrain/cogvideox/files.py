@@ -1,6 +1,7 @@
 """CogVideoX's pipelines, adapters and checkpoints, as diffusers and RealCam-I2V have them."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args, unused
 from plaintrain.cogvideox.vae import vae_config
 from plaintrain.context import context
+from plaintrain.lora import rank_and_scale
 from plaintrain.messages import UserError
 from plaintrain.reading import as_config, parse_json, read_json
 from plaintrain.sources import (
@@ -118,6 +120,9 @@ class Pipeline:
     settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
     base_files: Sequence[Path] = ()  # of the transformer's weights
     addon_files: Sequence[Path] = ()
+    lora_name: str = ""
+    has_lora_folded_in: bool = False
+    is_as_trained: bool = True  # whether the newest of these weights lie on those that they were trained on
 
     def __post_init__(self) -> None:
         self.config = transformer_config(self.stored)
@@ -144,19 +149,22 @@ def open_given_pipeline(args: Args) -> Pipeline:
     if args.adapter:
         is_folder = args.adapter.is_dir() or str(args.adapter) in context.places
         path = find_folder(str(args.adapter), "--adapter") if is_folder else args.adapter
-        pipe = add_checkpoint(pipe, path, str(args.adapter))
+        pipe = add_checkpoint(pipe, path, str(args.adapter), args.lora_scale)
+    if pipe.addon == "lora" and args.training_type == "controlnetxs" and args.training:  # a new branch, on a LoRA
+        pipe = folded(pipe, pipe.lora_name)
     if pipe.addon and needs_weights:
         is_named = bool(args.load_base_model or args.adapter)
-        resuming.check_base(pipe.addon_files[-1].parent, pipe.base_files, is_named, args.cache_dir)
+        folder = pipe.addon_files[-1].parent
+        pipe.is_as_trained &= resuming.check_base(folder, pipe.base_files, is_named, args.cache_dir)
     return pipe
 
 
 def open_pipeline(name: str, weights: bool = True, base: str | None = None, places: dict | None = None) -> Pipeline:
     """A diffusers pipeline, or one of our checkpoints on top of the model that it names, or of `base`."""
-    patterns = ["*.json"]
+    patterns = ["*.json", "*.model"]
     parts = ["transformer", "vae"]
     if weights:
-        patterns += ["*.safetensors", "*.model"]
+        patterns += ["*.safetensors"]
         parts += ["text_encoder"]
     folder = find_folder(name, "--model", patterns, places)
     if (folder / "plaintrain.json").exists():
@@ -190,7 +198,7 @@ def read_scheduler(pipe: Pipeline) -> tuple[float, float, float]:
 # ---- Checkpoints and adapters --------------------------------------------------------------------
 
 
-def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None) -> Pipeline:
+def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None, strength: float = 1) -> Pipeline:
     """Lay a checkpoint over the base: one of our folders, a diffusers LoRA, or RealCam-I2V's .pt."""
     path = newest_or_itself(path)
     file = weight_file(path)
@@ -211,6 +219,13 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None) -> Pipel
             re.sub(r"^(base_model\.model\.)?(transformer\.)?(?=.*lora)", "transformer.", key): x
             for key, x in stored.items()
         }
+    if (pipe.addon, kind) == ("controlnetxs", "lora"):
+        weights = pipe.weights | stored
+        both = dataclasses.replace(pipe, weights=weights, lora=read_lora_config(file, weights), addon_files=[])
+        both = folded(both, pipe.name, strength)
+        return dataclasses.replace(both, addon=pipe.addon, addon_files=pipe.addon_files, is_as_trained=False)
+    if (pipe.addon, kind) == ("lora", "controlnetxs"):
+        pipe = folded(pipe, pipe.lora_name, strength)
     if pipe.addon not in (None, kind):
         raise UserError(f"--adapter {path} cannot go on top of the {pipe.addon} weights of --model")
     weights = pipe.weights | prefixed(WEIGHT_FILES[kind][1], stored)
@@ -218,7 +233,29 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None) -> Pipel
     if kind == "sft":
         return dataclasses.replace(pipe, name=name or str(path), base_files=[file])
     lora = read_lora_config(file, weights) if kind == "lora" else None
-    return dataclasses.replace(pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file])
+    return dataclasses.replace(
+        pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file], lora_name=name or str(path)
+    )
+
+
+def folded(pipe: Pipeline, name: str, strength: float = 1) -> Pipeline:
+    """With its LoRA added into the base's weights as they are read, so that a camera branch can go on top."""
+    config = pipe.lora or {}
+    if config.get("use_dora"):
+        raise UserError("a DoRA cannot go with a camera branch as it is; --merge it first")
+
+    def read(layer: str) -> torch.Tensor:
+        _, scale = rank_and_scale(layer, config)
+        W, A, B = (pipe.weights[f"transformer.{layer}.{part}weight"]().float() for part in ("", "lora_A.", "lora_B."))
+        return W + strength * scale * (B.flatten(1) @ A.flatten(1)).view(W.shape)
+
+    if lacking := [x for x in config["target_modules"] if f"transformer.{x}.weight" not in pipe.weights]:
+        raise UserError(f"the LoRA has a layer that --model lacks: {lacking[0]}")
+    weights = {key: x for key, x in pipe.weights.items() if ".lora_" not in key}
+    weights |= {f"transformer.{layer}.weight": functools.partial(read, layer) for layer in config["target_modules"]}
+    base = {"name": name, "weights": weights, "base_files": [*pipe.base_files, *pipe.addon_files]}
+    plain: dict = base | {"addon": None, "lora": None, "addon_files": [], "has_lora_folded_in": True}
+    return dataclasses.replace(pipe, **plain, is_as_trained=strength == 1)
 
 
 def weight_file(path: Path) -> Path:

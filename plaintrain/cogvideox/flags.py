@@ -1,5 +1,6 @@
 """train_cogvideox.py's flags: the checks, and the defaults that come from the model."""
 
+import os
 import re
 from pathlib import Path
 
@@ -52,6 +53,15 @@ def declare(parser: Parser) -> None:
     flag("--double-quant", type=boolean, default=True, help="quantise the 4-bit scales too")
     flag("--enable-slicing", type=boolean, help="the VAE and camera encoder take a clip at a time")
     flag("--enable-tiling", type=boolean, help="and a patch at a time; results change a little")
+    parser.checks.append(take_prompt_file)
+
+
+def take_prompt_file(args: Args) -> None:
+    """For all other purposes it is --prompt."""
+    if args.prompt_file and args.prompt is not None:
+        raise UserError("give --prompt or --prompt-file, and not both")
+    if args.prompt_file:
+        args.prompt = ""
 
 
 def check_flags(args: Args) -> None:
@@ -61,9 +71,15 @@ def check_flags(args: Args) -> None:
     args.train_resolution = shapes[0]
     args.buckets = shapes if len(shapes) > 1 else None
     args.preview |= bool(args.depth) and not (has_prompt or args.data or args.eval_only or args.plan)
-    if args.preview:
+    if args.preview and not args.data:
         return check_preview(args)
-    if not (has_prompt or args.data or args.eval_only or args.plan or args.check):
+    jobs = [args.merge, args.preview, args.precompute, args.plan, not args.training]
+    if (args.merge or args.preview) and sum(jobs) > 1:
+        raise UserError("--merge and --preview each do one thing and stop; give no other such flag")
+    if args.merge and (not args.out_dir or any(args.out_dir.glob("*")) or os.environ.get("WORLD_SIZE", "1") != "1"):
+        raise UserError("--merge runs as one process, and needs an --out-dir that is new or empty")
+    args.training &= not args.merge
+    if not (has_prompt or args.data or args.eval_only or args.plan or args.check or args.merge):
         raise UserError("give --data a folder or a list of clips; examples/camera_toy.py renders some to try")
     if args.precompute and not args.training:
         raise UserError("--precompute, --eval-only and --prompt each do one thing and stop; give one")
@@ -91,6 +107,8 @@ def check_flags(args: Args) -> None:
         (has_prompt or args.do_validation, "with --do-validation false", "validation_prompts"),
         (not has_prompt, "with --prompt", f"data_root enable_align_factor do_validation {LIST_FLAGS}"),
         (has_prompt or args.validation_prompts, "without --validation-prompts", f"{CAMERA_FLAGS} {LIST_FLAGS}"),
+        (not args.merge, "with --merge", "data val_data dtype shard"),
+        (not args.preview, "with --preview", "steps epochs lr batch_size grad_accum report_to resume val_data"),
         (not args.precompute, "with --precompute", "out_dir steps epochs lr batch_size grad_accum report_to resume"),
         (not args.plan, "with --plan, which needs no data", "data val_data precompute"),
     )
@@ -105,7 +123,7 @@ def take_one_clip_at_a_time(args: Args) -> None:
 def check_preview(args: Args) -> None:
     """It needs a size, and takes that from a model only if one is named."""
     if not (args.image and args.depth):
-        raise UserError("a preview needs --image, and that picture's --depth")
+        raise UserError("a preview needs --data; or --image, and that picture's --depth")
     args.training = False
     used = "image depth depth_scale preview model adapter load_base_model train_resolution out_dir gen_fps cache_dir"
     used += f" keep_aspect_ratio allow_switch_hw {CAMERA_FLAGS}"
@@ -157,6 +175,8 @@ def choose_defaults(args: Args, pipe: Pipeline) -> None:
     config = pipe.config
     vae = pipe.vae
     recall(args, pipe)
+    if args.merge and pipe.addon != "lora":
+        raise UserError("--merge needs a LoRA, as --model or --adapter. A camera branch cannot be folded in")
     choose_training_type(args, pipe.addon)
     own_size = own_size_of(pipe)
     is_shaped = {"time_sampling_mean", "time_sampling_std"} & set(args.given)
@@ -175,7 +195,7 @@ def choose_defaults(args: Args, pipe: Pipeline) -> None:
         raise UserError(f"--bits {args.bits} freezes the transformer; use --training-type lora")
     if args.bits != 4:
         unused(args, "without --bits 4", "quant_type", "double_quant")
-    if pipe.addon != "lora" and not args.training:
+    if pipe.addon != "lora" and not args.training and not pipe.has_lora_folded_in:
         unused(args, "without a LoRA", "lora_scale")
     if args.depth and args.prompt is not None and not config.takes_image:
         raise UserError("--depth is that of --image, and this model does not start from a picture")

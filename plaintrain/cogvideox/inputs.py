@@ -18,8 +18,10 @@ from plaintrain.cli import Args
 from plaintrain.cogvideox import files, flags
 from plaintrain.cogvideox.clip_index import Clips
 from plaintrain.cogvideox.clips import Clip
+from plaintrain.forks import say_done
+from plaintrain.lora import spelled_out
 from plaintrain.messages import is_first_rank
-from plaintrain.parameters import parameters, saved_buffers, trained, without_paths
+from plaintrain.parameters import parameters, saved_buffers, trained, without_paths, write_merged
 from plaintrain.reading import read_json, write_json
 from plaintrain.sources import fingerprints, name_for_others
 from plaintrain.tensor_files import write_tensors
@@ -34,7 +36,7 @@ class Inputs:
         self.reference = files.open_reference(self.pipe, args) if args.prompt is None else None
 
     def probe(self, outputs: Callable, model: nn.Module, diffusion: Any) -> Probe:
-        folder = [*self.pipe.base_files, *self.pipe.addon_files][-1].parent
+        folder = [*self.pipe.base_files, *self.pipe.addon_files][-1].parent if self.pipe.is_as_trained else None
         bound = functools.partial(outputs, model, diffusion)
         return Probe(bound, model, folder, self.args, diffusion.mesh, is_all_in_model=False)
 
@@ -70,16 +72,30 @@ class Inputs:
         named |= {name: x for name, x in saved_buffers(model).items()}
         metadata = {}
         if self.adapter:  # without its alpha, diffusers would use it at another strength than it trained at
-            adapter = self.adapter | {"base_model_name_or_path": name_for_others(self.pipe.name)}
+            adapter = spelled_out(self.adapter, model.get_submodule("transformer"))
+            adapter = adapter | {"base_model_name_or_path": name_for_others(self.pipe.name)}
             metadata["lora_adapter_metadata"] = json.dumps(files.prefixed("transformer.", adapter))
         write_tensors(folder / file, files.unprefixed(prefix, named), None, **metadata)
-        if not is_first_rank():
-            return
+        if is_first_rank():
+            self.write_notes(folder, is_whole)
+
+    def export_merged(self, model: nn.Module, script: str) -> None:
+        """As a checkpoint of --training-type sft would be."""
+        folder = self.args.out_dir
+        file, prefix = files.WEIGHT_FILES["sft"]
+        write_merged(folder / file, model, functools.partial(files.unprefixed, prefix))
+        self.write_notes(folder, is_whole=True)
+        say_done(folder, script, "--model", str(folder), "--prompt", "A quiet room")
+
+    def write_notes(self, folder: Path, is_whole: bool) -> None:
+        args = self.args
         base = self.pipe.origin if is_whole else self.pipe.name
         notes = {"format_version": FORMAT_VERSION, "base": name_for_others(base), "revision": hub.commit_of(base)}
         notes |= {name: getattr(args, name) for name in files.REMEMBERED if args.control or "sampling" not in name}
         if not args.buckets:
             del notes["buckets"]
+        if args.merge:  # its weights are whole again
+            del notes["bits"]
         write_json(folder / "plaintrain.json", notes)
         if is_whole:
             write_json(folder / "config.json", without_paths(self.pipe.stored))

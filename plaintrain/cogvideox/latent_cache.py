@@ -36,9 +36,11 @@ class LatentCache:
         self.args = args
         self.mesh = mesh
         self.mending = threading.Lock()
+        self.probe_code = code_of(probe_video)
+        if args.preview:  # which encodes nothing
+            return
         self.vae_key = mesh.first(lambda: self._key(code_of(self.encode, self.pixels, Crop, Codec), "vae"))
         self.t5_key = mesh.first(lambda: self._key(code_of(T5, text_tokenizer), "text_encoder", "tokenizer"))
-        self.probe_code = code_of(probe_video)
 
     def _key(self, code: str, *parts: str) -> str:
         contents = [fingerprints.of_folder(self.pipe.root / part, self.args.cache_dir) for part in parts]

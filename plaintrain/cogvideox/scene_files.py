@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from einops import rearrange
 from PIL import Image
 from torch import Tensor
@@ -35,13 +36,29 @@ def validation_prompts(args: Args) -> list[tuple[str, Path | None]]:
     """Each line of --validation-prompts, with its picture."""
     if not args.do_validation or not args.validation_prompts:
         return []
-    prompts = [line for _, line in read_lines(args.validation_dir / args.validation_prompts)]
-    if not args.validation_images:
-        return [(prompt, None) for prompt in prompts]
-    listing = args.validation_dir / args.validation_images
-    pictures = [media_path(listing.parent, line) for _, line in read_lines(listing)]
+    listing = args.validation_images and args.validation_dir / args.validation_images
+    return listed(args.validation_dir / args.validation_prompts, listing, "--validation-prompts", "--validation-images")
+
+
+def prompts_of(args: Args) -> list[tuple[str, Path | None]]:
+    """--prompt, or each line of --prompt-file, with its picture."""
+    if not args.prompt_file:
+        return [(args.prompt, args.image)]
+    listing = args.image if args.image and args.image.suffix.lower() == ".txt" else None
+    return [
+        (text, picture or args.image) for text, picture in listed(args.prompt_file, listing, "--prompt-file", "--image")
+    ]
+
+
+def listed(file: Path, listing: Path | None, flag: str, listing_flag: str) -> list[tuple[str, Path | None]]:
+    prompts = [line for _, line in read_lines(file)]
+    if not prompts:
+        raise UserError(f"{flag} {file} holds no prompts")
+    pictures = (
+        [media_path(listing.parent, line) for _, line in read_lines(listing)] if listing else [None] * len(prompts)
+    )
     if len(pictures) != len(prompts):
-        raise UserError(f"--validation-prompts has {len(prompts)} lines, but --validation-images {len(pictures)}")
+        raise UserError(f"{flag} has {len(prompts)} lines, but {listing_flag} {len(pictures)}")
     return list(zip(prompts, pictures, strict=True))
 
 
@@ -52,9 +69,14 @@ def unused_names(folder: Path, count: int) -> list[Path]:
     return [folder / f"video-{n}" for n in itertools.islice(free, count)]
 
 
-def save_video(name: Path, pixels: Tensor, fps: int) -> None:
-    """(3, F, H, W) from -1 to 1, as an .mp4, and nine of its frames as a .png."""
-    save_levels(name, (127.5 * (pixels.float() + 1)).round().clamp(0, 255).byte(), fps)
+def save_video(name: Path, pixels: Tensor, fps: int, beside: Tensor | None = None) -> None:
+    """(3, F, H, W) from -1 to 1, as an .mp4, and nine of its frames as a .png. The true clip goes on its right."""
+    levels = as_levels(pixels)
+    save_levels(name, levels if beside is None else torch.cat([levels, beside], dim=3), fps)
+
+
+def as_levels(pixels: Tensor) -> Tensor:
+    return (127.5 * (pixels.float() + 1)).round().clamp(0, 255).byte().cpu()
 
 
 def save_previews(names: Sequence[Path], scenes: Sequence[Scene], fps: int) -> None:

@@ -1,5 +1,6 @@
 """CogVideoX's text encoder, under the tensor names of transformers' T5EncoderModel, and its tokenizer."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -98,10 +99,7 @@ def feed_forward(mlp: Any, x: Tensor) -> Tensor:
 
 def text_tokenizer(folder: Path, length: int) -> Callable[[str], Tensor]:
     """Text -> (1, length): its tokens, cut if need be, then the end, then padding."""
-    try:
-        encode = open_encoder(folder)
-    except Exception as error:  # the libraries have no narrower class
-        raise UserError(f"--model: {folder} needs a readable tokenizer.json or spiece.model ({error})") from error
+    encode = open_encoder(folder)
 
     def tokenize(text: str) -> Tensor:
         tokens = [*encode(text)[: length - 1], END]
@@ -110,7 +108,26 @@ def text_tokenizer(folder: Path, length: int) -> Callable[[str], Tensor]:
     return tokenize
 
 
+def caption_cutter(folder: Path, length: int) -> Callable[[str], str]:
+    """Text -> about as much of its start as `text_tokenizer` keeps."""
+    encode = open_encoder(folder)
+
+    def kept_of(text: str) -> str:
+        if len(encode(text)) < length:
+            return text
+        return text[: bisect.bisect_left(range(len(text)), length, key=lambda end: len(encode(text[: end + 1])))]
+
+    return kept_of
+
+
 def open_encoder(folder: Path) -> Callable[[str], list[int]]:
+    try:
+        return read_encoder(folder)
+    except Exception as error:  # the libraries have no narrower class
+        raise UserError(f"--model: {folder} needs a readable tokenizer.json or spiece.model ({error})") from error
+
+
+def read_encoder(folder: Path) -> Callable[[str], list[int]]:
     from sentencepiece import SentencePieceProcessor
     from tokenizers import Tokenizer
 

@@ -37,7 +37,7 @@ SETTINGS = """
 """
 NOT_FOR_A_CHECK = """
     model out_dir cache_dir epochs tokens batch_tokens resume resume_from time_limit report_to dropout lora_dropout
-    ref_model adapter bf16 fp16
+    ref_model adapter bf16 fp16 eval_task eval_data
     pipeline_stages stage_layers virtual_stages seq_parallel_size seq_parallel_ring_size replication_factor
 """
 LEFT_OUT = [*NOT_FOR_A_CHECK.split(), *map(as_name, re.findall(r"--\S+", SETTINGS))]  # of the typed flags

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plaintrain import backends
 from plaintrain.cli import Args
 from plaintrain.gpt2.corpus import holds_rows
-from plaintrain.gpt2.inputs import Inputs
 from plaintrain.gpt2.scoring import each_token
 from plaintrain.gpt2.vocabularies import Vocabulary
 from plaintrain.messages import UserError, say
@@ -64,7 +64,7 @@ class WikiText:
         (tokens,) = vocabulary.encode_parts([(str(files[0]), text)])
         tokens = vocabulary.prefix + tokens
         if min(self.words, len(tokens)) < 2:
-            raise UserError(f"--val-data {files[0]} must hold at least two words")
+            raise UserError(f"{files[0]} must hold at least two words")
         self.size = len(tokens)
         self.parts = [(str(files[0]), np.array(tokens))]
         say(f"data:   {self.words:,} words, {self.size:,} tokens")
@@ -125,6 +125,7 @@ class Endings:
         positions = torch.arange(T).repeat(len(chosen), 1)
         return numbers, [windows[:, :-1], windows[:, 1:], weights, positions]
 
+    @backends.changing_shapes()
     def score(self, model: Any, batches: Iterable, make_batch: Callable, args: Args, mesh: Mesh) -> dict[str, float]:
         """`batches` are this rank's share of what `batch` gives. Every rank must call."""
         each = functools.partial(each_token, model)
@@ -155,7 +156,7 @@ class Lambada(Endings):
             start, _, word = text.strip().rpartition(" ")
             self.add(where, start, word)
         if not self:
-            raise UserError(f"--val-data {files[0]} holds no passages")
+            raise UserError(f"{files[0]} holds no passages")
 
     def scores(self, words: list[Ending]) -> dict[str, float]:
         return {
@@ -180,7 +181,7 @@ class HellaSwag(Endings):
                 self.add(where, context, ending)
         skips.report(good=0)  # with a row missing, the score would not be the published one
         if not self:
-            raise UserError(f"--val-data {files[0]} holds no rows")
+            raise UserError(f"{files[0]} holds no rows")
 
     def scores(self, endings: list[Ending]) -> dict[str, float]:
         def accuracy(cost: Callable[[Ending], float]) -> float:
@@ -217,11 +218,9 @@ def read_passages(files: Sequence[Path], documents: Iterable) -> Iterator[tuple[
             yield where, passage
 
 
-def open_task(given: Inputs, documents: Callable, vocab_size: int) -> Any:
-    args = given.args
-    files = given.val_files
+def open_task(args: Args, files: Sequence[Path], vocabulary: Vocabulary, documents: Callable, vocab_size: int) -> Any:
     if args.eval_task == "wikitext":
-        return WikiText(files, given.vocabulary)
+        return WikiText(files, vocabulary)
     if args.eval_task == "lambada":
-        return Lambada(files, documents(files, 0), given.vocabulary, args.seq_len, vocab_size)
-    return HellaSwag(files, given.vocabulary, args.seq_len, vocab_size)
+        return Lambada(files, documents(files, 0), vocabulary, args.seq_len, vocab_size)
+    return HellaSwag(files, vocabulary, args.seq_len, vocab_size)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -20,9 +21,11 @@ FLAGS = "--model tiny --n-embd 64 --seq-len 32 --tokenizer byte --max-new-tokens
 WORDS = ["rain", "tea", "the ferry", "at six", "Zoë", "sees", "and", "a long afternoon"]
 
 
-def check(main: Callable, args: Args) -> None:
+def check(main: Callable, args: Args) -> Any:
     def prepare(folder: Path) -> checker.Job:
         flags = FLAGS.split()
+        if re.fullmatch(r"d\d+", args.model):
+            flags += ["--arch", args.arch, "--optimizer", args.optimizer]
         if not args.data:
             flags += [
                 "--data",
@@ -42,7 +45,7 @@ def check(main: Callable, args: Args) -> None:
         return checker.Job(flags, tests)
 
     checker.check(main, args, prepare)
-    if "arch" not in args.given:
+    if args.arch == "gpt2" and "arch" not in args.given:
         say("\nThat was --arch gpt2. If you have edited the other model, check again with --arch modern.")
 
 

@@ -60,7 +60,8 @@ def choose_files(args: Args) -> tuple[list[Path], list[Path], Path | None]:
         return [], find_sources(args.val_data, "--val-data", None), None
     data, own_val_data = own_split(args)
     val_files = find_sources(args.val_data or own_val_data, "--val-data", args.dataset)
-    less_val = functools.partial(data_files.less_held_out, val_files=val_files, val_names=args.val_data or [])
+    scored = val_files + find_files(args.eval_data, "--eval-data", "text")
+    less_val = functools.partial(data_files.less_held_out, val_files=scored, val_names=args.val_data or [])
     files = demo_files() if is_demo(args) else find_sources(data, "--data", args.dataset, args.one_source, less_val)
     rows.check_columns(file for file in files + val_files if not is_tokens(file, args.dataset))
     if weights_of(val_files):

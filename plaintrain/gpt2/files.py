@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -76,7 +77,8 @@ def open_unless_preset(args: Args, presets: Collection[str]) -> Source | None:
     except UserError as error:
         if "/" in args.model:
             raise
-        raise UserError(f"{error}\nThe models that start from scratch are: {' '.join(presets)}") from error
+        named = re.sub(" d2 .* d", " to d", " ".join(presets))
+        raise UserError(f"{error}\nThe models that start from scratch are: {named}") from error
     if source.config.get("model_type") == "gpt2":
         check_head(source, args.model)
         if source.adapter and changes_head(source.folders[0]):

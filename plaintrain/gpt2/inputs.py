@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from plaintrain.checkpoints import resumed_checkpoint, resumed_state, resuming
 from plaintrain.checkpoints.probes import Probe
@@ -100,6 +100,22 @@ class Inputs:
     def probe(self, outputs: Callable, model: LanguageModel, mesh: Mesh) -> Probe:
         folder = self.source.folders[0] if self.source else None
         return Probe(functools.partial(outputs, model, self.args, mesh), model, folder, self.args, mesh)
+
+    def describe(self, config: Config) -> str:
+        name = self.args.model
+        line = f"model:  {name} ({config.arch}), {config.n_layer} layers of width {config.n_embd}"
+        trained = name if name in ("gpt2-medium", "gpt2-large", "gpt2-xl") else "gpt2"
+        origin = f"\n        from random weights; OpenAI's trained model is --model openai-community/{trained}"
+        return line if self.source or resumed_checkpoint(self.args) else line + origin
+
+    def open_task(self, documents: Callable, config: Config) -> Any:
+        args = self.args
+        if not args.eval_task:
+            return None
+        from plaintrain.gpt2.benchmarks import open_task
+
+        files = corpus.find_files(args.eval_data, "--eval-data", "text") if args.eval_data else self.val_files
+        return open_task(args, files, self.vocabulary, documents, config.vocab_size)
 
     def weights(self, checkpoint: Path | None = None) -> Weights:
         """Each is read from disk only when it is asked for."""

@@ -40,15 +40,19 @@ class UserError(Exception):
     """Something the user can mend. The message names the flag, or the file and row, and the remedy."""
 
 
-def entrypoint(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
-    """Wrap a trainer's `main`: what is not our bug ends in one message and exit status 2."""
+def entrypoint(main: Callable[[list[str] | None], Any]) -> Callable[..., Any]:
+    """Wrap a trainer's `main`: what is not our bug ends in one message and exit status 2.
+
+    As a command, with no `argv`, it returns nothing: `sys.exit(main())` would take a result for a failure.
+    """
 
     @functools.wraps(main)
-    def wrapped(argv: list[str] | None = None) -> None:
+    def wrapped(argv: list[str] | None = None) -> Any:
         try:
             with guarded_output(), cleanup:
                 cleanup.callback(context.reset)
-                return main(argv)
+                result = main(argv)
+            return None if argv is None else result
         except UserError as error:
             message = str(error)
         except OSError as error:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from plaintrain.caching import hub
+from plaintrain.caching import atomic, hub
 from plaintrain.messages import UserError, is_first_rank, say
 from plaintrain.order import generator, seed_from
+from plaintrain.parameters.building import is_deferring, stock_value
 from plaintrain.parameters.building import on_meta as on_meta
-from plaintrain.parameters.building import stock_value
 from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
 from plaintrain.sources import name_for_others
@@ -51,6 +51,16 @@ def grad(parameter: Tensor) -> Tensor:
 
 
 # ---- Building and loading ------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def start_if_real(model: Any) -> None:
+    """A model that is made by hand, as in a notebook, starts as training starts it. A trainer's has no values yet."""
+    if is_deferring() or next(model.parameters()).is_meta:
+        return
+    for name, x in model.named_parameters():
+        if re.search(model.own_layers, name):
+            x.copy_(model.first_value(name, x.shape, torch.default_generator))
 
 
 def is_adapters(read: Callable) -> bool:
@@ -221,12 +231,13 @@ def save_model(
     named = parameters(model) | buffers
     ours = {name: name for name in named}  # the published name, and ours
     if adapter:
-        from plaintrain.lora import in_adapter, peft_name
+        from plaintrain.lora import in_adapter, peft_name, spelled_out
 
         kept = [name for name in named if in_adapter(name, adapter) or name in buffers or base_lacks(name)]
         ours = {peft_name(model, name): name for name in kept}
         base = str(adapter.get("base_model_name_or_path"))
-        config = adapter | {"base_model_name_or_path": name_for_others(base), "revision": hub.commit_of(base)}
+        origin = {"base_model_name_or_path": name_for_others(base), "revision": hub.commit_of(base)}
+        config = spelled_out(adapter, model) | origin
 
     def fetch(published: str) -> Tensor:
         name = ours[published]
@@ -240,6 +251,26 @@ def save_model(
     write_tensors(folder / f"{prefix}model.safetensors", shapes, fetch)
     if is_first_rank():
         write_json(folder / f"{prefix}config.json", without_paths(config))
+
+
+def write_merged(file: Path, model: nn.Module, rename: Callable[[dict], dict] = dict) -> None:
+    """Write a plain model, in which each adapted or quantised layer has become one weight."""
+    homes = {}  # a published name, and the module to ask for it
+    for name in parameters(model):
+        if ".lora_" not in name:
+            layer, _, leaf = name.replace(".packed", ".weight").rpartition(".")
+            outer = layer.removesuffix(".base_layer")
+            homes[f"{outer}.{leaf}".lstrip(".")] = model.get_submodule(outer if leaf == "weight" else layer)
+
+    buffers = saved_buffers(model)
+
+    def fetch(name: str) -> Tensor:
+        return buffers[name] if name in buffers else getattr(homes[name], name.rpartition(".")[2])
+
+    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes} | buffers
+    with atomic(file) as partial:
+        ours = rename({name: name for name in shapes})
+        write_tensors(partial, rename(shapes), lambda stored: fetch(ours[stored]))
 
 
 def without_paths(config: dict) -> dict:

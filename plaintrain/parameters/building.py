@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from plaintrain.layers import TransposedLinear
@@ -78,6 +78,10 @@ class Deferral(TorchFunctionMode):
             if self.owners.pop(x, None) is not None:
                 x.data = x.new_empty(x.shape)
         next(reset for kind, reset in self.resets.items() if isinstance(layer, kind))(layer)
+
+
+def is_deferring() -> bool:
+    return any(isinstance(mode, Deferral) for mode in _get_current_function_mode_stack())
 
 
 def is_question(function: Any) -> bool:

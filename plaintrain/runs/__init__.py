@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,14 @@ if TYPE_CHECKING:
 MOST_UNSAVED = 30 * 60  # seconds
 
 
+class Result(NamedTuple):
+    """What a trainer's `main` returns."""
+
+    checkpoint: Path | None  # the last one
+    metrics: list[dict]  # the rows of metrics.jsonl
+    folder: Path
+
+
 def of_progress(name: str) -> Any:
     def refuse(*_: object) -> None:
         raise UserError(guards.reason_against(f"run.{name}"))
@@ -52,6 +60,7 @@ class BaseRun:
     load_again: Any = None
     make_batch: Any = None
     is_in_loop = False
+    budget: dict | None = None
 
     def __init__(self, args: Args, mesh: Mesh, samples: int, identity: dict, script: str) -> None:
         """`identity` holds what must not change before a resume. Nothing is written yet."""
@@ -92,6 +101,12 @@ class BaseRun:
     def work_left(self, flops_per_sample: float = 1) -> tuple[float, int]:
         """FLOPs, or by default samples, and steps."""
         return flops_per_sample * (self.progress.end - self.progress.position), self.steps - self.step
+
+    def state_budget(self, weights: int, tokens_a_sample: int, flops_a_token: float) -> None:
+        """Print the size of the whole run. Its checkpoints record it."""
+        tokens = self.progress.end * tokens_a_sample
+        self.budget = {"weights": weights, "tokens": tokens, "flops": tokens * flops_a_token}
+        say(f"budget: {weights:,} weights, {tokens:,} tokens, {self.budget['flops']:.3g} FLOPs")
 
     # ---- Starting --------------------------------------------------------------------------------
 
@@ -214,6 +229,8 @@ class BaseRun:
         progress = self.progress
         log = self.log
         if self.mesh.team.me == 0:
+            uncounted = 0 if progress.flops else progress.tokens  # a checkpoint may have none of its own
+            progress.flops += flops * (1 + uncounted / max(1, tokens))
             progress.tokens += tokens
             log.tokens += tokens
             log.flops += flops
@@ -227,7 +244,7 @@ class BaseRun:
         progress.is_overdue = votes > 0
         log.bar.update()
         if progress.log_due:
-            parts = {"loss": loss, "tokens": progress.tokens, **others}
+            parts = {"loss": loss, "tokens": progress.tokens, "flops": progress.flops, **others}
             log.unread.append((self.step, {"lr": lr, "grad_norm": grad_norm}, parts))
         may_wait = self.save_due or self.eval_due or bool(log.unread and progress.due(self.args.sync_every))
         for aid in self.aids:
@@ -272,6 +289,8 @@ class BaseRun:
             "step": self.step,
             "position": progress.position,
             "tokens": int(self.mesh.sum(progress.tokens)),
+            "flops": self.mesh.sum(progress.flops),
+            "budget": self.budget,
             "schedule": dict(progress.schedule),
             "identity": self.identity,
             "revisions": dict(context.revisions),
@@ -320,7 +339,12 @@ class BaseRun:
         say(f"{done}. To go on, add: --resume --out-dir {shlex.quote(str(self.folder))}")
         raise SystemExit(max(self.mesh.gather(stopping.watch.status())))
 
-    def finish(self, *flags: str) -> None:
+    def result(self) -> Result:
+        """Every rank must call."""
+        rows = self.mesh.first(lambda: self.files.metrics.rows if self.files.metrics else [])
+        return Result(self.checkpoint, rows, self.folder)
+
+    def finish(self, *flags: str) -> Result:
         """Say where the result is, and the command that tries it."""
         stopping.watch.can_stop = False
         if self.is_in_loop and self.step > self.saved_step and self.export:  # a fork has left it by `break`
@@ -328,10 +352,12 @@ class BaseRun:
             self.save()
         self.files.writer.wait()
         if self.args.compile_only:
-            return say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
+            say(f"done: one step is compiled, in {os.environ.get('TORCHINDUCTOR_CACHE_DIR')}")
+            return self.result()
         if self.mesh.rank == 0:
             self.files.keeper.say_best(last=self.checkpoint)
         forks.say_done(self.checkpoint, self.script, *flags)
+        return self.result()
 
 
 def say_device(mesh: Mesh, kernels: Sequence[str]) -> None:

@@ -134,7 +134,8 @@ class StepLog:
             if metrics:
                 metrics.write(step, line | {"tokens": int(line["tokens"])})
 
-        summary = "".join(f"{name} {line[name]:.4f}, " for name in self.unread[-1][2] if name != "tokens")
+        shown = [name for name in self.unread[-1][2] if name not in ("tokens", "flops")]
+        summary = "".join(f"{name} {line[name]:.4f}, " for name in shown)
         summary += f"{speed['tokens_per_s']:,.0f} tokens/s"
         self.bar.set_postfix_str(summary)
         if self.bar.disable:

@@ -17,6 +17,7 @@ class Progress:
         self.step: int = state.get("step", 0)  # updates done
         self.position: int = state.get("position", 0)
         self.tokens: int = state.get("tokens", 0) if is_first_rank() else 0  # each rank counts its own
+        self.flops: float = state.get("flops", 0) if is_first_rank() else 0
         by_epochs = stream_end(args, samples)
         by_steps = self.position + (args.steps - self.step) * global_batch if args.steps else math.inf
         self.end = max(self.position, math.ceil(min(by_epochs, by_steps)))

@@ -27,7 +27,7 @@ CONFIG = {
 }
 
 
-def check(main: Callable, args: Args, architecture: Callable) -> None:
+def check(main: Callable, args: Args, architecture: Callable) -> Any:
     def prepare(folder: Path) -> checker.Job:
         model = on_meta(lambda: architecture(CONFIG))
         checker.write_model(folder / "model/model.safetensors", CONFIG, model, OWN_LAYERS)

@@ -3,6 +3,8 @@
 Each step adds a field and takes none away, and passes over a row that is not of its kind.
 """
 
+import json
+import statistics
 from typing import Any
 
 from plaintrain.decoding import kind_of
@@ -10,7 +12,7 @@ from plaintrain.rows import unquoted
 from plaintrain.vlm.conversations import ANSWER_KEYS, PROMPT_KEYS, is_answer, messages_of, prompt_turns, with_answer
 from plaintrain.vlm.fields import Row, Unfit, peek, tracked
 
-LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos"
+LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos answers"
 TURN_FIELDS = ["prompt", "completion", "chosen", "rejected"]  # these may also be plain text that looks like JSON
 
 
@@ -22,7 +24,7 @@ def prepare(row: dict) -> Row:
 
 
 def translate(row: Row, stage: str) -> dict:
-    for step in with_pairs, with_synonyms, with_history, with_frames:
+    for step in with_answers, with_pairs, with_synonyms, with_history, with_frames:
         row = row | step(row)
     if stage == "dpo":
         return row | with_swift_pair(row)
@@ -48,6 +50,21 @@ def exchange(question: Any, answer: Any) -> list[dict]:
 
 
 # ---- The steps. Each returns the fields to add. --------------------------------------------------
+
+
+def with_answers(row: dict) -> dict:
+    """Several right ones, as in VQAv2, TextVQA and DocVQA. The most common is the one to train on."""
+    if peek(row, "answers") in (None, "", []):
+        return {}
+    given = json.loads(json.dumps(row["answers"], default=str))
+    given = given.get("text", given.get("answer", [given])) if isinstance(given, dict) else given
+    given = given if isinstance(given, list) else [given]
+    listed = [x.get("answer", x.get("text")) if isinstance(x, dict) else x for x in given]
+    if not listed or not all(isinstance(x, str | int | float) for x in listed):
+        raise Unfit('its "answers" should be a list of texts, or of objects that each have an "answer"')
+    answers = [str(x).strip() for x in listed]
+    has_own = has_any(row, [*ANSWER_KEYS, "completion", "chosen"])
+    return {"answers": answers} | ({} if has_own else {"answer": statistics.mode(answers)})
 
 
 def with_pairs(row: dict) -> dict:

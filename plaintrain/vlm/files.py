@@ -11,19 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from plaintrain.caching import atomic
 from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args
 from plaintrain.messages import UserError
-from plaintrain.parameters import parameters, saved_buffers, without_paths
+from plaintrain.parameters import without_paths, write_merged
 from plaintrain.reading import as_config, read_json, write_json
 from plaintrain.shared_flags import remember_flags
 from plaintrain.sources import Source, open_model, read_weights
-from plaintrain.tensor_files import write_tensors
 
 FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
 EMBEDDING = "model.text_model.embed_tokens.weight"
@@ -306,20 +303,5 @@ def save_processor(folder: Path, source: Source, args: Args) -> None:
 
 
 def save_merged(folder: Path, model: nn.Module, config: dict) -> None:
-    """Write a plain model, in which each adapted or quantised layer has become one weight."""
-    homes = {}  # a published name, and the module to ask for it
-    for name in parameters(model):
-        if ".lora_" not in name:
-            layer, _, leaf = name.replace(".packed", ".weight").rpartition(".")
-            outer = layer.removesuffix(".base_layer")
-            homes[f"{outer}.{leaf}"] = model.get_submodule(outer if leaf == "weight" else layer)
-
-    buffers = saved_buffers(model)
-
-    def fetch(name: str) -> Tensor:
-        return buffers[name] if name in buffers else getattr(homes[name], name.rpartition(".")[2])
-
-    shapes = {name: torch.empty(fetch(name).shape, device="meta") for name in homes} | buffers
-    with atomic(folder / "model.safetensors") as partial:
-        write_tensors(partial, shapes, fetch)
+    write_merged(folder / "model.safetensors", model)
     write_json(folder / "config.json", without_paths(config))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import dataclasses
 import html
-import io
 import itertools
 import json
 import math
@@ -13,13 +11,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import numpy as np
 
 from plaintrain.caching import atomic
 from plaintrain.messages import UserError, say, warn
 from plaintrain.ranks import Mesh
+from plaintrain.runs import pages
+from plaintrain.vlm import scores
 from plaintrain.vlm.conversations import text_of
 from plaintrain.vlm.rewards import exact_reward
 from plaintrain.vlm.sample_cache import UNANSWERED, takes_questions
@@ -31,13 +31,7 @@ if TYPE_CHECKING:
     from train_vlm import Chat, Loader
 
 MOST_SHOWN = 500  # rows on the page. Each holds its pictures, so that the page can be sent on alone.
-THUMBNAIL = 256  # pixels a side
-STYLE = """
-body { font: 15px sans-serif; margin: 2em } table { border-collapse: collapse; width: 100% }
-td, th { border-top: 1px solid #ccc; padding: .6em; text-align: left; vertical-align: top; white-space: pre-wrap }
-td { overflow-wrap: anywhere } img { margin: 2px } small { color: #666 }
-.wrong { background: #fde8e8 } .right { background: #e8f6e8 }
-"""
+MOST_GROUPS = 50  # of GRPO's answers, or DPO's pairs
 
 
 class Prediction(NamedTuple):
@@ -49,12 +43,13 @@ class Prediction(NamedTuple):
     text: str
     answer: str | None
     is_cut: bool
+    answers: list[str]  # all the right ones
 
     @property
     def verdict(self) -> str:
         if self.answer is None:
             return "unknown"
-        return "right" if exact_reward(self.text, {"answer": self.answer}) else "wrong"
+        return "right" if exact_reward(self.text, {"answer": self.answer, "answers": self.answers}) else "wrong"
 
 
 def parts_of(val: Loader) -> tuple[Packs, Packs]:
@@ -66,18 +61,6 @@ def parts_of(val: Loader) -> tuple[Packs, Packs]:
     return Packs.of_one_each(answered), Packs.of_one_each(samples.as_questions())
 
 
-def edit_distance(a: str, b: str) -> int:
-    """Levenshtein's: the fewest characters to insert, delete or replace, a row of its table at a time."""
-    codes = np.array([ord(character) for character in b], int)
-    places = np.arange(len(b) + 1)
-    row = places
-    for character in a:
-        replaced = row[:-1] + (codes != ord(character))
-        row = np.concatenate([row[:1] + 1, np.minimum(row[1:] + 1, replaced)])
-        row = np.minimum.accumulate(row - places) + places  # and any run of insertions
-    return int(row[-1])
-
-
 @dataclasses.dataclass
 class Report:
     """Every rank adds its answers. Rank 0 writes them as they come, so their number is not bound by memory."""
@@ -85,7 +68,7 @@ class Report:
     chat: Chat
     mesh: Mesh
     file: TextIO | None = None
-    counts: Counter = dataclasses.field(default_factory=Counter)
+    counts: Any = dataclasses.field(default_factory=Counter)
     shown: dict[str, list[Prediction]] = dataclasses.field(default_factory=lambda: defaultdict(list))  # by verdict
 
     def add(self, questions: Sequence[Sample], answers: Sequence[list[int]]) -> None:
@@ -109,30 +92,43 @@ class Report:
             text=self.chat.tokenizer.decode(tokens).strip(),
             answer=question.row["answer"],
             is_cut=tokens[-1] != self.chat.end,
+            answers=question.row.get("answers") or [question.row["answer"]],
         )
 
     def count(self, prediction: Prediction) -> None:
         self.counts.update({prediction.verdict: 1, "all": 1, "cut": int(prediction.is_cut)})
         if prediction.answer is not None:
-            self.counts["edits"] += edit_distance(prediction.text, prediction.answer)
-            self.counts["characters"] += len(prediction.answer)
+            text = prediction.text
+            right = prediction.answers
+            edits, nearest = min((scores.edit_distance(text, one), one) for one in right)
+            self.counts.update(edits=edits, characters=len(nearest), anls=scores.anls(text, right))
+            self.counts.update(relaxed=scores.relaxed_accuracy(text, right))
+            if len(right) == 10:
+                self.counts.update(of_ten=1, vqa=scores.vqa_accuracy(text, right))
         if len(self.shown[prediction.verdict]) < MOST_SHOWN:
             self.shown[prediction.verdict].append(prediction._replace(given={}))
 
     def scores(self) -> dict[str, float]:
         """Over the rows that have an answer. Only rank 0, which logs them, knows them."""
         counts = self.counts
+        answered = counts["right"] + counts["wrong"] or math.nan
         return {
-            "val_exact_match": counts["right"] / (counts["right"] + counts["wrong"] or math.nan),
+            "val_exact_match": counts["right"] / answered,
             "val_cer": counts["edits"] / (counts["characters"] or math.nan),
-        }
+            "val_anls": counts["anls"] / answered,
+            "val_relaxed_accuracy": counts["relaxed"] / answered,
+        } | ({"val_vqa_accuracy": counts["vqa"] / counts["of_ten"]} if counts["of_ten"] else {})
+
+
+def path_of(run: Run) -> Path:
+    return run.folder / (f"predictions-{run.step}.jsonl" if run.args.training else "predictions.jsonl")
 
 
 @contextmanager
 def report(run: Run, chat: Chat, total: int) -> Iterator[Report]:
     """Yield a report on `total` questions. Its files appear when it is whole."""
     found = Report(chat, run.mesh)
-    path = run.folder / (f"predictions-{run.step}.jsonl" if run.args.training else "predictions.jsonl")
+    path = path_of(run)
     with ExitStack() as stack:
         if run.mesh.rank == 0:
             partial = stack.enter_context(atomic(path))
@@ -162,14 +158,39 @@ def write_page(path: Path, report: Report) -> None:
     if len(shown) < counts["all"]:
         summary += f" The first {len(shown)} are shown."
     lines = [
-        f'<!DOCTYPE html><meta charset="utf-8"><title>{path.stem}</title><style>{STYLE}</style>',
         f"<p>{summary}</p>",
         "<table><tr><th>Picture</th><th>Question</th><th>The model's answer</th><th>The right answer</th></tr>",
         *map(table_row, shown),
         "</table>",
     ]
-    with atomic(path) as partial:
-        partial.write_text("\n".join(lines), encoding="utf-8", errors="replace")
+    pages.write(path, lines)
+
+
+def show_groups(answers: Sequence[Sample], size: int, chat: Chat, run: Run) -> None:
+    """Add to the page each prompt's `size` answers, which are samples with a `score`. Every rank must call."""
+    groups = [answers[start : start + size] for start in range(0, min(len(answers), MOST_GROUPS * size), size)]
+    mine = [(group[0].number or 0, group_row(group, chat)) for group in groups if run.mesh.team.me == 0]
+    rows = [row for _, row in sorted(itertools.chain(*run.mesh.gather(mine)))][:MOST_GROUPS]
+    title = "The drawn answers" if run.args.stage == "grpo" else "The pairs, chosen first, and DPO's reward for each"
+    lines = [f"<h2>{title}</h2><table><tr><th>Picture</th><th>Prompt</th><th>Answers</th></tr>", *rows, "</table>"]
+    run.mesh.first(lambda: pages.write(path_of(run).with_suffix(".html"), lines, goes_on=run.args.predict))
+
+
+def group_row(group: Sequence[Sample], chat: Chat) -> str:
+    mean = np.mean([answer.score for answer in group])
+    prompt = chat.tokenizer.decode(group[0].tokens[: group[0].last_answer].tolist())
+    right = f"\n\nThe right answer: {group[0].row['answer']}" if group[0].row else ""
+    answers = ""
+    for answer in group:
+        said = [token for token in answer.tokens[answer.trained > 0].tolist() if token != chat.end]
+        parts = "".join(f", {name} {part:g}" for name, part in getattr(answer.score, "parts", {}).items())
+        facts = f"reward {answer.score:.3g}{parts}; {np.count_nonzero(answer.trained)} tokens"
+        verdict = "right" if answer.score > mean + 1e-9 else "wrong" if answer.score < mean - 1e-9 else "tied"
+        text = chat.tokenizer.decode(said, skip_special_tokens=False).strip()
+        answers += f'<p class="{verdict}">{html.escape(text)}<br><small>{html.escape(facts)}</small></p>'
+    pictures = "".join(map(thumbnails, group[0].media))
+    origin = f"{pictures}<br><small>{html.escape(group[0].where)}</small>"
+    return f"<tr><td>{origin}</td><td>{html.escape(prompt + right)}</td><td>{answers}</td></tr>"
 
 
 def table_row(prediction: Prediction) -> str:
@@ -178,7 +199,7 @@ def table_row(prediction: Prediction) -> str:
         f"<td>{pictures}<br><small>{html.escape(prediction.where)}</small></td>",
         f"<td>{html.escape(prediction.question)}</td>",
         f'<td class="{prediction.verdict}">{html.escape(prediction.text)}</td>',
-        f"<td>{html.escape(prediction.answer or '')}</td>",
+        f"<td>{html.escape(' | '.join(dict.fromkeys(filter(None, prediction.answers))))}</td>",
     ]
     return f"<tr>{''.join(cells)}</tr>"
 
@@ -189,9 +210,7 @@ def thumbnails(media: Media) -> str:
     tags = ""
     try:
         for picture in decode(media._replace(files=media.files[::spacing], frames=media.frames[::spacing])):
-            picture.thumbnail((THUMBNAIL, THUMBNAIL))
-            picture.save(file := io.BytesIO(), "JPEG")
-            tags += f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
+            tags += pages.thumbnail(picture)
     except UserError as error:  # its features were in the cache
         return html.escape(str(error))
     return tags

@@ -6,6 +6,7 @@ import runpy
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,9 @@ PATIENCE = 20  # steps in which no group's rewards differ, before a warning
 
 
 def exact_reward(answer: str, row: dict) -> float:
-    """1 if the answer, or what it puts in \\boxed{} or <answer> or after ####, is the row's."""
-    return float(value_of(core_of(answer)) == value_of(core_of(str(row["answer"]))))
+    """1 if the answer, or what it puts in \\boxed{} or <answer> or after ####, is one of the row's."""
+    right = [row["answer"], *(row.get("answers") or [])]
+    return float(value_of(core_of(answer)) in [value_of(core_of(str(one))) for one in right])
 
 
 def core_of(text: str) -> str:
@@ -71,6 +73,12 @@ def find_reward(name: str) -> Reward:
     return found
 
 
+class Score(float):
+    """An answer's reward, which knows the `parts` that it was added up from, before their weights."""
+
+    parts: dict[str, float]
+
+
 def add_up(names: Sequence[str], weights: Sequence[float] | None) -> Reward:
     """The weighted sum of all that --reward names."""
     functions = [find_reward(name) for name in names]
@@ -82,9 +90,23 @@ def add_up(names: Sequence[str], weights: Sequence[float] | None) -> Reward:
             is_number = isinstance(score, int | float | np.number | np.bool_)
             if not is_number or not math.isfinite(score):
                 raise UserError(f"--reward {name} must return a finite number, but gave {score!r} for {answer!r}")
-        return float(np.dot(factors, scores))
+        total = Score(np.dot(factors, scores))
+        total.parts = {name.rpartition(":")[2]: float(score) for name, score in zip(names, scores, strict=True)}
+        return total
 
     return reward
+
+
+def sums_over(answers: Sequence[Any], args: Args) -> dict[str, float]:
+    """Of what is logged as a mean over the drawn answers. They are samples with a `score`, a group after a group."""
+    names = [name.rpartition(":")[2] for name in args.reward if len(args.reward) > 1]
+    groups = np.reshape([answer.score for answer in answers], (-1, args.group_size))
+    return {
+        "reward": groups.sum(),
+        **{f"reward_{name}": sum(getattr(x.score, "parts", {}).get(name, 0) for x in answers) for name in names},
+        "answer_length": sum(np.count_nonzero(answer.trained) for answer in answers),
+        "tied_groups": args.group_size * (groups == groups[:, :1]).all(1).sum(),
+    }
 
 
 def minding_ties(roll_out: Callable, args: Args, mesh: Mesh) -> Callable:
