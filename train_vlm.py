@@ -1014,8 +1014,8 @@ def held_out_scores(
     mesh = val.images.mesh
     if reward:  # GRPO's loss is near 0 however good the answers are, so the reward stands in
         answers = held_out_answers(model, val, reward, args, mesh)
-        predictions.show_groups(answers, args.group_size, val.chat, run)
         means = tallies.over_ranks([rewards.sums_over(answers, args)], mesh, mesh.sum(len(answers)) or math.nan)
+        predictions.show_groups(answers, args.group_size, val.chat, run, means)
         return {"val_loss": 0.0 - means["reward"]} | {f"val_{name}": mean for name, mean in means.items()}
     if args.stage == "sft":
         return held_out_means(model, val, functools.partial(plain_loss, model), args, mesh)

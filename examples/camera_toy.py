@@ -34,14 +34,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import dist
 import train_cogvideox as cog
 from plaintrain import order, parameters
-from plaintrain.cogvideox import t5
+from plaintrain.cogvideox import t5, tracking
 from plaintrain.cogvideox.files import transformer_config
 from plaintrain.cogvideox.vae import Decoder, Encoder, vae_config
 from plaintrain.decoding import read_frames, write_video
 from plaintrain.layers import group
 from plaintrain.messages import progress, say
 from plaintrain.ranks import keep_freed_memory
-from plaintrain.reading import read_json, write_json
+from plaintrain.reading import write_json
 
 FRAMES, H, W, FOCAL, CAPTION = 9, 32, 48, 0.7, "a toy world"
 FPS = 16  # that of the 1.5 models, whose shape the toy has
@@ -215,19 +215,37 @@ def draw_paths(videos: list[np.ndarray], path: Path) -> None:
 
 
 def measure(folder: Path, out: Path, shared: list[str]) -> list[str]:
-    losses = {}
+    lines = []
     for name in "true", "swapped":
         flags = ["--model", folder / "control", "--val-data", folder / f"{name}.jsonl", "--out-dir", out / name]
-        cog.main([*shared, "--eval-only", *map(str, flags)])
-        losses[name] = read_json(out / name / "metrics.jsonl")["val_loss"]
-    commands = {10**6 + n: MOVES[n % len(MOVES)] for n in range(30)}
-    seen = [movement(make_videos(folder, scene, [move], out)[0]) for scene, move in commands.items()]
+        (row,) = cog.main([*shared, "--eval-only", *map(str, flags)]).metrics
+        lines.append(f"{name} cameras: val_loss {row['val_loss']:.4f}, val_camera_gap {row['val_camera_gap']:.4f}")
+    scenes = range(1_000_002, 1_000_032)  # each move five times
+    commands = [MOVES[scene % len(MOVES)] for scene in scenes]
+    videos = [make_videos(folder, scene, [move], out)[0] for scene, move in zip(scenes, commands, strict=True)]
+    blind = [make_videos(folder, scene, ["static"], out / "base", "base")[0] for scene in scenes]  # as a new branch is
+    others = [MOVES[(scene + 1 + scene // len(MOVES) % (len(MOVES) - 1)) % len(MOVES)] for scene in scenes]
     draw_paths(make_videos(folder, 2_000_003, MOVES, out), folder / "paths.png")
     return [
-        f"held-out loss: {losses['true']:.4f} with the true camera, {losses['swapped']:.4f} with another clip's",
-        f"moved as commanded: {sum(map(str.__eq__, seen, commands.values()))} of {len(commands)} videos",
+        *lines,
+        f"moved as commanded: {sum(map(str.__eq__, map(movement, videos), commands))} of {len(commands)} videos",
+        f"the trained branch, on its path: {tracked(videos, commands)}",
+        f"the trained branch, on a wrong path: {tracked(videos, others)}",
+        f"an untrained branch, on its path: {tracked(blind, commands)}",
         f"one picture along every path: {folder / 'paths.png'}",
     ]
+
+
+def tracked(videos: list[np.ndarray], moves: list[str]) -> str:
+    """The trainer's scores of a generated video, as means."""
+    lens = torch.tensor([FOCAL * W, FOCAL * W, W / 2, H / 2])
+    scores = []
+    for video, move in zip(videos, moves, strict=True):
+        pixels = rearrange(torch.tensor(video), "f y x c -> c f y x") / 127.5 - 1
+        scores.append(tracking.score(pixels, cog.named_path(move, FRAMES), lens))
+    if None in scores:
+        return "not scored without opencv-python-headless"
+    return ", ".join(f"{name} {np.nanmean([x[name] for x in scores]):.2f}" for name in ("sampson", "parallax"))
 
 
 def squared_errors(folder: Path, out: Path, model: str, shape_until: int | None) -> np.ndarray:

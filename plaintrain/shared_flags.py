@@ -169,19 +169,10 @@ def add_rank_flags(parser: Parser, team: str | None) -> None:
 def add_output_flags(parser: Parser) -> None:
     flag = parser.section("logs and checkpoints")
     flag("--log-every", "--log-steps", "--logging-steps", type=positive, default=10, help="steps between metrics rows")
-    flag(
-        "--eval-every",
-        "--validation-steps",
-        type=count,
-        help="steps; 0: at the ends only (default: 500, or a 20th of the run)",
-    )
-    flag(
-        "--save-every",
-        "--save-per-steps",
-        "--checkpointing-steps",
-        type=count,
-        help="0: at the end (default: the same, and after 30 minutes)",
-    )
+    advice = "steps; 0: at the ends only (default: 500, or a 20th of the run)"
+    flag("--eval-every", "--validation-steps", type=count, help=advice)
+    advice = "0: at the end (default: the same, and after 30 minutes)"
+    flag("--save-every", "--save-per-steps", "--checkpointing-steps", type=count, help=advice)
     flag("--save-per-epochs", type=positive, help="also save after every so many passes over the data")
     flag("--keep-last", "--checkpointing-limit", type=count, default=3, help="checkpoints to keep; 0 keeps all")
     advice = "spare the one of least val_loss, and link it as `best` (default: unless --keep-last is typed)"

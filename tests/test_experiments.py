@@ -21,7 +21,7 @@ from plaintrain import compare, forks
 from plaintrain.checkpoints import stored_flags, stored_state
 from plaintrain.gpt2 import stock
 
-from helpers import assert_same_run, final, fork, metric, refusal, run_ranks, slow, words, write_rows
+from helpers import assert_same_run, fork, metric, refusal, run_ranks, slow, words, write_rows
 
 # ---- The demo --------------------------------------------------------------------------------------------------------
 
@@ -58,20 +58,19 @@ def test_experiments_the_demo_learns_the_same_on_eight_ranks_as_on_one(tmp_path,
 # ---- One dial --------------------------------------------------------------------------------------------------------
 
 
-def test_experiments_a_depth_gives_the_shape_the_rate_and_the_budget(text, tmp_path, capsys):
+def test_experiments_a_depth_gives_the_shape_and_the_budget(text, tmp_path, capsys, monkeypatch):
     flags = words("--model d1 --tokenizer byte --seq-len 32 --dtype fp32 --log-every 1 --data", text, "--out-dir")
-    with pytest.raises(SystemExit):
-        train_gpt2.main(words(flags, tmp_path / "whole", "--time-limit 0:00:01"))
-    weights = 12 * 64**2 + 2 * 257 * 64
-    budget = stored_state(final(tmp_path / "whole"))["budget"]
-    assert budget["weights"] == weights and budget["tokens"] == pytest.approx(20 * weights, abs=12 * 32)
-    assert f"budget: {weights:,} weights, {budget['tokens']:,} tokens" in capsys.readouterr().out
-
     result = train_gpt2.main(words(flags, tmp_path / "short", "--steps 3"))
     assert stored_flags(result.checkpoint).items() >= {"arch": "modern", "optimizer": "muon"}.items()
-    a_token = 6 * (weights - 257 * 64) + 12 * 64 * 32  # looking up an embedding is free
-    assert metric(result.folder, "flops") == pytest.approx([a_token * 12 * 32 * step for step in (1, 2, 3)])
-    assert budget["flops"] == pytest.approx(a_token * budget["tokens"])
+    weights = 12 * 64**2 + 2 * 257 * 64
+    a_step = 12 * 32 * (6 * (weights - 257 * 64) + 12 * 64 * 32)  # looking up an embedding is free
+    assert metric(result.folder, "flops") == pytest.approx([a_step, 2 * a_step, 3 * a_step])
+    assert stored_state(result.checkpoint)["budget"] == {"weights": weights, "tokens": 3 * 384, "flops": 3 * a_step}
+
+    monkeypatch.setattr(dist.Run, "start", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        train_gpt2.main(words(flags, tmp_path / "whole"))
+    assert f"budget: {weights:,} weights, {20 * weights:,} tokens" in capsys.readouterr().out
 
 
 # ---- From Python -----------------------------------------------------------------------------------------------------

@@ -177,6 +177,7 @@ def test_predictions_show_grpos_answers_with_each_part_of_their_rewards(vlm, tmp
     assert len(shown) == 8 and (shown[:, 0] == shown[:, 1] + 1).all() and not {"script", "b"} & set(page.tags)
     logged = [row[f"val_{name}"] for name in ("reward", "reward_odd", "reward_two", "answer_length")]
     assert logged == pytest.approx(shown.mean(0)) and row["val_tied_groups"] == 0.5
+    assert "50% of groups have equal rewards" in "".join(page.texts)
     assert metric(tmp_path / "out", "tied_groups") == [0.5] and metric(tmp_path / "out", "reward_two") == [2]
 
 

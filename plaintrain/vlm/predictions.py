@@ -166,13 +166,16 @@ def write_page(path: Path, report: Report) -> None:
     pages.write(path, lines)
 
 
-def show_groups(answers: Sequence[Sample], size: int, chat: Chat, run: Run) -> None:
+def show_groups(answers: Sequence[Sample], size: int, chat: Chat, run: Run, means: dict | None = None) -> None:
     """Add to the page each prompt's `size` answers, which are samples with a `score`. Every rank must call."""
     groups = [answers[start : start + size] for start in range(0, min(len(answers), MOST_GROUPS * size), size)]
     mine = [(group[0].number or 0, group_row(group, chat)) for group in groups if run.mesh.team.me == 0]
     rows = [row for _, row in sorted(itertools.chain(*run.mesh.gather(mine)))][:MOST_GROUPS]
-    title = "The drawn answers" if run.args.stage == "grpo" else "The pairs, chosen first, and DPO's reward for each"
-    lines = [f"<h2>{title}</h2><table><tr><th>Picture</th><th>Prompt</th><th>Answers</th></tr>", *rows, "</table>"]
+    title = "<h2>The pairs, chosen first, and DPO's reward for each</h2>"
+    if means:
+        facts = f"The mean reward is {means['reward']:.3g}, and the mean length {means['answer_length']:.1f} tokens."
+        title = f"<h2>The drawn answers</h2><p>{facts} {means['tied_groups']:.0%} of groups have equal rewards.</p>"
+    lines = [title, "<table><tr><th>Picture</th><th>Prompt</th><th>Answers</th></tr>", *rows, "</table>"]
     run.mesh.first(lambda: pages.write(path_of(run).with_suffix(".html"), lines, goes_on=run.args.predict))
 
 
