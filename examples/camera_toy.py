@@ -242,9 +242,10 @@ def tracked(videos: list[np.ndarray], moves: list[str]) -> str:
     scores = []
     for video, move in zip(videos, moves, strict=True):
         pixels = rearrange(torch.tensor(video), "f y x c -> c f y x") / 127.5 - 1
-        scores.append(tracking.score(pixels, cog.named_path(move, FRAMES), lens))
-    if None in scores:
-        return "not scored without opencv-python-headless"
+        score = tracking.score(pixels, cog.named_path(move, FRAMES), lens)
+        if score is None:
+            return "not scored without opencv-python-headless"
+        scores.append(score)
     return ", ".join(f"{name} {np.nanmean([x[name] for x in scores]):.2f}" for name in ("sampson", "parallax"))
 
 
