@@ -105,6 +105,8 @@ def as_rank(rank, size, port, trainer, argv, sabotage):
     torch.cuda.is_available = lambda: False
     backends.interpreted = False
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # under nohup, or in the background, these are ignored
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if sabotage:
         sabotage()
     sys.modules[trainer].main(argv)
@@ -416,7 +418,7 @@ LAYOUTS = {  # (trainer, what is trained, global batch): [(ranks, teams, layout)
     ("gpt2", "--optimizer sgd --doc-attention", 12): [
         (2, 2, "--shard full"), (2, 1, "--pipeline-stages 2 --stage-layers 0 1 2 1 --grad-accum 3"),
     ],
-    ("gpt2", "--lora-rank 2 --model SMALL", 12): [(2, 1, "--layers-per-ipu 0 2")],  # a stage with nothing to train
+    ("gpt2", "--lora-rank 2 --n-layer 2 --model SMALL", 12): [(2, 1, "--layers-per-ipu 0 2")],  # a stage with nothing to train
     ("vlm", "--tune-vision-tower --loss-reduction square", 4): [
         (2, 2, "--balance-samples false"), (2, 2, "--shard full --balance-tiles"), (2, 1, "--seq-parallel-size 2"),
         (3, 1, f"{RING} 3 --seq-parallel-ring-type ring_varlen --recompute"),

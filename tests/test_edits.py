@@ -325,3 +325,9 @@ def test_edits_a_loop_that_is_left_early_saves_where_it_ends(gpt2, tmp_path):
     last = "    return run.finish("
     fork(tmp_path, (last, "        if run.step == 3:\n            break\n@@")).main(gpt2(tmp_path / "out"))
     assert final(tmp_path / "out").name == "checkpoint-3"
+
+
+def test_edits_the_optimizers_eps_is_not_taken_for_the_configs(gpt2, tmp_path):
+    train_gpt2.main(gpt2(tmp_path / "base", "--arch modern --steps 1"))
+    run = train_gpt2.main(gpt2(tmp_path / "tuned", "--steps 1 --eps 1e-9 --model", tmp_path / "base"))
+    assert train_gpt2.load(run.checkpoint)[0].config.eps == 1e-6

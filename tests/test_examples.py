@@ -59,7 +59,7 @@ def test_examples_llama_gives_transformers_logits_before_and_after_training(gpt2
     config = LlamaConfig(vocab_size=257, num_hidden_layers=2, tie_word_embeddings=tied, initializer_range=0.2, **sizes)
     LlamaForCausalLM(config).save_pretrained(tmp_path / "theirs")
     byte_vocabulary().save(tmp_path / "theirs")
-    run_example("llama", gpt2(tmp_path / "ours", "--model", tmp_path / "theirs"), tmp_path)
+    run_example("llama", gpt2(tmp_path / "ours", "--n-head 4 --model", tmp_path / "theirs"), tmp_path)
     tokens = [list(b"the cat sees rain")]
     for folder in tmp_path / "theirs", final(tmp_path / "ours"):
         model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
@@ -74,7 +74,7 @@ def test_examples_chat_trains_on_answers_alone_and_then_gives_them(gpt2, tmp_pat
     listed = [json.loads(line) for line in (EXAMPLES / "chat.jsonl").read_text().splitlines()]
     train_gpt2.main(gpt2(tmp_path / "base", "--seq-len 48 --n-embd 64 --steps 20"))
     flags = FORK_FLAGS["chat"], "--steps 150 --lr 0.01 --batch-size 8 --log-every 100 --cache-dir", tmp_path
-    run_example("chat", gpt2(tmp_path / "chat", *flags, "--model", tmp_path / "base"), tmp_path)
+    run_example("chat", gpt2(tmp_path / "chat", *flags, "--n-embd 64 --model", tmp_path / "base"), tmp_path)
     assert metric(tmp_path / "chat", "tokens")[0] < 8 * 48 / 2  # the questions count for nothing
     for row in listed[0], listed[-1]:
         argv = words("--temperature 0 --dtype fp32 --model", tmp_path / "chat", "--prompt", [row["question"]])

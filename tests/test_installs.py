@@ -77,7 +77,7 @@ def test_installs_an_editable_one_runs_the_checkouts_files_as_they_are_now(gpt2,
             (packages / path.name).symlink_to(path.path)
     (site / "others.pth").write_text(str(packages))
     for file, old, new in (
-        ("train_gpt2.py", "layers of width", "edited"),
+        ("train_gpt2.py", "sample:", "edited:"),
         ("plaintrain/runs/__init__.py", "plan: ", "changed: "),
     ):
         (checkout / file).write_text((checkout / file).read_text().replace(old, new))

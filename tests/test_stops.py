@@ -116,7 +116,7 @@ def stop_within(work, step, calls_file, skip=0):
         return function(*given, **options)
 
     setattr(owner, name, noting)
-    dist.Run.start = lambda run, *given: runs.append(run) or start(run, *given)
+    dist.Run.start = lambda run, *given, **options: runs.append(run) or start(run, *given, **options)
 
 
 SAMPLES = "--do-validation --sampling-steps 20"
@@ -126,7 +126,7 @@ GRPO = "--stage grpo --group-size 2 --max-new-tokens 30 --eval-every 0"
 @slow
 @pytest.mark.parametrize(("kind", "ranks", "flags", "work", "skip"), [
     ("gpt2", 1, "--val-fraction 0.5", "validation", 0),
-    ("gpt2", 2, "--val-fraction 0.5 --save-every 2", "validation", 0),
+    ("gpt2", 2, "--val-fraction 0.5 --save-every 2", "validation", 1),  # the first call is the checkpoint's probe
     ("gpt2", 2, "--max-new-tokens 30", "answers", 0),
     ("gpt2", 2, "--max-new-tokens 30 --pipeline-stages 2", "answers", 0),
     ("vlm", 1, "--max-new-tokens 30", "answers", 0),

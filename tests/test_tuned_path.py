@@ -79,8 +79,9 @@ def test_tuned_path_vlm_learns_packed_rows_through_the_kernels(vlm, chats, tmp_p
     masks, key_ranges = [], kernels.key_ranges
     monkeypatch.setattr(kernels, "key_ranges", lambda T, *rest: masks.append(T) or key_ranges(T, *rest))
     train_vlm.main(vlm(tmp_path / "triton", flags))
-    assert launches == dict.fromkeys(ATTENTION, 2 * 2) | {"_cross_entropy_kernel": 2}
-    assert len([T for T in masks if T != 400]) == 2  # one a batch, not one a layer; 400 is the self-check's
+    with_probe = {"_forward_kernel": 3 * 2}  # the checkpoint runs the model once more
+    assert launches == dict.fromkeys(ATTENTION, 2 * 2) | with_probe | {"_cross_entropy_kernel": 2}
+    assert len([T for T in masks if T != 400]) == 3  # one a batch, not one a layer; 400 is the self-check's
     assert "kernels: attention, cross_entropy in Triton" in capsys.readouterr().out
     assert_same_run(tmp_path / "triton", tmp_path / "plain", 1e-4)
     assert metric(tmp_path / "triton")[1] < metric(tmp_path / "triton")[0]
@@ -138,8 +139,8 @@ def calls_our_attention(graph):
 
 @slow
 @pytest.mark.parametrize(("kind", "flags", "count"), [
-    ("gpt2", "--doc-attention", 1),
-    ("gpt2", "--doc-attention --arch modern --keep-attention", 1),
+    ("gpt2", "--doc-attention", 2),
+    ("gpt2", "--doc-attention --arch modern --keep-attention", 2),
     ("vlm", "--lora-rank 2 --bits 4 --recompute --feature-cache-gb 0", 3),  # block 0's input needs no gradient
     ("vlm", "--tune-vision-tower", 2),
 ])  # fmt: skip
@@ -152,7 +153,7 @@ def test_tuned_path_blocks_compile_once_and_whole_for_rows_of_any_length(
         flags = words(flags, "--data", tmp_path / "a.jsonl")
     for name in "true", "false":
         TRAINERS[kind].main(argv(tmp_path / name, flags, "--compile", name))
-    assert len(graphs) == count and sum(map(calls_our_attention, graphs)) == count - (kind == "vlm")  # its tower
+    assert len(graphs) == count and sum(map(calls_our_attention, graphs)) == count - 1  # not the embedding, or tower
     assert_same_run(tmp_path / "true", tmp_path / "false", 1e-4)
 
 

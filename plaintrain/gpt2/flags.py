@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 TOKEN_DTYPES = ["uint8", "uint16", "int16", "uint32", "int32", "int64"]
 DEMO = {"arch": "modern", "optimizer": "muon"}
-DEMO_TOKENS = 460_800  # 600 steps
+DEMO_TOKENS = 345_600  # 450 steps
 DATA_FLAGS = "dataset token_dtype stride val_num one_source"
 LOSS_FLAGS = """
     loss_chunk padded_vocab_size dropout

@@ -86,15 +86,14 @@ class Inputs:
             problem = f"--model {self.args.model} was made by a script whose Config has {', '.join(others)}"
             raise UserError(f"{problem}, and this one's does not. Its run has that script in source/")
         typed = dataclasses.asdict(from_flags(args))
-        for flag in sorted(set(args.defaults) - {"model", "seq_len", "dropout"}):
+        for flag in sorted(set(args.defaults) - {"model", "seq_len", "dropout", "eps"}):  # --eps is the optimizer's
             untyped = dataclasses.asdict(from_flags(args.but(**{flag: args.defaults[flag]})))
             for name in [flag] if flag in fields else [name for name in fields if typed[name] != untyped[name]]:
                 if as_stored(stored.setdefault(name, typed[name])) != as_stored(typed[name]):
                     problem = f"{as_flag(flag)} would make {name} {typed[name]}, but --model has {stored[name]}"
                     raise UserError(f"{problem}, and a loaded model keeps its own; leave the flag out")
-        tuples: dict = {
-            name: tuple(x) for name, x in stored.items() if isinstance(typed[name], tuple)
-        }  # JSON has only lists
+        # JSON has only lists.
+        tuples: dict = {name: tuple(x) for name, x in stored.items() if isinstance(typed[name], tuple)}
         return kind(**stored | tuples)
 
     def probe(self, outputs: Callable, model: LanguageModel, mesh: Mesh) -> Probe:
