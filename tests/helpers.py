@@ -418,7 +418,7 @@ LAYOUTS = {  # (trainer, what is trained, global batch): [(ranks, teams, layout)
     ("gpt2", "--optimizer sgd --doc-attention", 12): [
         (2, 2, "--shard full"), (2, 1, "--pipeline-stages 2 --stage-layers 0 1 2 1 --grad-accum 3"),
     ],
-    ("gpt2", "--lora-rank 2 --n-layer 2 --model SMALL", 12): [(2, 1, "--layers-per-ipu 0 2")],  # a stage with nothing to train
+    ("gpt2", "--lora-rank 2 --n-layer 2 --model SMALL", 12): [(2, 1, "--layers-per-ipu 0 2")],  # a stage trains nothing
     ("vlm", "--tune-vision-tower --loss-reduction square", 4): [
         (2, 2, "--balance-samples false"), (2, 2, "--shard full --balance-tiles"), (2, 1, "--seq-parallel-size 2"),
         (3, 1, f"{RING} 3 --seq-parallel-ring-type ring_varlen --recompute"),
