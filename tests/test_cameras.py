@@ -41,6 +41,7 @@ from helpers import (
 START = "camera_condition_start_timestep"
 
 
+@slow
 def test_cameras_a_new_branch_is_trained_wherever_it_is_sampled_and_an_old_one_keeps_its_value(video, tmp_path):
     def start_of(name, *flags):
         cog.main(video(tmp_path / name, "--steps 1", *flags))
@@ -220,6 +221,7 @@ def test_cameras_dpo_equals_a_plain_calculation_in_float64(dpo, pipelines, tmp_p
     assert metric(tmp_path, "grad_norm")[1] == pytest.approx(norm, rel=1e-3)
 
 
+@slow
 def test_cameras_dpos_reference_is_the_model_as_it_began(dpo, video, pipelines, tmp_path, capsys):
     flags = words("--lora-rank 2 --lr-schedule constant --warmup-steps 0")
     cog.main(dpo(tmp_path / "off", flags))

@@ -288,6 +288,7 @@ def test_clips_a_programs_own_reader_is_called_at_every_start(pipelines, tmp_pat
 # ---- Fewer bits, and what is written ---------------------------------------------------------------------------------
 
 
+@slow
 @pytest.mark.parametrize(("bits", "kind", "flags"), [(4, "nf4", "--lora-rank 2"), (8, "int8", "")])
 def test_clips_a_quantised_base_trains_as_its_rounded_weights_do(video, pipelines, tmp_path, capsys, bits, kind, flags):
     shutil.copytree(pipelines("1.5-i2v"), rounded := tmp_path / "rounded")

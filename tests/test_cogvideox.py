@@ -319,6 +319,7 @@ def test_cogvideox_the_loss_is_diffusers_v_prediction_on_a_front_padded_latent(p
     )
 
 
+@slow
 @pytest.mark.parametrize(
     ("variant", "flags"),
     [
@@ -359,6 +360,7 @@ def test_cogvideox_generates_from_checkpoints_and_from_upstreams_pt(video, pipel
     assert video_length(tmp_path / "samples" / "video-0.mp4") == (9, 16) and sheets[0].shape == (96, 144, 3)
 
 
+@slow
 def test_cogvideox_the_cache_is_filled_once_and_training_holds_no_t5_or_decoder(video, clips, tmp_path, monkeypatch):
     shutil.copytree(clips.parent, tmp_path / "data")
     flags, built = words("--cache-dir", tmp_path, "--data-root", tmp_path / "data"), []

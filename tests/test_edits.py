@@ -51,6 +51,7 @@ def score(tmp_path):
 # ---- Caches ----------------------------------------------------------------------------------------------------------
 
 
+@slow
 @pytest.mark.parametrize("trainer, kind, edit", [
     (train_vlm, "vlm", ("patch_embedding(tiles / 127.5 - 1)", "patch_embedding((tiles / 255 - 0.45) / 0.225)")),
     (train_vlm, "vlm", ("return self.modality_projection.proj(x)", "return 2 * self.modality_projection.proj(x)")),
@@ -266,6 +267,7 @@ def test_edits_a_mask_of_ones_own_works_at_any_batch_size(interpreter, backend):
 # ---- Scores, and other code's checkpoints ----------------------------------------------------------------------------
 
 
+@slow
 @pytest.mark.parametrize("trainer, kind, edit", [
     (train_gpt2, "gpt2", ("return self.cross_entropy(x, targets, weights)", "@@ + (weights * x[:, 0] ** 2).sum()")),
     (train_gpt2, "gpt2", ("return (score or self.loss)(", "return x.square().sum() + (score or self.loss)(")),
@@ -283,6 +285,7 @@ def test_edits_to_the_training_loss_leave_the_scores_plain(request, tmp_path, tr
         assert metric(tmp_path / "fork", name)[:1] == metric(tmp_path / "stock", name)[:1]
 
 
+@slow
 @pytest.mark.parametrize("trainer, kind, flags, edit", [
     (train_gpt2, "gpt2", "--steps 30 --lr 0.02", (ATTEND, WINDOW)),
     (train_vlm, "vlm", "--lora-rank 2", ("patch_embedding(tiles / 127.5 - 1)", "patch_embedding(tiles / 255)")),

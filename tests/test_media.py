@@ -184,6 +184,7 @@ def chosen_frames_equal_a_plain_decode(folder, draw):
         assert list(read_frames(path, wanted)) == [shown[n] for n in wanted]
 
 
+@slow
 @settings(max_examples=60)
 @given(st.data())
 def test_media_chosen_frames_equal_those_of_a_plain_decode(tmp_path_factory, data):

@@ -189,6 +189,7 @@ def test_predictions_show_dpos_pairs_with_their_rewards(vlm, pairs, tmp_path):
     assert texts.index("A cat, I think.") > texts.index("Noise.") and row["val_reward_margin"] > 0.02
 
 
+@slow
 def test_predictions_leave_training_as_it_was_in_every_stage(vlm, pairs, rewards, tmp_path):
     stages = {"sft": [], "dpo": words("--stage dpo --data", pairs, "--val-data", pairs), "grpo": rewards}
     for stage, flags in stages.items():

@@ -219,6 +219,7 @@ def test_resuming_of_many_pictures_an_even_spread_is_watched_and_the_rest_named_
 # ---- Flags, and branches ---------------------------------------------------------------------------------------------
 
 
+@slow
 @pytest.mark.parametrize("kind", TRAINERS)
 def test_resuming_recalls_the_flags_that_are_not_typed(request, tmp_path, kind):
     argv = request.getfixturevalue(kind)(tmp_path / "whole", "--steps 5 --save-every 1 --keep-last 0 --lr 0.0001")
@@ -423,6 +424,7 @@ def test_resuming_clears_the_partial_files_of_dead_runs_and_no_others(vlm, tmp_p
     assert set(tmp_path.rglob("*.partial")) == {Path(f"{tmp_path / name}.partial") for name in alive}
 
 
+@slow
 @pytest.mark.parametrize("kind, first", [("gpt2", ""), ("vlm", ""), ("video", "--training-type sft")])
 def test_resuming_an_adapter_keeps_hold_of_a_base_that_its_run_deletes(request, tmp_path, kind, first):
     trainer, argv = TRAINERS[kind], request.getfixturevalue(kind)

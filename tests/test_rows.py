@@ -283,6 +283,7 @@ def test_rows_on_the_hub_are_fetched_by_its_library(vlm, tmp_path, monkeypatch, 
     assert "should be hf://datasets/OWNER/NAME" in refusal(capsys, train_vlm, vlm(tmp_path / "out", "--data hf://set"))
 
 
+@slow
 @pytest.mark.parametrize("hole", [None, float("nan")])
 def test_rows_of_clips_with_gaps_or_other_names_are_the_same_clips(video, clips, tmp_path, hole):
     plain = [clip_row(str(clips.parent / name)) for name in ("a.mp4", "b.mp4")]

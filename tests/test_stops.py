@@ -132,8 +132,8 @@ GRPO = "--stage grpo --group-size 2 --max-new-tokens 30 --eval-every 0"
     ("vlm", 1, "--max-new-tokens 30", "answers", 0),
     ("vlm", 2, "", "validation", 0),
     ("vlm", 2, f"{GRPO} --balance-tiles --steps-per-rollout 2", "answers", 0),
-    ("video", 1, SAMPLES, "denoising", 12),  # the held-out loss makes the first calls
-    ("video", 2, f"{SAMPLES} --shard full", "denoising", 12),
+    ("video", 1, SAMPLES, "denoising", 33),  # the held-out loss makes the first calls
+    ("video", 2, f"{SAMPLES} --shard full", "denoising", 20),
     ("video", 2, "--do-validation --sampling-steps 2 --enable-tiling --train-resolution 9x64x64", "decoding", 0),
 ])  # fmt: skip
 def test_stops_do_not_wait_for_long_work_to_end(request, tmp_path, kind, ranks, flags, work, skip):

@@ -119,6 +119,7 @@ def test_upstream_refusals_give_their_reason(capsys, monkeypatch, kind, flags, r
     )
 
 
+@slow
 @pytest.mark.parametrize(("kind", "context", "changes"), [
     ("gpt2", "--optimizer muon", "--seed 1; --weight-decay 0.5; --lr-schedule cosine; --muon-momentum 0.5; "
      "--ns-steps 2; --matched-adamw-rms 0.4; --stride 8"),

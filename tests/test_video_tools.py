@@ -13,7 +13,7 @@ import train_cogvideox as cog
 from plaintrain.cogvideox import tracking
 from plaintrain.decoding import read_frames
 
-from helpers import ROOT, Page, clip_row, metric, moving_frames, refusal, save_video, words, write_rows
+from helpers import ROOT, Page, clip_row, metric, moving_frames, refusal, save_video, slow, words, write_rows
 
 
 def sheet(folder, number=0):
@@ -138,6 +138,7 @@ def test_video_tools_merging_equals_diffusers_fusing(lora, pipelines, generate, 
     )
 
 
+@slow
 def test_video_tools_a_branch_on_a_lora_equals_one_on_the_merged_model(video, lora, generate, tmp_path):
     cog.main(words("--merge --model", lora, "--out-dir", tmp_path / "merged"))
     flags = "--training-type controlnetxs --lr 0.05 --model"

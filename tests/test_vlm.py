@@ -570,6 +570,7 @@ def test_vlm_dynamic_batching_fills_rows_and_keeps_the_loss(vlm, tmp_path):
     assert_same_run(tmp_path / "rows", tmp_path / "plain", 1e-5)
 
 
+@slow
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2"])
 def test_vlm_a_frozen_tower_runs_once_a_picture_and_changes_nothing(vlm, tmp_path, monkeypatch, flags):
     tiles, run_frozen = [], ImageFeatures.run_frozen
@@ -709,6 +710,7 @@ def test_vlm_dpo_loss_and_gradient_match_the_formula_in_float64(vlm, tiny_vlm, t
     assert re.findall(r"\[\[ ([^]]*)<end_of_utterance>]]", shown) == answers
 
 
+@slow
 @pytest.mark.parametrize("flags", ["", "--lora-rank 2 --use-dora", "--lora-rank 2 --lora-mixed-training"])
 def test_vlm_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(
     vlm, tiny_vlm, pairs, tmp_path, monkeypatch, flags
