@@ -62,7 +62,7 @@ def test_long_runs_the_readmes_recipes_give_the_same_losses_on_three_ranks(shard
     run_ranks(3, train_gpt2, [*flags, str(tmp_path / "three")])
     train_gpt2.main([*flags, str(tmp_path / "one")])
     assert_same_run(tmp_path / "three", tmp_path / "one", 1e-4)
-    assert 37 * 16 < metric(tmp_path / "one", "tokens")[-1] <= 38 * 16  # the data's last window may be short
+    assert metric(tmp_path / "one", "tokens")[-1] == 600  # 38 windows of 16, one of them half full
 
 
 @pytest.mark.parametrize("steps, count", [(400, 1), (2000, 4), (19_074, 20), (104_309, 20)])
