@@ -1135,11 +1135,11 @@ def generate(model: Denoiser, diffusion: Diffusion, scenes: list[Scene], embed: 
 
 
 def plain_errors(
-    model: Denoiser, diffusion: Diffusion, val: Sequence[Clip], others: dict[int, int], batch: Batch, *seed: Any
+    model: Denoiser, diffusion: Diffusion, val: Sequence[Clip], others: dict[int, np.ndarray], batch: Batch, *seed: Any
 ) -> dict[str, Tensor]:
     """Sums of the mean squared error, however training weighs it. The held-out clips share out the timesteps evenly.
 
-    If the camera is followed, the error is larger with one of the `others`' cameras: by the `camera_gap`.
+    If the camera is followed, the error is larger with the poses of `others`: by the `camera_gap`.
     """
     mesh = diffusion.mesh
     low = diffusion.args.camera_condition_start_timestep
@@ -1159,9 +1159,9 @@ def plain_errors(
         return torch.stack(errors).mean() * bool(batch.numbers) / mesh.team.size
 
     loss = error(batch)
-    if not (model.control and others):
+    if not others:
         return {"loss": loss}
-    poses = torch.from_numpy(np.stack([val[others.get(number, number)].poses for number in numbers]))
+    poses = torch.from_numpy(np.stack([others.get(number, val[number].poses) for number in numbers]))
     gap = error(batch._replace(poses=mesh.move(poses))) - loss
     return {"loss": loss, "camera_gap": gap * len(val) / len(others)}
 
@@ -1193,12 +1193,14 @@ def validate(
     cache: Cache,
     run: dist.Run,
     reference: Denoiser | None = None,
+    train: Sequence[Clip] = (),
 ) -> None:
     """Log the held-out scores, at the same noise and timesteps each time, and make the scenes."""
     mesh = diffusion.mesh
     means = {}
     if val:
-        objective: Objective = functools.partial(plain_errors, model, diffusion, val, clip_index.other_cameras(val))
+        others = clip_index.other_cameras(val, train) if model.control else {}
+        objective: Objective = functools.partial(plain_errors, model, diffusion, val, others)
         if diffusion.args.stage == "dpo" or run.has_old_split:  # these draw their timesteps, as in training
             objective = make_objective(model, diffusion, reference)
         make_batch = functools.partial(cache.batch, val)
@@ -1325,7 +1327,7 @@ def main(argv: list[str] | None = None) -> Result | None:
     probe = given.probe(fixed_outputs, model, diffusion)  # by which a checkpoint knows the code that made it
     if args.eval_only:
         run.start(model, probe=probe)
-        validate(model, diffusion, val, scenes, cache, run, reference)
+        validate(model, diffusion, val, scenes, cache, run, reference, train)
         return run.result()
     weights = pair_weights(train, args) if args.stage == "dpo" else None
     objective = make_objective(model, diffusion, reference, weights)
@@ -1343,7 +1345,7 @@ def main(argv: list[str] | None = None) -> Result | None:
     run.start(model, optimizer, functools.partial(given.export, model), probe=probe)
     debugging.attach(run, model, lambda batch, step: loss_of(batch, step)["loss"], lambda n: train[n].where)
     if run.eval_due:
-        validate(model, diffusion, val, scenes, cache, run, reference)
+        validate(model, diffusion, val, scenes, cache, run, reference, train)
 
     make_batch = functools.partial(cache.batch, train)
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
@@ -1371,7 +1373,7 @@ def main(argv: list[str] | None = None) -> Result | None:
         if run.save_due:  # before validating, so that a fault there costs nothing
             run.save()
         if run.eval_due:
-            validate(model, diffusion, val, scenes, cache, run, reference)
+            validate(model, diffusion, val, scenes, cache, run, reference, train)
     example = flags.example_flags((val or train)[0], pipe, args)
     return run.finish("--model", str(run.checkpoint), *example)
 

@@ -54,6 +54,7 @@ def test_long_runs_tokens_give_the_run_that_steps_and_batches_do(gpt2, tmp_path,
 @slow
 @pytest.mark.parametrize("number", [0, 1])
 def test_long_runs_the_readmes_recipes_give_the_same_losses_on_three_ranks(shards, tmp_path, number):
+    store(shards / "005", [{"text": f"Page {page}, which is like no other."} for page in range(9)], "parquet")
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     recipe = [line for line in readme.splitlines() if "--batch-tokens" in line and "torchrun" in line][number]
     flags = words(recipe.partition("train_gpt2.py")[2], "--data", shards, "--cache-dir", tmp_path)
@@ -62,7 +63,8 @@ def test_long_runs_the_readmes_recipes_give_the_same_losses_on_three_ranks(shard
     run_ranks(3, train_gpt2, [*flags, str(tmp_path / "three")])
     train_gpt2.main([*flags, str(tmp_path / "one")])
     assert_same_run(tmp_path / "three", tmp_path / "one", 1e-4)
-    assert metric(tmp_path / "one", "tokens")[-1] == 600  # 38 windows of 16, one of them half full
+    assert len(metric(tmp_path / "one", "val_loss")) == 2
+    assert metric(tmp_path / "one", "tokens")[-1] == 38 * 16  # whole windows
 
 
 @pytest.mark.parametrize("steps, count", [(400, 1), (2000, 4), (19_074, 20), (104_309, 20)])

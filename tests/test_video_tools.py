@@ -86,6 +86,16 @@ def test_video_tools_the_camera_gap_is_the_loss_with_the_cameras_swapped_less_th
     assert true["val_camera_gap"] == pytest.approx(gap, abs=1e-6) and abs(gap) > 1e-5
 
 
+def test_video_tools_a_lone_held_out_clip_borrows_a_training_clips_camera(video, clips, tmp_path):
+    def alone(move):
+        return write_rows(tmp_path / f"{move}.jsonl", [clip_row(str(clips.parent / "a.mp4"), move, long_caption="a")])
+
+    trained = cog.main(video(tmp_path / "run", "--lr 0.05 --steps 4 --val-data", alone("turn-left")))
+    flags = "--eval-only --model", trained.checkpoint, "--val-data", alone("orbit-left")  # the first training clip's
+    gap = cog.main(video(tmp_path / "other", *flags)).metrics[0]["val_loss"] - trained.metrics[-1]["val_loss"]
+    assert trained.metrics[-1]["val_camera_gap"] == pytest.approx(gap, abs=1e-6) and abs(gap) > 1e-5
+
+
 def test_video_tools_a_validation_video_has_the_true_clip_on_its_right(video, tmp_path):
     save_video(tmp_path / "a.mp4", moving_frames(9))
     data = write_rows(tmp_path / "one.jsonl", [clip_row("a.mp4", poses=9)])

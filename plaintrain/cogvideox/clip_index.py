@@ -166,15 +166,17 @@ def open_data(read_clip: Callable, cache: LatentCache, texts: list[str]) -> tupl
     return train[~is_held_out], train[is_held_out]
 
 
-def other_cameras(clips: Sequence[Clip]) -> dict[int, int]:
-    """For each clip's number, that of the next clip whose camera takes another path over as many frames, if any."""
-    paths = [clip.poses for clip in clips]
+def other_cameras(val: Sequence[Clip], train: Sequence[Clip]) -> dict[int, np.ndarray]:
+    """By a held-out clip's number: the poses of the next that takes another path, or else of a training clip."""
+    paths = [clip.poses for clip in val]
+    spare = [clip.poses for clip in train[:64]]
     others = {}
     for number, path in enumerate(paths):
-        later = (other % len(paths) for other in range(number + 1, number + min(len(paths), 64)))
-        differing = (n for n in later if paths[n].shape == path.shape and not np.allclose(paths[n], path, atol=1e-3))
-        others[number] = next(differing, None)
-    return {number: other for number, other in others.items() if other is not None}
+        for other in [*paths[number + 1 : number + 64], *paths[:64], *spare]:
+            if other.shape == path.shape and not np.allclose(other, path, atol=1e-3):
+                others[number] = other
+                break
+    return others
 
 
 def count_shapes(*lists: Clips) -> dict[tuple, int]:
