@@ -1234,7 +1234,10 @@ def side_job(args: Args, mesh: dist.Mesh) -> Any:
         start_videos(None, args, mesh)
     elif args.merge:
         given = Inputs(args)
-        given.export_merged(build_model(given.pipe, given.adapter, args, dist.Mesh()), __file__)  # on the CPU, in fp32
+        model = build_model(given.pipe, given.adapter, args, dist.Mesh())  # on the CPU, in fp32
+        probe = given.probe(fixed_outputs, model, Diffusion(given.pipe, args, dist.Mesh()))
+        probe.check()
+        given.export_merged(model, probe, __file__)
     elif args.plan:
         plan(Inputs(args), args, mesh)
     elif args.prompt is not None:

@@ -364,7 +364,6 @@ def assemble(
 ) -> tuple[SmolVLM, list[nn.Module]]:
     """The model on the meta device, where it costs nothing, and its parts that are never sharded."""
     model = parameters.on_meta(lambda: SmolVLM(config), args.seed)
-    model.is_fused = kernels.can_fuse(model.logits, model.lm_head.weight)
     added = parameters.added_to(model, weights or {}, files.OWN_LAYERS)  # by a fork; these train in full
     if args.bits < 16:  # the decoder only: it is most of the weights, and the tower suffers more
         kind = args.quant_type if args.bits == 4 else "int8"
@@ -376,7 +375,9 @@ def assemble(
     if args.stage in ("dpo", "grpo"):  # they compare log-probabilities, which dropout would make differ by chance
         switch_dropout_off(model)
     tuning.freeze(model, args, bool(adapter), added)
-    frozen = list(itertools.takewhile(lambda stage: not parameters.trained(stage), model.stages))
+    is_own_reference = args.stage == "dpo" and args.eval_only  # which sees the pictures with its adapters off
+    changing = lora.adapters_in if is_own_reference else parameters.trained
+    frozen = list(itertools.takewhile(lambda stage: not changing(stage), model.stages))
     model.frozen_stages = len(frozen)
     # Whether a frozen stage runs depends on each rank's cache hits, so it cannot be sharded.
     return model, model.stages if args.hetero_parallel else frozen
@@ -397,6 +398,8 @@ def build_model(
     A frozen copy must round its weights `like` the model that it is compared with.
     """
     model, apart = assemble(config, adapter, args, weights)
+    with lora.adapters_off(model):
+        model.is_fused = kernels.can_fuse(model.logits, model.lm_head.weight)
     whole = nn.ModuleList(apart).parameters()
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
     unrounded = tuning.tables_trained_in(like, model) if like else []
@@ -973,11 +976,13 @@ def roll_out(model: SmolVLM, loader: Loader, reward: Callable, batches: list[Bat
 
 
 def held_out_means(model: SmolVLM, data: Loader, loss: Callable, args: Args, mesh: dist.Mesh) -> dict[str, float]:
-    """`loss(batch)` gives sums. These are their means over the held-out data."""
+    """`loss(batch)` gives sums. These are their means over the held-out data's pairs, or else its trained tokens."""
     sums = []
     my_weight = 0.0
     with dist.inference(model, mesh):
         for batch in dist.held_out_batches(data, len(data.packs), args, mesh):
+            if args.stage != "dpo":
+                batch = batch._replace(weights=(batch.weights > 0).float())
             sums.append(loss(data.images.look(batch)))
             my_weight += batch.weights.sum().item()
     means = tallies.over_ranks(sums, mesh, mesh.sum_dp(my_weight) or math.nan)
@@ -1017,12 +1022,14 @@ def held_out_scores(
         means = tallies.over_ranks([rewards.sums_over(answers, args)], mesh, mesh.sum(len(answers)) or math.nan)
         predictions.show_groups(answers, args.group_size, val.chat, run, means)
         return {"val_loss": 0.0 - means["reward"]} | {f"val_{name}": mean for name, mean in means.items()}
-    if args.stage == "sft":
-        return held_out_means(model, val, functools.partial(plain_loss, model), args, mesh)
     if args.stage == "dpo" and args.predict and reference:
         predictions.show_groups(held_out_pairs(model, val, reference, args, mesh), 2, val.chat, run)
-    loss = functools.partial(LOSSES[args.stage], model, reference=reference, args=args)
-    return held_out_means(model, val, loss, args, mesh)
+
+    def scores(batch: Batch) -> dict[str, Tensor]:
+        own = {} if args.stage == "sft" else LOSSES[args.stage](model, batch, reference, args)
+        return own if args.stage == "dpo" else own | plain_loss(model, batch)
+
+    return held_out_means(model, val, scores, args, mesh)
 
 
 def predict(model: SmolVLM, questions: Loader, run: dist.Run, args: Args, mesh: dist.Mesh) -> dict[str, float]:
@@ -1076,7 +1083,8 @@ def fixed_outputs(model: SmolVLM, mesh: dist.Mesh, generator: torch.Generator) -
     assert batch.cu_seqlens is not None
     slots = (batch.cu_seqlens[:-1, None] + torch.arange(S)).flatten()
     batch = batch._replace(image_slots=slots, tiles=tiles, tile_order=torch.zeros(len(samples), dtype=torch.long))
-    return model(mesh.put(batch), only_next=True)
+    stretch = model.text.rope_factor  # a longer --seq-len changes it on purpose, so the positions make up for it
+    return model(mesh.put(batch._replace(positions=batch.positions * stretch)), only_next=True)
 
 
 def sample_means(batches: Sequence[Batch], args: Args, mesh: dist.Mesh) -> dict[str, float]:
@@ -1100,8 +1108,9 @@ def side_job(given: Inputs, args: Args, mesh: dist.Mesh) -> Any:
         if not given.adapter or mesh.size > 1:
             raise UserError("--merge needs an adapter as --model, and runs as one process")
         model = build_model(given.config, given.weights(), given.adapter, args, dist.Mesh())  # on the CPU, in fp32
-        given.probe(fixed_outputs, model, dist.Mesh()).check()
-        return given.export_merged(model, __file__)
+        probe = given.probe(fixed_outputs, model, dist.Mesh())
+        probe.check()
+        return given.export_merged(model, probe, __file__)
     chat = Chat(given.source, args)
     if args.preview:
         return sample_cache.preview(chat, args.preview)

@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -28,6 +28,9 @@ class Args(argparse.Namespace):
 
     def but(self, **changes: Any) -> Args:
         return Args(**vars(self) | changes)
+
+    def among(self, names: Container[str]) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in names}
 
 
 def as_flag(name: str) -> str:

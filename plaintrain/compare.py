@@ -29,7 +29,7 @@ from plaintrain.runs.metrics import lines_until
 from plaintrain.sources import newest_or_itself
 
 USUAL_METRICS = ["val_bpb", "val_loss", "loss"]  # the first that all runs have is drawn
-HIGHER_IS_BETTER = re.compile("acc|match|reward|_per_s|mfu|anls|gap|parallax")
+HIGHER_IS_BETTER = re.compile("acc|match|reward|_per_s|mfu|anls|gap|parallax|tracked")
 AXES = {"tokens": "tokens", "time": "seconds of training", "step": "step", "flops": "FLOPs"}
 NOT_COMPARED = {"out_dir", "resume", "cache_dir", "num_workers"}
 
@@ -76,6 +76,14 @@ class Record:
     def final(self, metric: str) -> float:
         return [math.nan, *self.values(metric).values()][-1]
 
+    @property
+    def last_step(self) -> int:
+        return max((row["step"] for row in self.rows), default=0)
+
+    @property
+    def is_over(self) -> bool:
+        return self.last_step >= self.state.get("steps", 0) and self.last_step == self.state.get("step", 0)
+
     @functools.cached_property
     def source(self) -> dict[str, str]:
         folder = self.folder / "source"
@@ -102,7 +110,7 @@ def groups_of(runs: list[Record]) -> dict[str, list[Record]]:
 
     def setting(run: Record) -> tuple:
         data = run.state.get("identity", {}).get("--data")
-        return list(map(run.flag, flags)), data, run.state.get("step"), run.source
+        return list(map(run.flag, flags)), data, run.last_step, run.source
 
     for run in runs:
         alike = (x for x in groups if run.state and setting(x[0]) == setting(run))
@@ -130,7 +138,9 @@ def verdicts(groups: dict[str, list[Record]], metric: str) -> Iterator[str]:
         spread = f" ± {standard_error(scores):.4f} ({len(group)} seeds)" if len(group) > 1 else " (1 seed)"
         line = f"{name}: final {metric} {scores.mean():.4f}{spread}"
         gap = scores.mean() - base.mean()
-        if group is first or math.isnan(gap):
+        if not group[0].is_over:
+            yield f"{name}: unfinished, at step {group[0].last_step}"
+        elif group is first or math.isnan(gap) or not first[0].is_over:
             yield line
         elif min(len(group), len(first)) < 2:
             yield f"{line}, {gap:+.4f} from {first_name}; each needs two seeds or more to tell that from noise"
@@ -157,12 +167,16 @@ def noise_between(a: np.ndarray, b: np.ndarray) -> float:
 def source_changes(groups: dict[str, list[Record]], in_full: bool) -> Iterator[str]:
     (first_name, (first, *_)), *others = groups.items()
     for name, (run, *_) in others:
-        files = sorted(x for x in first.source | run.source if first.source.get(x) != run.source.get(x))
+        theirs = dict(run.source)
+        gone, new = first.source.keys() - theirs.keys(), theirs.keys() - first.source.keys()
+        if len(gone) == len(new) == 1:  # a copy of the trainer, under another name
+            theirs[gone.pop()] = theirs.pop(new.pop())
+        files = sorted(x for x in first.source | theirs if first.source.get(x) != theirs.get(x))
         if files:
             more = f" and {len(files) - 9} more" if len(files) > 9 else ""
             yield f"{name}: its source differs from that of {first_name} in {', '.join(files[:9])}{more}"
         for file in files if in_full else []:
-            before, after = (each.source.get(file, "").splitlines() for each in (first, run))
+            before, after = (source.get(file, "").splitlines() for source in (first.source, theirs))
             yield from difflib.unified_diff(before, after, f"a/{file}", f"b/{file}", lineterm="")
 
 
@@ -172,8 +186,7 @@ def table(runs: list[Record], metric: str) -> str:
     flags = differing_flags(runs)
     lines = [["run", *(f"best {name}" for name in metrics), "tokens", "seconds", *map(cli.as_flag, flags)]]
     for run in runs:
-        last = [max((row["step"] for row in run.rows), default=0)]
-        totals = [f"{run.progress(last, by)[0]:,.0f}" for by in ("tokens", "time")]
+        totals = [f"{run.progress([run.last_step], by)[0]:,.0f}" for by in ("tokens", "time")]
         lines.append([str(run.folder), *map(run.best, metrics), *totals, *map(run.flag, flags)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -28,7 +28,7 @@ class LoRA(nn.Module):
     def __init__(self, base_layer: Any, rank: int, scale: float, dropout: float = 0.0, dora: bool = False) -> None:
         super().__init__()
         self.base_layer = base_layer
-        self.scale = scale
+        self.scale = self.trained_scale = scale
         self.dropout = nn.Dropout(dropout)
         self.enabled = True
         n_out, n_in, *window = self.rows_first(base_layer.weight).shape
@@ -116,16 +116,19 @@ def is_plain(layer: Any) -> bool:
     return type(layer) is nn.Linear and layer.bias is None and not layer._forward_hooks
 
 
+def adapters_in(model: nn.Module) -> list[LoRA]:
+    return [layer for layer in model.modules() if isinstance(layer, LoRA)]
+
+
 def rescale(model: nn.Module, strength: float) -> None:
-    for layer in model.modules():
-        if isinstance(layer, LoRA):
-            layer.scale *= strength
+    for layer in adapters_in(model):
+        layer.scale = strength * layer.trained_scale
 
 
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Within this block the model is its base again."""
-    were_enabled = {layer: layer.enabled for layer in model.modules() if isinstance(layer, LoRA)}
+    were_enabled = {layer: layer.enabled for layer in adapters_in(model)}
     try:
         for adapter in were_enabled:
             adapter.enabled = False

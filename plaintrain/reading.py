@@ -22,6 +22,7 @@ T = TypeVar("T")
 LONGEST_LINE = 1 << 28
 DEEPEST_NESTING = 100
 
+MISREAD = "[ðþýÐÞÝ]|[a-z][ŠŽŸ\u201aƒ„\u02c6]"  # mostly Turkish, DOS's or a Mac's letters, taken for Windows-1252
 PIECE = 1 << 16  # bytes, and then characters, read at once
 
 
@@ -98,14 +99,31 @@ def decode(pieces: Iterable[bytes], where: object, encoding: str | None = None) 
 
 
 def decode_as(encoding: str, pieces: Iterable[bytes]) -> Iterator[str]:
-    is_utf8 = codecs.lookup(encoding).name == "utf-8"
-    return codecs.iterdecode(pieces, "utf-8-sig" if is_utf8 else encoding)  # a byte-order mark is not text
+    """A code page takes any bytes, and would garble UTF-8, whether that is a whole file or a part of one."""
+    pieces = iter(pieces)
+    start = next(pieces, b"")
+    is_unicode = codecs.lookup(encoding).name.startswith("utf")
+    if codecs.lookup(encoding).name == "utf-8" or (is_utf8(start) and not is_unicode):
+        yield from codecs.iterdecode(itertools.chain([start], pieces), "utf-8-sig")  # a byte-order mark is not text
+        return
+    decoder = codecs.getincrementaldecoder(encoding)()
+    for piece in itertools.chain([start], pieces):
+        if not is_unicode and is_utf8(piece):
+            raise UnicodeError("a part of it is in UTF-8")
+        yield decoder.decode(piece)
+    yield decoder.decode(b"", final=True)
+
+
+def is_utf8(piece: bytes) -> bool:
+    """And more than ASCII. Its ends may cut through a character."""
+    text = piece.decode("utf-8", "replace").strip("\ufffd")
+    return not text.isascii() and "\ufffd" not in text
 
 
 def decode_as_detected(pieces: Iterator[bytes], where: object) -> Iterator[str]:
     """ASCII tells a detector nothing, so it is asked at the first piece that is anything else."""
     for piece in pieces:
-        if piece.isascii():
+        if piece.isascii() and b"\0" not in piece:
             yield piece.decode()
         else:
             sample = piece + next(pieces, b"")
@@ -127,8 +145,8 @@ def detect_encoding(sample: bytes, where: object) -> str:
         return str(best["encoding"]) if str(best["encoding"]).startswith("utf") else "utf-8"
     likely = [guess["encoding"] or "ascii" for guess in guesses if guess["confidence"] >= best["confidence"] / 2]
     western = telling.decode("cp1252", "replace")
-    if any(telling.decode(name, "replace") == western for name in likely) and not re.search("(?i)[ðþý]", western):
-        return "cp1252"  # those three letters are mostly Turkish ones, misread
+    if any(telling.decode(name, "replace") == western for name in likely) and not re.search(MISREAD, western):
+        return "cp1252"
     raise UserError(f"{where} is not Unicode, and may be in {likely[0]}; say with --encoding, or export it as UTF-8")
 
 

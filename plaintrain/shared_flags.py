@@ -312,6 +312,9 @@ def remember_flags(args: Args, folder: Path, *names: str) -> None:
 def refuse_conflicts(args: Args) -> None:
     if args.resume and not args.out_dir:
         raise UserError("--resume needs the --out-dir of the run to go on with")
+    if args.out_dir and (args.out_dir / "trainer_state.json").exists():
+        advice = "name its run's folder or, to go on from just there, give it as --resume-from"
+        raise UserError(f"--out-dir {args.out_dir} is a checkpoint; {advice}")
     if args.eval_only and args.prompt is not None:
         raise UserError("--eval-only and --prompt each do one thing and stop; give one of them")
     if args.eval_only and not (args.val_data or args.data):
@@ -385,6 +388,7 @@ def context_of(args: Args) -> Iterator[None]:
 
 
 def skip_limit_of(flag: str, args: Args) -> float:
-    """A score over a given --val-data is one over all of it. What is also given as --data is as usable as there."""
-    is_given = flag == "--val-data" and args.val_data and args.val_data != args.data
+    """A score over a given --val-data is one over all of it. A file that is also --data is as usable as there."""
+    names = args.val_data if isinstance(args.val_data, list) else [args.val_data]
+    is_given = flag == "--val-data" and args.val_data and (args.val_data != args.data or Path(names[0]).is_dir())
     return 0 if is_given and not resuming.has_old_split(args) else args.skip_limit

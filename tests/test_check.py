@@ -75,6 +75,19 @@ BUGS = {  # name: (the trainer, a claim that must fail, words of its explanation
         "mean",
         [(MIXED, "@@        x = x - self.training * x.mean(1, keepdim=True)\n")],
     ),
+    "targets that are not shifted": (
+        train_gpt2,
+        "Each target",
+        "shift by one",
+        [("windows[:, 1:]", "windows[:, :-1]")],
+    ),
+    "answers that are not shifted": (train_vlm, "Each target", "shift by one", [("(targets - 1)", "(targets)")]),
+    "logits that change too late": (
+        train_vlm,
+        "The fused loss",
+        "in `assemble`",
+        [("    peak_lr = ", "    model.logits = lambda x: model.lm_head(x) / 2\n@@")],
+    ),
     "documents that see each other": (
         train_gpt2,
         "Packing",

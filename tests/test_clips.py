@@ -366,3 +366,25 @@ def test_clips_poses_at_another_rate_than_the_frames_are_refused(pipelines, tmp_
     film(tmp_path / "a.mp4", 16, 1.5)
     with pytest.raises(UserError, match=f"24 frames, but {poses} poses"):
         open_clips(pipelines, write_rows(tmp_path / "a.jsonl", [clip_row("a.mp4", poses=poses)]))
+
+
+def test_clips_a_screen_recording_is_thinned_whatever_its_pauses(pipelines, tmp_path):
+    import av
+
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:  # 2 s at 60 frames a second, and then 6 s at one
+        stream = container.add_stream("libx264", rate=60, width=48, height=32)
+        for tick in [*range(120), *range(120, 480, 60)]:
+            frame = av.VideoFrame.from_ndarray(np.zeros((32, 48, 3), np.uint8), format="rgb24")
+            frame.pts = tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    data = write_rows(tmp_path / "a.jsonl", [{"video": "a.mp4", "caption": "a"}])
+    (clip,) = open_clips(pipelines, data, "--lora-rank 2").train
+    assert clip.frames == pytest.approx(np.arange(9) * 60 / 16, abs=0.51)
+
+
+@pytest.mark.parametrize("name", ["startTime", "start_ms", "cut"])
+def test_clips_a_span_under_another_name_is_refused(pipelines, clips, tmp_path, name):
+    data = write_rows(tmp_path / "a.jsonl", [clip_row(str(clips.parent / "a.mp4")) | {name: 1}])
+    with pytest.raises(UserError, match="start_time and end_time"):
+        open_clips(pipelines, data)

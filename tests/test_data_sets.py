@@ -45,15 +45,37 @@ def test_data_sets_the_card_names_the_splits_and_the_configs(tmp_path):
 @pytest.mark.parametrize("names, trained", [
     ("dev-blogs.jsonl medical-test-results.jsonl news.jsonl", 3), ("corpus.jsonl corpus_test.jsonl", 1),
     ("a.jsonl test.jsonl", 1), ("c4-train.0.jsonl c4-validation.0.jsonl", 1),
+    ("trainset.jsonl testset.jsonl", 1), ("trainData.jsonl valData.jsonl", 1), ("train.jsonl val_unseen.jsonl", 1),
+    ("2023_stats.json state.json", 2),
 ])  # fmt: skip
 def test_data_sets_a_word_in_a_title_names_no_split(tmp_path, names, trained):
     assert documents_of(tmp_path, data_set(tmp_path / "set", names)) == names.split()[:trained]
 
 
-@pytest.mark.parametrize("names", ["train.jsonl news.jsonl dev-blogs.jsonl", "val.jsonl test.jsonl"])
+@pytest.mark.parametrize("names", [
+    "train.jsonl news.jsonl dev-blogs.jsonl", "val.jsonl test.jsonl", "dog-training.jsonl dev-blogs.jsonl",
+])  # fmt: skip
 def test_data_sets_an_unclear_split_is_refused(tmp_path, names):
     with pytest.raises(UserError, match=r"name (the|its) files"):
         documents_of(tmp_path, data_set(tmp_path / "set", names))
+
+
+@pytest.mark.parametrize("names", ["train/a.txt val/b.txt prepare.py", "train.txt valid.txt test.txt vocab.json"])
+def test_data_sets_splits_of_plain_text_hold_beside_a_script_or_a_vocabulary(tmp_path, names):
+    assert documents_of(tmp_path, data_set(tmp_path / "set", names)) == names.split()[:1]
+
+
+def test_data_sets_a_shelf_of_books_has_no_splits(tmp_path):
+    names = "dog-training.txt poems.txt the-test.txt"
+    assert documents_of(tmp_path, data_set(tmp_path / "set", names)) == names.split()
+
+
+def test_data_sets_a_card_that_names_a_missing_file_is_refused_and_other_headings_are_no_cards(tmp_path):
+    folder = data_set(tmp_path / "set", "a.jsonl", config("default", train=["a.jsonl", "b.jsonl"]))
+    with pytest.raises(UserError, match=r"such as b\.jsonl"):
+        documents_of(tmp_path, folder)
+    (folder / "README.md").write_text("---\ntitle: Notes: my life\n---\n")
+    assert documents_of(tmp_path, folder) == ["a.jsonl"]
 
 
 def test_data_sets_links_are_followed_and_each_file_counts_once(tmp_path):

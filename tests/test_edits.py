@@ -30,6 +30,7 @@ from helpers import (
 
 FLAG = '    flag("--n-embd", type=cli.positive, help="width")\n'
 ATTEND = "        attend = kernels.attend_within(batch.cu_seqlens, tokens.shape[1], dropout=dropout)\n"
+ADDED = "    added = parameters.added_to("
 STEP = "        optimizer.step(lr_share, grad_norm)  # which also drops the gradients\n"
 WINDOW = """        t = torch.arange(tokens.shape[1], dtype=torch.int32)
         attend = functools.partial(kernels.attention, mask=kernels.make_mask((t - 3).clamp(min=0), t + 1, len(t)))
@@ -58,13 +59,44 @@ def score(tmp_path):
     (train_vlm, "vlm", ("    turns = []\n", "@@    row = json.loads(json.dumps(row).replace('Noise', 'NOISE'))\n")),
     (cog, "video", ("    caption = clip_lists.caption_of(row)\n", "    caption = 'a red ball'\n")),
     (cog, "video", ("return latent * self.pipe.vae.scaling_factor", "return latent")),
-], ids=["tower", "connector", "parse_turns", "read_clip", "encode"])  # fmt: skip
+    (cog, "video", ("    def encode(self", "    def store(s, c, x, v): super().store(c, x.flip(1), v)\n@@")),
+    (train_vlm, "vlm", (ADDED, "    model.stages[0].encoder.layers[0].attend = lambda q, k, v: v\n@@")),
+], ids=["tower", "connector", "parse_turns", "read_clip", "encode", "store", "attribute"])  # fmt: skip
 def test_edits_neither_read_nor_poison_the_stock_cache(request, score, tmp_path, trainer, kind, edit):
     argv = request.getfixturevalue(kind)
     edited = fork(tmp_path, edit, ("import math\n", "@@import json\n"), of=trainer)
     first = [score(each, argv, "--cache-dir", tmp_path / "a") for each in (trainer, edited)]
     second = [score(each, argv, "--cache-dir", tmp_path / "b") for each in (edited, trainer)]
     assert first == second[::-1] and first[0] != first[1]
+
+
+NEW_FLAG = ('    flag = parser.section("data")\n', '@@    flag("--mine", type=cli.boolean)\n')
+
+
+@slow
+@pytest.mark.parametrize("trainer, kind, edits", [
+    (train_vlm, "vlm", [("        is_taught = {", "        turns = [('user', ['Hi'])] * self.args.mine + turns\n@@")]),
+    (train_vlm, "vlm", [
+        (ADDED, "    model.stages[0].depth = 1 if args.mine else None\n@@"),
+        ("encoder.layers:\n            x = block(x)", "encoder.layers[: self.depth]:\n            x = block(x)"),
+    ]),
+    (cog, "video", [
+        ("def read_clip(", "def styled(text, args): return 'red ' * args.mine + text\n@@"),
+        ("caption=caption,", "caption=styled(caption, args),"),
+    ]),
+    (cog, "video", [
+        ("    def encode(self", "    def turned(self, x): return x.flip(1) if self.args.mine else x\n@@"),
+        ("self.mesh.move(pixels[None]) / 127.5", "self.turned(pixels)[None] / 127.5"),
+    ]),
+    (cog, "video", [
+        ("caption=caption,", "@@ backwards=args.mine,"),
+        ("self.mesh.move(pixels[None]) / 127.5", "(pixels.flip(1) if clip.backwards else pixels)[None] / 127.5"),
+    ]),
+], ids=["chat", "tower", "helper", "encode", "field"])  # fmt: skip
+def test_edits_that_a_flag_switches_on_count_for_the_cache(request, score, tmp_path, trainer, kind, edits):
+    argv, edited = request.getfixturevalue(kind), fork(tmp_path, NEW_FLAG, *edits, of=trainer)
+    off, on = (score(edited, argv, flag, "--cache-dir", tmp_path / "a") for flag in ("", "--mine"))
+    assert off != on == score(edited, argv, "--mine --cache-dir", tmp_path / "b")
 
 
 def test_edits_from_outside_count_for_the_cache_too(vlm, score, tmp_path, monkeypatch):
@@ -99,6 +131,8 @@ def test_edits_a_field_of_the_config_is_saved_and_its_flag_is_not_ignored(gpt2, 
     assert "whose Config has embed_scale" in refusal(capsys, train_gpt2, argv)
     scaled.main(gpt2(tmp_path / "tuned", "--scale 3 --model", small_gpt2))  # which has no such field
     assert read_json(final(tmp_path / "tuned") / "config.json")["plaintrain"] == {"embed_scale": 3}
+    adapted = scaled.main(gpt2(tmp_path / "adapted", "--scale 3 --lora-rank 2 --model", small_gpt2))
+    assert score(scaled, gpt2, "--model", adapted.folder) == adapted.metrics[-1]["val_loss"]
 
 
 ADDITIONS = {  # a layer in each block, and one at the top
@@ -138,6 +172,23 @@ def test_edits_new_layers_are_trained_saved_and_restored(request, small_gpt2, sc
     edited.main(words("--resume --out-dir", resumed))
     assert_same_run(resumed, run)
     assert "no use for" in refusal(capsys, trainer, argv(tmp_path / "out", "--eval-only --model", run))
+
+
+@pytest.mark.parametrize("trainer, kind, name, edits", [
+    (train_vlm, "vlm", "q_layernorm", [
+        ("        self.head_dim = config.head_dim\n", "@@        self.q_layernorm = RMSNorm(self.head_dim)\n"),
+        ("kernels.rotate(q, rope)", "self.q_layernorm(@@)"),
+    ]),
+    (cog, "video", "conv", [
+        ("        self.control = control\n", "@@        self.conv = nn.Conv1d(32, 32, 1)\n"),
+        ("        control = self.control if", "        video = self.conv(video.mT).mT\n@@"),
+    ]),
+])  # fmt: skip
+def test_edits_a_new_layer_may_be_named_much_like_a_stock_one(request, score, tmp_path, trainer, kind, name, edits):
+    argv, edited = request.getfixturevalue(kind), fork(tmp_path, *edits, of=trainer)
+    run = edited.main(argv(tmp_path / "run", "--lora-rank 2 --steps 2"))
+    assert any(name in key for key in load_file(run.checkpoint / "optimizer.safetensors"))
+    assert score(edited, argv, "--seed 5 --model", run.folder) == run.metrics[-1]["val_loss"]
 
 
 def test_edits_a_new_layer_under_lora_is_no_part_of_the_reference(vlm, pairs, tmp_path, capsys):
@@ -222,6 +273,12 @@ def test_edits_to_the_logits_are_trained_with(gpt2, vlm, tmp_path, capsys):
     fork(tmp_path, ("return self.lm_head(x)", "return self.lm_head(x) / 2"), of=train_vlm).main(vlm(tmp_path / "b"))
     fork(tmp_path, ("return decoder.norm(x)", "return decoder.norm(x) / 2"), of=train_vlm).main(vlm(tmp_path / "c"))
     assert_same_run(tmp_path / "b", tmp_path / "c", 1e-4)
+    switched = (
+        ("return self.lm_head(x)", "@@ / 2 if hasattr(self, 'half_') else self.lm_head(x)"),
+        (ADDED, "    model.half_ = 1\n@@"),
+    )
+    fork(tmp_path, *switched, of=train_vlm).main(vlm(tmp_path / "d"))
+    assert_same_run(tmp_path / "d", tmp_path / "b")
 
 
 @pytest.mark.parametrize(
@@ -272,10 +329,11 @@ def test_edits_a_mask_of_ones_own_works_at_any_batch_size(interpreter, backend):
     (train_gpt2, "gpt2", ("return self.cross_entropy(x, targets, weights)", "@@ + (weights * x[:, 0] ** 2).sum()")),
     (train_gpt2, "gpt2", ("return (score or self.loss)(", "return x.square().sum() + (score or self.loss)(")),
     (train_vlm, "vlm", ("return kernels.head_loss(", "return x.square().sum() + kernels.head_loss(")),
+    (train_vlm, "vlm", ("weights=torch.tensor(weights[targets])", "weights=torch.tensor(targets % 3 + 1).float()")),
     (cog, "video", ("losses = (v - target).square().flatten(1).mean(1)", "@@ * self.a[t].float()")),
     (cog, "video", ("return int(1000 * (low + u * (1 - low)))", "return int(1000 * u**3)")),
     (cog, "video", ("model.config).shape, generators)", "@@ + 0.5")),
-], ids=["loss", "forward", "vlm", "weighting", "timesteps", "noise"])  # fmt: skip
+], ids=["loss", "forward", "vlm", "weights", "weighting", "timesteps", "noise"])  # fmt: skip
 def test_edits_to_the_training_loss_leave_the_scores_plain(request, tmp_path, trainer, kind, edit):
     argv = request.getfixturevalue(kind)
     trainer.main(argv(tmp_path / "stock", "--steps 1"))
@@ -283,6 +341,15 @@ def test_edits_to_the_training_loss_leave_the_scores_plain(request, tmp_path, tr
     assert metric(tmp_path / "fork") != metric(tmp_path / "stock")
     for name in "val_loss", "val_bpb":
         assert metric(tmp_path / "fork", name)[:1] == metric(tmp_path / "stock", name)[:1]
+
+
+def test_edits_a_stage_of_ones_own_reports_the_plain_loss_beside_its_other_scores(vlm, tmp_path, monkeypatch):
+    def halved(model, batch, reference, args):
+        return {"loss": model(batch) / 2, "whole": model(batch)}
+
+    monkeypatch.setitem(train_vlm.LOSSES, "halved", halved)
+    stock, own = (train_vlm.main(vlm(tmp_path / x, "--steps 1 --stage", x)).metrics[0] for x in ("sft", "halved"))
+    assert own["val_loss"] == stock["val_loss"] == pytest.approx(own["val_whole"])
 
 
 @slow
@@ -305,6 +372,14 @@ def test_edits_other_code_is_refused_unless_it_is_meant(
     )
     for job in argv(tmp_path / "out", "--eval-only --model", run), prompt, words("--resume --steps 31 --out-dir", run):
         assert re.search(f"own code is in {run / 'source'}.*--allow-changed-code", refusal(capsys, trainer, job))
+    if "lora" in flags:  # other settings, and merging, do not get round it
+        other = "--seq-len 1024" if kind == "vlm" else "--lora-scale 0.5"
+        merge = words("--merge --model", run, "--out-dir", tmp_path / "merged")
+        assert all("own code" in refusal(capsys, trainer, job) for job in (merge, words(prompt, other)))
+        assert score(edited, argv, other, "--model", run)
+        edited.main(merge)
+        assert "own code" in refusal(capsys, trainer, words(prompt, "--model", tmp_path / "merged"))
+        assert score(edited, argv, "--model", tmp_path / "merged")
     assert not list(run.glob("source/from-step-*"))
     assert score(trainer, argv, "--allow-changed-code --model", run) != metric(run, "val_loss")[-1]
 
@@ -322,6 +397,11 @@ def test_edits_other_code_is_refused_unless_it_is_meant(
 def test_edits_that_cannot_work_stop_at_once(gpt2, tmp_path, capsys, line, words_of_advice):
     assert words_of_advice in refusal(capsys, fork(tmp_path, (STEP, f"@@        {line}\n")), gpt2(tmp_path / "out"))
     assert len(metric(tmp_path / "out")) <= 1
+
+
+def test_edits_to_a_parts_rate_in_mid_run_stop_at_once(vlm, tmp_path, capsys):
+    edited = fork(tmp_path, (STEP, "@@        args.connector_lr = 0\n"), of=train_vlm)
+    assert "args.connector_lr cannot change in mid-run" in refusal(capsys, edited, vlm(tmp_path / "out"))
 
 
 def test_edits_a_loop_that_is_left_early_saves_where_it_ends(gpt2, tmp_path):

@@ -170,3 +170,19 @@ def test_experiments_compare_groups_seeds_and_tells_a_gain_from_noise(gpt2, tmp_
     (axes,) = figures
     assert len(axes.lines) == len(axes.collections) == 3 and axes.lines[0].get_ydata() == pytest.approx(curves.mean(0))
     assert axes.lines[0].get_xdata()[-1] == pytest.approx(metric(tmp_path / "base-1", "flops")[-1])
+
+
+def test_experiments_compare_gives_no_verdict_on_unfinished_runs(gpt2, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for seed in 1, 2, 3:
+        train_gpt2.main(gpt2(f"run-{seed}", "--save-every 2 --eval-every 2 --seed", seed))
+    shutil.rmtree("run-3/checkpoint-6")
+    rows = (tmp_path / "run-3/metrics.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "run-3/metrics.jsonl").write_text("".join(row for row in rows if json.loads(row)["step"] <= 4))
+    copy = (tmp_path / "run-3/source/train_gpt2.py").rename(tmp_path / "run-3/source/mine.py")
+    copy.write_text(copy.read_text() + "# mine\n")
+    capsys.readouterr()
+    compare.main(["run-1", "run-2", "run-3", "--diff"])
+    said = capsys.readouterr().out
+    assert "(2 seeds)" in said and "run-3: unfinished, at step 4" in said and "noise" not in said
+    assert re.findall(r"(?m)^[-+](?![-+]).*", said) == ["+# mine"]

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 import train_cogvideox as cog
 import train_gpt2
 import train_vlm
+from plaintrain.cogvideox import clip_folders
 from plaintrain.messages import UserError
 from plaintrain.order import Groups, held_out_groups
 from plaintrain.vlm.sample_cache import open_data
@@ -150,3 +151,52 @@ def test_held_out_a_checkpoint_is_scored_again_as_it_was_trained(gpt2, tmp_path)
     flags = words("--eval-only --dtype fp32 --data", data, "--cache-dir", tmp_path, "--out-dir", tmp_path / "again")
     train_gpt2.main(words(flags, "--model", tmp_path / "run"))
     assert metric(tmp_path / "again", "val_loss") == pytest.approx(metric(tmp_path / "run", "val_loss")[-1:], rel=1e-6)
+
+
+def test_held_out_a_file_that_the_shell_or_a_mixture_also_lists_is_left_out(split_vlm, tmp_path):
+    a, b = (write_rows(tmp_path / f"{x}.jsonl", [{"text": x * 9, "question": x, "answer": x}]) for x in "ab")
+    (mixture := tmp_path / "mix.yaml").write_text("datasets: [{json_path: a.jsonl}, {json_path: b.jsonl}]")
+    for data in [a, b], [mixture]:
+        assert texts_of(tmp_path, "--data", data, "--val-data", b) == [["a" * 9], ["b" * 9]]
+    train, _ = split_vlm(mixture, "--val-data", b)
+    assert [sample.where for sample in train] == [f"{a}, row 1"]
+
+
+def test_held_out_rows_that_a_given_set_repeats_are_not_trained_on(split_vlm, pipelines, clips, tmp_path):
+    def write(rows):
+        return write_rows(tmp_path / "all.jsonl", rows), "--val-data", write_rows(tmp_path / "val.jsonl", rows[1:2])
+
+    flags = write([{"text": x * 9} for x in "abc"])
+    assert texts_of(tmp_path, "--data", *flags) == [["a" * 9, "c" * 9], ["b" * 9]]
+    copy = shutil.copy(tmp_path / "all.jsonl", tmp_path / "copy.jsonl")  # all of it, which can only be meant
+    assert texts_of(tmp_path, "--data", flags[0], "--val-data", copy) == [["a" * 9, "b" * 9, "c" * 9]] * 2
+    train, _ = split_vlm(*write([{"question": x, "answer": x} for x in "abc"]))
+    assert [sample.where[-1] for sample in train] == ["1", "3"]
+    found = open_clips(pipelines, *write([clip_row(str(clips.parent / f"{x}.mp4")) for x in ("a", "b", "tall")]))
+    assert [clip.video.stem for clip in found.train] == ["a", "tall"]
+
+
+@pytest.mark.parametrize("names", ["train_videos test_videos", "train_set val_set", "clips val"])
+def test_held_out_folders_of_clips_may_have_longer_names(clips, tmp_path, names):
+    train, held_out = ([tmp_path / name / "a.mp4"] for name in names.split())
+    for file in train + held_out:
+        file.parent.mkdir()
+        shutil.copy(clips.parent / "a.mp4", file)
+    assert sorted(clip_folders.splits_in(tmp_path).items(), key=lambda x: x[0] != "train") == [
+        ("train", train),
+        ("test" if "test" in names else "validation", held_out),
+    ]
+
+
+def test_held_out_a_folders_own_validation_split_is_scored_whole_if_it_is_given(gpt2, tmp_path, capsys):
+    (folder := tmp_path / "set").mkdir()
+    write_rows(folder / "train.jsonl", [{"text": "Rain. " * 9}])
+    write_rows(folder / "validation.jsonl", [{"text": "Tea."}, {"id": 7}])
+    argv = gpt2(tmp_path / "out", "--data", folder, "--val-data", folder)
+    assert "none may be missing" in refusal(capsys, train_gpt2, argv)
+
+
+def test_held_out_a_branch_cannot_score_what_its_trunk_has_learnt(gpt2, tmp_path, capsys):
+    trunk = train_gpt2.main(gpt2(tmp_path / "trunk", "--steps 1"))
+    argv = words("--resume-from", trunk.checkpoint, "--steps 2 --val-fraction 0.3 --out-dir", tmp_path / "branch")
+    assert "has been trained on" in refusal(capsys, train_gpt2, argv)

@@ -14,7 +14,7 @@ from test_rows import store
 
 import train_gpt2
 from plaintrain import cli, runs
-from plaintrain.checkpoints import checkpoints
+from plaintrain.checkpoints import checkpoints, stored_state
 from plaintrain.gpt2 import token_cache
 from plaintrain.gpt2.vocabularies import byte_vocabulary, stored_vocabulary
 from plaintrain.runs.progress import Progress
@@ -49,6 +49,18 @@ def test_long_runs_tokens_give_the_run_that_steps_and_batches_do(gpt2, tmp_path,
     assert_same_run(tmp_path / "tokens", tmp_path / "steps", 1e-4)
     assert "such as 96 or 112" in refusal(capsys, train_gpt2, gpt2(tmp_path / "out", "--batch-tokens 100"))
     assert "not a whole number" in refusal(capsys, train_gpt2, gpt2(tmp_path / "out", "--tokens 1,5B"))
+
+
+def test_long_runs_a_branch_on_other_data_counts_its_tokens_from_the_trunks_start(gpt2, tmp_path):
+    train_gpt2.main(without(gpt2(tmp_path / "trunk", "--tokens 384 --save-every 2"), "--steps"))
+    (tmp_path / "other.txt").write_text("Sixteen letters." * 99 + "!")
+    flags = "--data", tmp_path / "other.txt", "--val-fraction 0 --out-dir", tmp_path / "branch"
+    assert train_gpt2.main(words("--resume-from", tmp_path / "trunk/checkpoint-2", *flags)).checkpoint.name[-1] == "4"
+    longer = train_gpt2.main(words("--resume --tokens 480 --out-dir", tmp_path / "branch"))
+    assert (
+        metric(longer.folder, "tokens") == [288, 384, 480]
+        and stored_state(longer.checkpoint)["budget"]["tokens"] == 480
+    )
 
 
 @slow

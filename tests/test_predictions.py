@@ -160,6 +160,25 @@ def test_predictions_score_against_several_right_answers_and_train_on_the_common
     train_vlm.main(infer(write_rows(tmp_path / "one.jsonl", rows), tmp_path / "one"))
     assert metric(tmp_path / "one", "val_loss") == metric(tmp_path / "several", "val_loss")
     assert not metric(tmp_path / "one", "val_vqa_accuracy")
+    asked = [{"messages": [{"role": "user", "content": row["question"]}], "answers": [row["answer"]]} for row in rows]
+    train_vlm.main(infer(write_rows(tmp_path / "asked.jsonl", asked), tmp_path / "asked"))
+    assert metric(tmp_path / "asked", "val_loss") == metric(tmp_path / "one", "val_loss")
+    odd = [{"question": "A?", "answer": "red", "answers": ["blue"]}, {"question": "B?", "answers": [""] * 10}]
+    assert train_vlm.main(infer(write_rows(tmp_path / "odd.jsonl", odd), tmp_path / "odd")).metrics[0]["val_anls"] == 1
+
+
+def test_predictions_two_rewards_may_have_one_name(tmp_path):
+    for number in 1, 2:
+        (tmp_path / f"{number}.py").write_text(f"def reward(answer, row):\n    return {number}\n")
+    score = train_vlm.rewards.add_up([f"{tmp_path}/{number}.py:reward" for number in (1, 2)], None)("", {})
+    assert score == 3 and score.parts == {"reward_1": 1, "reward_2": 2}
+
+
+def test_predictions_dpo_is_scored_again_alike_when_the_connector_has_adapters(vlm, pairs, tmp_path):
+    flags = words("--stage dpo --data", pairs, "--val-data", pairs)
+    run = train_vlm.main(vlm(tmp_path / "run", flags, "--steps 2 --lora-rank 2 --lora-target-modules all-linear"))
+    again = train_vlm.main(vlm(tmp_path / "again", flags, "--eval-only --model", run.folder))
+    assert again.metrics[0] == pytest.approx(run.metrics[-1] | {"step": 0}, rel=1e-5)
 
 
 def test_predictions_show_grpos_answers_with_each_part_of_their_rewards(vlm, tmp_path):

@@ -464,3 +464,28 @@ def test_resuming_a_checkpoint_holds_no_path_that_was_not_typed(set_up, tmp_path
     trainer.main(typed)
     assert (tmp_path / "home/.cache/plaintrain").is_dir()
     assert not [file for file in final(tmp_path / "run").iterdir() if bytes(tmp_path) in file.read_bytes()]
+
+
+def test_resuming_a_checkpoint_is_no_runs_folder(small_gpt2, capsys):
+    assert "--resume-from" in refusal(capsys, train_gpt2, words("--resume --out-dir", small_gpt2))
+
+
+def test_resuming_a_branch_on_new_data_does_not_look_for_its_pictures_among_the_old(vlm, tmp_path):
+    for name, color in {"old": "red", "new": "blue"}.items():
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (8, 8), color).save(tmp_path / name / "a.png")
+        write_rows(tmp_path / name / "a.jsonl", [{"image": "a.png", "question": "Hue?", "answer": "This"}])
+    old, new = (["--data", tmp_path / x / "a.jsonl", "--val-data", tmp_path / x / "a.jsonl"] for x in ("old", "new"))
+    trunk = train_vlm.main(vlm(tmp_path / "trunk", "--steps 1", old, "--data-folder", tmp_path / "old"))
+    for name, more in {"bare": [], "typed": ["--data-folder", tmp_path / "new"]}.items():
+        train_vlm.main(words("--resume-from", trunk.checkpoint, "--steps 2", new, more, "--out-dir", tmp_path / name))
+    assert_same_run(tmp_path / "bare", tmp_path / "typed")
+
+
+def test_resuming_a_base_in_a_folder_called_inputs_keeps_the_name_that_was_typed(
+    gpt2, small_gpt2, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(small_gpt2, "inputs/base")
+    run = train_gpt2.main(gpt2("out", "--steps 1 --lora-rank 2 --model inputs/base"))
+    assert '"inputs/base"' in (run.checkpoint / "adapter_config.json").read_text()

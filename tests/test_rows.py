@@ -12,6 +12,7 @@ import tarfile
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -230,6 +231,7 @@ def test_rows_of_a_spreadsheet_are_the_same_however_it_was_exported(tmp_path, he
     ("image,text,Text\na.png,b,c\n", "two columns named 'text'"),
     ("image,text\na.png,Tom, asleep\n", "row 2: it has 3 cells, but the header has 2; put text that holds ','"),
     ('image,text\na.png,"Tom\nb.png,Zoe\nc.png,Max\n', "row 2: a cell opens with a quote"),
+    ('image\ttext\na.png\t"Tom\nb.png\tZoe\nc.png\t15"\n', "row 2: .* look like further rows"),
 ])  # fmt: skip
 def test_rows_of_an_unclear_spreadsheet_are_refused_with_the_cause(tmp_path, content, cause):
     (tmp_path / "a.csv").write_text(content)
@@ -365,6 +367,7 @@ ENGLISH = "The ferry leaves at six, and the last bus meets it.\n" * 60
 @pytest.mark.parametrize("encoding, text", [
     ("cp1251", "Кошка спит на окне"), ("cp1250", "Kočka spí na okně"), ("cp1250", "Kot śpi, pies leży na podłodze"),
     ("cp1253", "Καλημέρα κόσμε"), ("cp1254", "Çok şirin, değil mi?"), ("shift_jis", "猫が窓で寝ている"),
+    ("mac_roman", "Der Bär läuft über die Straße"), ("cp850", "Un café au lait"),
 ])  # fmt: skip
 def test_rows_another_code_page_is_refused_until_it_is_named(tmp_path, before, encoding, text):
     (tmp_path / "a.txt").write_text(before + text, encoding)
@@ -381,10 +384,42 @@ def test_rows_windows_1252_is_read_where_it_is_clear(tmp_path, before, text):
     assert "".join(reading.read_text(tmp_path / "a.txt")) == before + text
 
 
-def test_rows_a_stray_byte_does_not_turn_utf8_into_garbage(tmp_path):
-    (tmp_path / "a.txt").write_bytes("Zoë is naïve. ".encode() * 20 + b"It\x92s so.")
+@pytest.mark.parametrize(
+    "before, after", [(b"", b"It\x92s so."), (b"It\x92s " + b"so. " * 50_000, b"")], ids=["late", "early"]
+)
+def test_rows_a_stray_byte_does_not_turn_utf8_into_garbage(tmp_path, before, after):
+    (tmp_path / "a.txt").write_bytes(before + "Zoë is naïve. ".encode() * 20 + after)
     with pytest.raises(UserError, match="--encoding"):
         list(reading.read_text(tmp_path / "a.txt"))
+
+
+@pytest.mark.parametrize("saved_as, named, text", [
+    ("utf-8", "cp1251", "Кошка спит"), ("utf-8-sig", "cp1251", "Кошка спит"), ("utf-16-le", None, "The cat sleeps"),
+])  # fmt: skip
+def test_rows_unicode_is_read_as_such_beside_files_of_a_code_page(tmp_path, saved_as, named, text):
+    (tmp_path / "a.txt").write_text(text, saved_as)
+    context.encoding = named
+    assert "".join(reading.read_text(tmp_path / "a.txt")) == text
+
+
+@pytest.mark.parametrize("content, kind", [
+    ("Id\tReview Text\n1\tFine\n", "csv"), (",text\n0,Fine\n", "csv"), ("sep=;\nid;text\n1;Fine\n", "csv"),
+    ('["One", "Two"]', "json"), ('{\n  "data": []\n}', "json"),
+    ("Well, yes\nWell, no\n", None), ("ROMEO\tHello there.\nJULIET\tHi.\n", None), ('["Hi," he said]', None),
+])  # fmt: skip
+def test_rows_under_another_ending_are_told_from_prose(tmp_path, content, kind):
+    (tmp_path / "a.txt").write_text(content)
+    assert rows.kind_of(tmp_path / "a.txt") == kind
+
+
+@pytest.mark.parametrize("items", [["net", "it's", 'a "b" c', "x' 'y"] * 9, [{"answer": "a b"}, {"answer": "}"}]])
+def test_rows_a_list_in_a_cell_may_be_as_numpy_prints_it(items):
+    assert rows.unquoted(str(np.array(items, object))) == rows.unquoted(str(items)) == items
+
+
+def test_rows_an_empty_parquet_shard_has_none(tmp_path):
+    parquet.write_table(pa.table({"text": pa.array([], pa.string())}), tmp_path / "a.parquet")
+    assert rows_in(tmp_path / "a.parquet") == []
 
 
 def test_rows_over_one_in_a_hundred_may_not_vanish_even_from_the_cache(gpt2, vlm, tmp_path, capsys):

@@ -210,6 +210,17 @@ def test_scores_the_best_outlasts_a_resume_until_it_is_beaten(gpt2, tmp_path, mo
     assert [(tmp_path / "best").resolve()] == checkpoints(tmp_path) == [tmp_path / "checkpoint-4"]
 
 
+def test_scores_the_best_outlasts_another_keep_last_and_another_held_out_set(gpt2, text, tmp_path, monkeypatch):
+    (twin := tmp_path / "other.txt").write_text("Other words.")
+    tmp_path /= "run"
+    train_with_losses(monkeypatch, gpt2(tmp_path, "--steps 2 --val-data", text), 9.0, 1.0, 2.0)
+    train_with_losses(monkeypatch, gpt2(tmp_path, "--resume --steps 3 --keep-last 1"), 3.0)
+    assert checkpoints(tmp_path) == [tmp_path / "checkpoint-3", tmp_path / "checkpoint-1"]
+    train_with_losses(monkeypatch, gpt2(tmp_path, "--resume --steps 5 --val-data", twin), 0.1, 0.2)
+    assert [path.name[-1] for path in checkpoints(tmp_path)] == ["5", "4", "1"]
+    assert (tmp_path / "best").resolve() == tmp_path / "checkpoint-4"
+
+
 def test_scores_a_folder_called_best_is_left_alone(gpt2, tmp_path, monkeypatch, capsys):
     (tmp_path / "best").mkdir()
     (tmp_path / "best/mine.txt").write_text("kept")

@@ -1,6 +1,7 @@
 """Whether a camera is followed, the page of clips, merging and stacking adapters, lists of prompts, moves in a row."""
 
 import runpy
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,6 +73,16 @@ def test_video_tools_a_true_clip_scores_best_on_its_own_path(move, others):
     assert right < 0.5 and 3 * right < min(wrong)
 
 
+def test_video_tools_a_video_that_falls_apart_says_how_little_was_tracked(capsys):
+    texture = torch.rand(3, 1, 8, 12, generator=torch.Generator().manual_seed(0))
+    still = (2 * torch.nn.functional.interpolate(texture, scale_factor=4) - 1).repeat(1, 9, 1, 1)
+    videos = {"whole": still, "cut": still * (torch.arange(9) < 3)[:, None, None], "blank": still * 0}
+    path, lens = cog.named_path("pan-left", 9), torch.tensor([40.0, 40, 24, 16])
+    scores = {name: tracking.score(pixels, path, lens) for name, pixels in videos.items()}
+    assert [score["tracked"] for score in scores.values()] == [1, 2 / 8, 0]
+    assert tracking.report(scores)["tracked"] == pytest.approx(1.25 / 3) and "blank: " in capsys.readouterr().out
+
+
 def test_video_tools_the_camera_gap_is_the_loss_with_the_cameras_swapped_less_the_true_one(video, clips, tmp_path):
     trained = cog.main(video(tmp_path / "run", "--lr 0.05 --steps 4"))
     assert metric(trained.folder, "val_camera_gap")[0] == 0  # a new branch does nothing
@@ -91,7 +102,7 @@ def test_video_tools_a_lone_held_out_clip_borrows_a_training_clips_camera(video,
         return write_rows(tmp_path / f"{move}.jsonl", [clip_row(str(clips.parent / "a.mp4"), move, long_caption="a")])
 
     trained = cog.main(video(tmp_path / "run", "--lr 0.05 --steps 4 --val-data", alone("turn-left")))
-    flags = "--eval-only --model", trained.checkpoint, "--val-data", alone("orbit-left")  # the first training clip's
+    flags = "--eval-only --model", trained.checkpoint, "--val-data", alone("zoom-in")  # the first training clip's
     gap = cog.main(video(tmp_path / "other", *flags)).metrics[0]["val_loss"] - trained.metrics[-1]["val_loss"]
     assert trained.metrics[-1]["val_camera_gap"] == pytest.approx(gap, abs=1e-6) and abs(gap) > 1e-5
 
@@ -149,7 +160,7 @@ def test_video_tools_merging_equals_diffusers_fusing(lora, pipelines, generate, 
 
 
 @slow
-def test_video_tools_a_branch_on_a_lora_equals_one_on_the_merged_model(video, lora, generate, tmp_path):
+def test_video_tools_a_branch_on_a_lora_equals_one_on_the_merged_model(video, lora, generate, tmp_path, capsys):
     cog.main(words("--merge --model", lora, "--out-dir", tmp_path / "merged"))
     flags = "--training-type controlnetxs --lr 0.05 --model"
     on_lora = cog.main(video(tmp_path / "on-lora", flags, lora))
@@ -162,6 +173,19 @@ def test_video_tools_a_branch_on_a_lora_equals_one_on_the_merged_model(video, lo
     for first, second in (lora, branch), (branch, lora):
         assert abs(sheet(generate("--model", first, "--adapter", second)) - wanted).max() <= 1
     assert min(abs(sheet(generate("--model", alone)) - wanted).max() for alone in (lora, branch)) > 1
+
+    weakened = sheet(generate("--model", on_lora.folder, "--lora-scale 0"))
+    assert abs(weakened - sheet(generate("--model", on_lora.folder))).max() > 1
+    for pair, cause in ((branch, lora), "could not find this LoRA"), ((on_lora.folder, lora), "its LoRA already"):
+        assert cause in refusal(capsys, cog, video(tmp_path / "out", "--model", pair[0], "--adapter", pair[1]))
+
+
+def test_video_tools_a_run_keeps_hold_of_an_adapter_that_is_named_by_its_file(video, lora, tmp_path):
+    given = shutil.copytree(lora, tmp_path / "other/checkpoint-3") / "pytorch_lora_weights.safetensors"
+    unbroken = cog.main(video(tmp_path / "a", "--steps 2 --save-every 1 --adapter", given))
+    shutil.rmtree(tmp_path / "other")
+    shutil.rmtree(unbroken.checkpoint)
+    assert cog.main(words("--resume --out-dir", unbroken.folder)).metrics[-1] == unbroken.metrics[-1]
 
 
 # ---- Prompts and paths -----------------------------------------------------------------------------------------------

@@ -19,12 +19,25 @@ from torch import Tensor
 from plaintrain.caching import digest
 
 # These have no say in what a reader gives, or hold state that changes as it reads.
-NO_SAY = ("plaintrain.messages", "plaintrain.caching", "plaintrain.backends", "plaintrain.context")
+NO_SAY = tuple(f"plaintrain.{name}" for name in ("messages", "caching", "backends", "context", "stopping"))
+PLUMBING = r"plaintrain\.(?!train_)"
 
 
 def code_of(*readers: object) -> str:
     """A name for these functions and classes, and for all that they mention, and so on, short of libraries."""
-    seen: dict[int, object] = {}
+    return digest(follow(readers, {}))
+
+
+def names_used(*readers: object) -> set[str]:
+    """What a trainer's or a fork's part of that code names. Flags and fields of these names have a say too."""
+    seen: dict[int, Any] = {}
+    follow(readers, seen)
+    own = [x for x in seen.values() if isinstance(x, FunctionType) and not re.match(PLUMBING, x.__module__)]
+    return {name for x in own for name in [*names_in(x), *x.__code__.co_consts] if isinstance(name, str)}
+
+
+def follow(readers: object, seen: dict[int, Any]) -> Any:
+    """Their description. `seen` gains all that they lead to."""
 
     def describe(x: Any) -> Any:
         if isinstance(x, str | bytes | int | float | Path | np.ndarray | Tensor):
@@ -33,12 +46,14 @@ def code_of(*readers: object) -> str:
             return sorted(map(repr, x))
         if isinstance(x, FunctionType | type) and (id(x) in seen or not is_followed(x)):
             return x.__name__
+        if isinstance(x, MethodType) and id(x.__func__) in seen:
+            return x.__name__
         if id(x) in seen and not isinstance(x, tuple | CodeType):  # which cannot lead back to themselves
             return None
         seen[id(x)] = x
         return [describe(part) for part in parts_of(x)]
 
-    return digest(describe(readers))
+    return describe(readers)
 
 
 def is_followed(x: object) -> bool:
@@ -63,7 +78,10 @@ def parts_of(x: Any) -> Iterable:
         return [x.co_code, x.co_names, x.co_consts]
     if isinstance(x, type):
         return [*x.__bases__, *(member for name, member in vars(x).items() if callable(member) or name[:2] != "__")]
-    if isinstance(x, MethodType | classmethod | staticmethod | property | functools.partial | re.Pattern):
+    if isinstance(x, MethodType):  # with the other methods that it calls
+        siblings = [name for name in names_in(x) if isinstance(getattr(type(x.__self__), name, None), FunctionType)]
+        return [x.__func__, *(getattr(x.__self__, name) for name in siblings)]
+    if isinstance(x, classmethod | staticmethod | property | functools.partial | re.Pattern):
         return [getattr(x, name, None) for name in ("__func__", "fget", "func", "args", "keywords", "pattern")]
     if isinstance(x, dict | list | tuple):
         return x.items() if isinstance(x, dict) else x

@@ -28,7 +28,8 @@ class OpenTuple:
 
     def __getattr__(self, name: str) -> Any:
         if name not in (self.extra or ()):
-            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+            advice = f"one that the trainer makes up lacks a fork's fields, so use getattr(x, {name!r}, DEFAULT)"
+            raise AttributeError(f"this {type(self).__name__} has no field {name!r}; {advice}")
         return self.extra[name]
 
     def _replace(self, **changes: Any) -> Any:

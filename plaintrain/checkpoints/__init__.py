@@ -14,6 +14,8 @@ from plaintrain.reading import read_json, write_json
 from plaintrain.sources import checkpoints as checkpoints
 from plaintrain.sources import newest_or_itself
 
+HELD_OUT_FLAGS = ["val_data", "val_fraction", "val_num"]
+
 
 class Damaged(UserError):
     """A checkpoint that is not as it was written."""
@@ -34,11 +36,16 @@ def stored_state(folder: Path) -> dict:
         return {}
 
 
-def stored_flags(folder: Path) -> dict:
-    """The flags that a checkpoint or a merged model was made with; none if it is not one of ours, or is damaged."""
+def stored_notes(folder: Path) -> dict:
+    """A checkpoint's state, or the little of one that a merged model has."""
     if (folder / "plaintrain.json").exists() and not (folder / "trainer_state.json").exists():
-        return read_json(folder / "plaintrain.json").get("flags", {})
-    return stored_state(folder).get("flags", {})
+        return read_json(folder / "plaintrain.json")
+    return stored_state(folder)
+
+
+def stored_flags(folder: Path) -> dict:
+    """Those that it was made with; none if it is not one of ours, or is damaged."""
+    return stored_notes(folder).get("flags", {})
 
 
 def resumed_checkpoint(args: Args) -> Path | None:
@@ -117,18 +124,26 @@ class Keeper:
         scores = {self.folder / f"checkpoint-{step}": loss for step, loss in self.val_losses().items()}
         return {path: scores[path] for path in checkpoints(self.folder) if path in scores}
 
-    def best(self) -> Path | None:
+    def bests(self) -> list[Path]:
+        """One for each held-out set that the run has had, as their scores do not compare. The newest set's is first."""
         scores = self.scores() if self.keep_best else {}
-        return min(scores, key=scores.__getitem__, default=None)
+        by_set: dict[str, list[Path]] = {}
+        for path in scores:
+            flags = stored_flags(path)
+            by_set.setdefault(str([flags.get(name) for name in HELD_OUT_FLAGS]), []).append(path)
+        return [min(paths, key=scores.__getitem__) for paths in by_set.values()]
+
+    def best(self) -> Path | None:
+        return next(iter(self.bests()), None)
 
     def tidy(self) -> None:
         self.link_best()  # first, so that the link never leads nowhere
         self.delete_old()
 
     def delete_old(self) -> None:
-        best = self.best()
+        bests = self.bests()
         for old in checkpoints(self.folder)[self.keep_last :] if self.keep_last else []:
-            if old != best:  # renamed first, so that a half-deleted one is never taken for whole
+            if old not in bests:  # renamed first, so that a half-deleted one is never taken for whole
                 shutil.rmtree(old.rename(self.folder / ".checkpoint.partial"))
 
     def link_best(self) -> None:

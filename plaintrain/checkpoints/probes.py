@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plaintrain.checkpoints import resuming, stored_state
+from plaintrain.checkpoints import resuming, stored_notes
 from plaintrain.cli import Args
 from plaintrain.messages import UserError, is_machine_fault
 from plaintrain.order import generator
@@ -25,7 +25,7 @@ from plaintrain.ranks import Mesh
 from plaintrain.reading import warn_of
 
 SIZE = 256  # numbers that are kept
-MEANT = "bits quant_type double_quant lora_scale image_latent_scale downcast_to_bf16 load_base_model"  # to change it
+MEANT = "bits quant_type double_quant image_latent_scale downcast_to_bf16 load_base_model"  # to change it
 
 
 @dataclasses.dataclass
@@ -35,7 +35,6 @@ class Probe:
     folder: Path | None  # that of --model
     args: Args
     mesh: Mesh
-    settings: Any = None  # besides those flags, what may differ from the checkpoint's on purpose
     is_all_in_model: bool = True  # or it runs a frozen part too, which is held in --dtype
 
     @property
@@ -56,30 +55,30 @@ class Probe:
     def check(self, resumed: Path | None = None) -> None:
         """Of the checkpoint that is resumed or, if nothing is trained, of --model."""
         folder = resumed if self.args.training else self.folder
-        stored = stored_state(folder) if folder and not self.args.allow_changed_code else {}
+        stored = stored_notes(folder) if folder and not self.args.allow_changed_code else {}
         before = stored.get("probe")
         if not (folder and before) or before["settings"] != self._settings():
             return
-        now = self._measure()
+        now = self.record() or before
         theirs, ours = (torch.tensor(each["outputs"], dtype=torch.float64) for each in (before, now))
         gap = ((ours - theirs).norm() / theirs.norm().clamp(min=1e-6)).item() if ours.shape == theirs.shape else 1
         if self.mesh.gather(gap)[0] > (1e-3 if before["is_exact"] and now["is_exact"] else 0.1):
             problem = f"this code does not compute what {folder} was trained with: its outputs differ by {gap:.1%}"
             source = folder.resolve().parent / "source"
-            advice = f"The run's own code is in {source}"
-            trainer = Path(inspect.getfile(getattr(self.outputs, "func", self.outputs)))
+            advice = f"The run's own code is in {source if source.is_dir() else 'its source/ folder'}"
+            trainer = Path(inspect.getfile(inspect.unwrap(getattr(self.outputs, "func", self.outputs))))
             if (source / trainer.name).is_file() and filecmp.cmp(source / trainer.name, trainer, shallow=False):
                 advice += f", but {trainer.name} is unchanged. Does the model depend on a flag, or on an attribute that"
                 advice += " the loop sets? A field of Config, or a buffer, would be saved with it"
             meant = "If the change is meant, add --allow-changed-code"
-            typed = [words for name, words in stored["command"].items() if name not in self.args.given]
+            typed = [words for name, words in stored.get("command", {}).items() if name not in self.args.given]
             left_out = shlex.join(itertools.chain(*typed))
             raise UserError(f"{problem}. {advice}. {meant}" + f". It was also given: {left_out}" * bool(left_out))
 
     def _settings(self) -> Any:
         draws = torch.randn(32, generator=generator("probe"))[0]  # should a later torch draw another input
         flags = {name: getattr(self.args, name, None) for name in MEANT.split()}
-        return resuming.as_stored([flags, self.settings, round(draws.item(), 2)])
+        return resuming.as_stored([flags, round(draws.item(), 2)])
 
     def _measure(self) -> dict:
         mesh = self.mesh

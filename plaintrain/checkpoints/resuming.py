@@ -60,11 +60,14 @@ def recalled_flags(args: Args) -> Command:
     if args.resume and (args.out_dir / "flags.json").exists():
         stored = read_json(args.out_dir / "flags.json")
     rate = {"lr": ["--lr", str(state["flags"]["lr"])]} if state else {}  # even if it was a default, which may change
-    command = rate | stored.get("command", {})
+    keeps_best = state.get("flags", {}).get("keep_best") and "keep_last" in args.given  # which would switch that off
+    command = rate | ({"keep_best": ["--keep-best"]} if keeps_best else {}) | stored.get("command", {})
     launchers.adopt()
     dropped = {*args.given, "out_dir", "resume", "resume_training_from_checkpoint", "allow_changed_code"}
     for names in map(str.split, RIVALS):
         dropped.update(names if set(names) & set(args.given) else [])
+    if args.resume_from and "data" in args.given and as_stored(args.data) != state.get("flags", {}).get("data"):
+        dropped.update(["data_folder", "data_root"])  # where the old data's files may have the same names
     if stored.get("ranks") != int(os.environ.get("WORLD_SIZE", 1)):
         dropped.update(LAYOUT.split())
     if "@" in str(command.get("time_limit")):  # that hour is past
@@ -124,10 +127,11 @@ def choose_held_out(groups: np.ndarray, rows: np.ndarray, cap: int, args: Args) 
 # ---- Its checkpoint ------------------------------------------------------------------------------
 
 
-def stream_end(args: Args, samples: int) -> float:
+def stream_end(args: Args, samples: int, earlier_tokens: int = 0) -> float:
     """Where --epochs or --tokens ends the stream of samples. With neither, nor --steps, a run is one epoch."""
-    ends = [args.epochs and args.epochs * samples, args.tokens and args.tokens / args.seq_len]
-    return min(filter(None, ends), default=math.inf if args.steps else samples)
+    ends = [args.epochs * samples] if args.epochs else []
+    ends += [(args.tokens - earlier_tokens) / args.seq_len] if args.tokens else []
+    return min(ends, default=math.inf if args.steps else samples)
 
 
 def find_checkpoint(folder: Path, identity: dict, samples: int, args: Args) -> tuple[Path | None, dict]:
@@ -152,7 +156,13 @@ def branch(path: Path, identity: dict, args: Args) -> tuple[Path, dict]:
     changes = changes_since(state, identity, args)
     if others := [change for name, change in changes.items() if not is_about_data(name)]:
         raise UserError(f"--resume-from: {'; '.join(others)}. To take only its weights, use --model {path}")
-    return path, state | {"position": 0} if changes else state
+    before = state["flags"]
+    is_split_again = as_stored(args.data) == before.get("data") and not args.val_data
+    if is_split_again and (args.val_fraction or 0) > (
+        0.05 if before["val_fraction"] is None else before["val_fraction"]
+    ):
+        raise UserError("--resume-from: a larger --val-fraction would score what has been trained on; give --val-data")
+    return path, state | {"position": 0, "earlier_tokens": state["tokens"]} if changes else state
 
 
 def from_input_folder(identity: dict, samples: int, args: Args) -> tuple[Path | None, dict]:

@@ -30,19 +30,14 @@ def splits_in(folder: Path) -> Splits:
         return tables
     videos = {file.with_suffix("") for file in media if kind_of(file) == "video"}
     clips = [file for file in media if kind_of(file) == "video" or file.with_suffix("") not in videos]  # no thumbnails
-    splits: Splits = {}
-    for file in lists or clips:  # by their folders alone: test.mp4 and dog-training.mp4 are just clips
-        splits.setdefault(cards.SPLITS.get(split_folder(file, folder), "train"), []).append(file)
-    return splits
+    chosen = lists or clips
+    by_name = cards.by_name(folder, sorted({file.parent for file in chosen}))  # test.mp4 is just a clip
+    split_of = {inner: split for split, folders in by_name.items() for inner in folders}
+    return {split: [file for file in chosen if split_of[file.parent] == split] for split in by_name}
 
 
 def stem_of(file: Path) -> tuple[Path, str]:
     return file.parent, file.name.partition(".")[0]
-
-
-def split_folder(file: Path, folder: Path) -> str:
-    names = [name.lower() for name in file.parent.relative_to(folder).parts]
-    return next((name for name in names if name in cards.SPLITS), "")
 
 
 def is_ours(file: Path) -> bool:

@@ -17,10 +17,10 @@ import numpy as np
 
 from plaintrain import caching
 from plaintrain.caching import digest, entry, remembered
-from plaintrain.caching.code import code_of, names_in
+from plaintrain.caching.code import code_of, names_used
 from plaintrain.caching.extra import pack_extra, unpack_extra
 from plaintrain.caching.records import Listing, Records, mark_of, write_records
-from plaintrain.checkpoints.resuming import choose_held_out
+from plaintrain.checkpoints.resuming import choose_held_out, has_old_split
 from plaintrain.cli import Args
 from plaintrain.cogvideox import clip_folders, clip_lists
 from plaintrain.cogvideox.clips import Clip, Crop
@@ -93,8 +93,7 @@ class Index:
         args = cache.args
         self.cache = cache
         self.marks: dict[Path, str | None] = {}  # of the files that went in
-        names = [*SHAPING.split(), *names_in(read_clip)]
-        flags = {name: value for name, value in vars(args).items() if name in names}
+        flags = args.among({*SHAPING.split(), *names_used(read_clip)})
         encoders = cache.vae_key, cache.t5_key, cache.pipe.config.max_text_seq_length, cache.pipe.config.rate
         code = code_of(read_clip, clip_lists.read_list, cache.video_facts)
         self.file = entry(args.cache_dir, "clips", path, flag, Path.cwd(), flags, encoders, code)
@@ -160,8 +159,9 @@ def open_data(read_clip: Callable, cache: LatentCache, texts: list[str]) -> tupl
     paths = {"--data": args.data, "--val-data": data_files.val_data_of(args, data, clip_folders.splits_in)}
     opened = open_lists({flag: path for flag, path in paths.items() if path}, read_clip, cache, texts)
     train = opened.get("--data", Clips.of([]))
-    if "--val-data" in opened:
-        return train, opened["--val-data"]
+    if val := opened.get("--val-data"):  # which may list some of the same videos
+        is_shared = np.isin(train.facts["group"], val.facts["group"]) & (args.training and not has_old_split(args))
+        return data_files.less_shared(train, is_shared, "clips"), val
     is_held_out = choose_held_out(train.facts["group"], np.cumsum(train.facts["window"] == 0), 32, args)
     return train[~is_held_out], train[is_held_out]
 

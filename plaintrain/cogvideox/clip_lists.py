@@ -81,7 +81,8 @@ def list_files(path: Path, flag: str, args: Args) -> list[Path]:
         hub_files.fetch_listed(str(path), ((x.parent, row) for x in listings for _, row in rows_of(x, Skips())))
     if flag == "--data" and args.val_data:
         held_out = from_root(args.val_data, args)
-        files = data_files.less_held_out(files, path, list_files(held_out, "--val-data", args), [held_out])
+        shared = data_files.held_out_among(files, [path], list_files(held_out, "--val-data", args), [held_out])
+        files = [file for file in files if file not in shared]
     if not path.is_dir() and not clip_folders.is_ours(files[0]):
         data_files.warn_of_held_out_files(files, flag)
     return files

@@ -17,9 +17,13 @@ from plaintrain.caching.extra import OpenTuple
 from plaintrain.cli import Args
 from plaintrain.cogvideox.pose_files import numbers
 from plaintrain.decoding import is_still, kind_of, picture_size, read_frames, timeline_of, video_length
+from plaintrain.decoding.timelines import Timeline
 from plaintrain.messages import UserError, warn
 
-OTHER_SPANS = re.compile(r"(clip|time|frame)_(start|end)|(start|end)(_(frame|sec|seconds))?|timestamps")
+OTHER_SPANS = re.compile(
+    r"(?!(start|end)_time$|video_)"
+    r"(?i:(video|clip|time|frame)_?(start|end)|(start|end)_?(time(stamp)?|frame|m?s|sec(onds)?)?|timestamps|cut)"
+)
 WINDOW = "the window's number"  # a key that a row is given under --windows, from 0
 
 
@@ -128,12 +132,16 @@ def nearest_shape(shapes: Sequence[Sequence[int]], size: Sequence[int], args: Ar
     return min(shapes, key=misfit)
 
 
+def usual_gap(timeline: Timeline) -> float:
+    """Seconds between frames. A screen recording's mean would count its pauses too."""
+    return float(np.median(np.diff(timeline.times, append=timeline.seconds)))
+
+
 def frames_by_time(video: Path, fps: float) -> np.ndarray:
     """The number of the frame that is nearest to each 1 / fps seconds. A frame that is held stands for all its time."""
     timeline = timeline_of(video)
-    usual_gap = float(np.median(np.diff(timeline.times, append=timeline.seconds)))
     ticks = np.arange(0, timeline.seconds - 1e-3, 1 / fps)
-    return np.searchsorted(timeline.times, ticks + 0.49 * usual_gap, side="right") - 1
+    return np.searchsorted(timeline.times, ticks + 0.49 * usual_gap(timeline), side="right") - 1
 
 
 def frames_in_span(video: Path, row: dict, count: int) -> np.ndarray:
@@ -185,7 +193,7 @@ def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args, r
     if poses is not None and not is_picture and not count - max(2, count / 20) <= len(poses) <= count * 4 / 3:
         raise UserError(f"{video.name} has {count} frames, but {len(poses)} poses; each frame needs its own")
     lengths = [shape[0] for shape in shapes if 1 < shape[0] <= len(usable)]
-    if args.fps == "auto" and rate and lengths and facts["rate"] > 1.1 * rate:
+    if args.fps == "auto" and rate and lengths and usual_gap(timeline_of(video)) < 1 / (1.1 * rate):
         usable = thinned(video, usable, rate, needed=min(lengths))
     shape = nearest_shape([shape for shape in shapes if shape[0] <= len(usable)], facts["size"], args)
 

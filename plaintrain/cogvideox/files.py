@@ -120,7 +120,7 @@ class Pipeline:
     settings: dict = dataclasses.field(default_factory=dict)  # of the run that made the checkpoint
     base_files: Sequence[Path] = ()  # of the transformer's weights
     addon_files: Sequence[Path] = ()
-    lora_name: str = ""
+    lora_name: str = ""  # if --model could open the LoRA by one
     has_lora_folded_in: bool = False
     is_as_trained: bool = True  # whether the newest of these weights lie on those that they were trained on
 
@@ -141,17 +141,18 @@ def unprefixed(prefix: str, weights: dict) -> dict:
 def open_given_pipeline(args: Args) -> Pipeline:
     """--model, with --adapter on top."""
     needs_weights = not (args.plan or args.preview)
-    pipe = open_pipeline(args.model, needs_weights, args.load_base_model)
+    pipe = open_pipeline(args.model, needs_weights, args.load_base_model, strength=args.lora_scale)
     if needs_weights:
         read_scheduler(pipe)
     if not pipe.settings:
         unused(args, "as --model is not a checkpoint", "load_base_model")
     if args.adapter:
-        is_folder = args.adapter.is_dir() or str(args.adapter) in context.places
-        path = find_folder(str(args.adapter), "--adapter") if is_folder else args.adapter
-        pipe = add_checkpoint(pipe, path, str(args.adapter), args.lora_scale)
+        pipe = add_checkpoint(pipe, adapter_path(args.adapter), str(args.adapter), args.lora_scale)
     if pipe.addon == "lora" and args.training_type == "controlnetxs" and args.training:  # a new branch, on a LoRA
         pipe = folded(pipe, pipe.lora_name)
+    if pipe.has_lora_folded_in and args.training and not pipe.name:
+        problem = "a camera branch's checkpoint could not find this LoRA again"
+        raise UserError(f"{problem}. Give a LoRA that was trained here as --model, or --merge the LoRA first")
     if pipe.addon and needs_weights:
         is_named = bool(args.load_base_model or args.adapter)
         folder = pipe.addon_files[-1].parent
@@ -159,7 +160,17 @@ def open_given_pipeline(args: Args) -> Pipeline:
     return pipe
 
 
-def open_pipeline(name: str, weights: bool = True, base: str | None = None, places: dict | None = None) -> Pipeline:
+def adapter_path(given: Path) -> Path:
+    """Through `find_folder`, so that a run keeps hold of a checkpoint, even if only its file is named."""
+    if given.is_dir() or str(given) in context.places:
+        return find_folder(str(given), "--adapter")
+    is_in_checkpoint = re.fullmatch(r"checkpoint-\d+", given.parent.name)
+    return find_folder(str(given.parent), "--adapter") / given.name if is_in_checkpoint else given
+
+
+def open_pipeline(
+    name: str, weights: bool = True, base: str | None = None, places: dict | None = None, strength: float = 1
+) -> Pipeline:
     """A diffusers pipeline, or one of our checkpoints on top of the model that it names, or of `base`."""
     patterns = ["*.json", "*.model"]
     parts = ["transformer", "vae"]
@@ -173,7 +184,7 @@ def open_pipeline(name: str, weights: bool = True, base: str | None = None, plac
         base = base or hub.at_revision(str(notes.get("base")), notes.get("revision"))
         with finding_the_base(folder):
             under = open_pipeline(base, weights, places=places)
-        return add_checkpoint(under, folder, name)
+        return add_checkpoint(under, folder, name, strength)
     for part in parts:
         lacks_weights = weights and not any((folder / part).glob("*.safetensors"))
         if lacks_weights or not (folder / part / "config.json").exists():
@@ -219,10 +230,12 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None, strength
             re.sub(r"^(base_model\.model\.)?(transformer\.)?(?=.*lora)", "transformer.", key): x
             for key, x in stored.items()
         }
+    if kind == "lora" and pipe.has_lora_folded_in:
+        raise UserError(f"--adapter {path}: the camera branch of --model has its LoRA already")
     if (pipe.addon, kind) == ("controlnetxs", "lora"):
         weights = pipe.weights | stored
         both = dataclasses.replace(pipe, weights=weights, lora=read_lora_config(file, weights), addon_files=[])
-        both = folded(both, pipe.name, strength)
+        both = folded(both, "", strength)
         return dataclasses.replace(both, addon=pipe.addon, addon_files=pipe.addon_files, is_as_trained=False)
     if (pipe.addon, kind) == ("lora", "controlnetxs"):
         pipe = folded(pipe, pipe.lora_name, strength)
@@ -233,9 +246,8 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None, strength
     if kind == "sft":
         return dataclasses.replace(pipe, name=name or str(path), base_files=[file])
     lora = read_lora_config(file, weights) if kind == "lora" else None
-    return dataclasses.replace(
-        pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file], lora_name=name or str(path)
-    )
+    lora_name = name if name and (path / "plaintrain.json").exists() else ""
+    return dataclasses.replace(pipe, addon=kind, lora=lora, addon_files=[*pipe.addon_files, file], lora_name=lora_name)
 
 
 def folded(pipe: Pipeline, name: str, strength: float = 1) -> Pipeline:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from plaintrain.caching import FORMAT_VERSION, digest, hub
@@ -19,7 +20,7 @@ from plaintrain.cogvideox import files, flags
 from plaintrain.cogvideox.clip_index import Clips
 from plaintrain.cogvideox.clips import Clip
 from plaintrain.forks import say_done
-from plaintrain.lora import spelled_out
+from plaintrain.lora import rescale, spelled_out
 from plaintrain.messages import is_first_rank
 from plaintrain.parameters import parameters, saved_buffers, trained, without_paths, write_merged
 from plaintrain.reading import read_json, write_json
@@ -37,8 +38,16 @@ class Inputs:
 
     def probe(self, outputs: Callable, model: nn.Module, diffusion: Any) -> Probe:
         folder = [*self.pipe.base_files, *self.pipe.addon_files][-1].parent if self.pipe.is_as_trained else None
-        bound = functools.partial(outputs, model, diffusion)
-        return Probe(bound, model, folder, self.args, diffusion.mesh, is_all_in_model=False)
+
+        @functools.wraps(outputs)
+        def as_trained(generator: torch.Generator) -> torch.Tensor:
+            rescale(model, 1)
+            try:
+                return outputs(model, diffusion, generator)
+            finally:
+                rescale(model, 1 if self.args.training else self.args.lora_scale)
+
+        return Probe(as_trained, model, folder, self.args, diffusion.mesh, is_all_in_model=False)
 
     def identity(self, clips: Sequence[Clip]) -> dict:
         """What must be the same when a run is resumed."""
@@ -79,15 +88,16 @@ class Inputs:
         if is_first_rank():
             self.write_notes(folder, is_whole)
 
-    def export_merged(self, model: nn.Module, script: str) -> None:
+    def export_merged(self, model: nn.Module, probe: Probe, script: str) -> None:
         """As a checkpoint of --training-type sft would be."""
         folder = self.args.out_dir
         file, prefix = files.WEIGHT_FILES["sft"]
         write_merged(folder / file, model, functools.partial(files.unprefixed, prefix))
-        self.write_notes(folder, is_whole=True)
-        say_done(folder, script, "--model", str(folder), "--prompt", "A quiet room")
+        self.write_notes(folder, is_whole=True, probe=probe.record() if self.args.lora_scale == 1 else None)
+        picture = ["--image", "room.jpg"] if self.pipe.config.takes_image else []
+        say_done(folder, script, "--model", str(folder), *picture, "--prompt", "A quiet room")
 
-    def write_notes(self, folder: Path, is_whole: bool) -> None:
+    def write_notes(self, folder: Path, is_whole: bool, **more: Any) -> None:
         args = self.args
         base = self.pipe.origin if is_whole else self.pipe.name
         notes = {"format_version": FORMAT_VERSION, "base": name_for_others(base), "revision": hub.commit_of(base)}
@@ -96,7 +106,7 @@ class Inputs:
             del notes["buckets"]
         if args.merge:  # its weights are whole again
             del notes["bits"]
-        write_json(folder / "plaintrain.json", notes)
+        write_json(folder / "plaintrain.json", notes | more)
         if is_whole:
             write_json(folder / "config.json", without_paths(self.pipe.stored))
 

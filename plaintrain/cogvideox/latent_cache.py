@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from plaintrain.caching import digest, entry, is_there
-from plaintrain.caching.code import code_of
+from plaintrain.caching.code import code_of, names_used
+from plaintrain.caching.extra import pack_extra
 from plaintrain.cli import Args
 from plaintrain.cogvideox.clips import Clip, Crop, probe_video
 from plaintrain.cogvideox.files import Pipeline
 from plaintrain.cogvideox.frozen import load_t5, load_vae
-from plaintrain.cogvideox.t5 import T5, text_tokenizer
-from plaintrain.cogvideox.vae import Codec
 from plaintrain.decoding import is_still, read_frames, read_picture
 from plaintrain.messages import UserError
 from plaintrain.order import my_share, prefetch
@@ -39,10 +38,12 @@ class LatentCache:
         self.probe_code = code_of(probe_video)
         if args.preview:  # which encodes nothing
             return
-        self.vae_key = mesh.first(lambda: self._key(code_of(self.encode, self.pixels, Crop, Codec), "vae"))
-        self.t5_key = mesh.first(lambda: self._key(code_of(T5, text_tokenizer), "text_encoder", "tokenizer"))
+        makers = self.store, self.pixels, Crop, load_vae
+        self.names = names_used(*makers) - {"device"}
+        self.vae_key = mesh.first(lambda: self._key([code_of(*makers), args.among(self.names)], "vae"))
+        self.t5_key = mesh.first(lambda: self._key(code_of(load_t5), "text_encoder", "tokenizer"))
 
-    def _key(self, code: str, *parts: str) -> str:
+    def _key(self, code: object, *parts: str) -> str:
         contents = [fingerprints.of_folder(self.pipe.root / part, self.args.cache_dir) for part in parts]
         return digest(code, self.mesh.dtype, contents)
 
@@ -51,7 +52,8 @@ class LatentCache:
         return fingerprints.file_facts(video, lambda: probe_video(video), self.args.cache_dir, self.probe_code)
 
     def clip_path(self, clip: Clip) -> Path:
-        cut = [clip.crop, clip.other_frames or len(clip.poses), self.args.enable_tiling]
+        own_fields = {name: pack_extra(x) for name, x in (clip.extra or {}).items() if name in self.names}
+        cut = [clip.crop, clip.other_frames or len(clip.poses), self.args.enable_tiling, own_fields]
         return entry(self.args.cache_dir, "latents", self.vae_key, clip.content, cut, suffix=".safetensors")
 
     def text_path(self, text: str) -> Path:

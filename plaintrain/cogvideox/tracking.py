@@ -11,11 +11,15 @@ from torch import Tensor
 from plaintrain.cogvideox.scene_files import as_levels
 from plaintrain.messages import say
 
+SCORES = ["sampson", "parallax", "tracked"]
 LEAST_SIDE = 256  # smaller frames are enlarged, so that the tracker's window fits them
 
 
 def score(pixels: Tensor, poses: Tensor, intrinsics: Tensor) -> dict[str, float] | None:
-    """In pixels: the tracks' `sampson` distance, and the `parallax` that shows that the camera has moved at all."""
+    """In pixels: the tracks' `sampson` distance, and the `parallax` that shows that the camera has moved at all.
+
+    Both are over the share of frames that could be `tracked`.
+    """
     if not importlib.util.find_spec("cv2"):
         return None
     fx, fy, cx, cy = intrinsics.tolist()
@@ -27,7 +31,7 @@ def score(pixels: Tensor, poses: Tensor, intrinsics: Tensor) -> dict[str, float]
         for (first, now), pose in zip(tracks, path[1:], strict=False)
     ]
     sampson, parallax = np.mean(by_frame, axis=0) if by_frame else (math.nan, math.nan)
-    return {"sampson": sampson, "parallax": parallax}
+    return {"sampson": sampson, "parallax": parallax, "tracked": len(tracks) / max(1, len(path) - 1)}
 
 
 def track(frames: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -77,7 +81,9 @@ def report(scores: dict[str, dict | None]) -> dict[str, float]:
     """Print each video's, and return their means."""
     if None in scores.values():
         say("To score how the videos follow their cameras, pip install opencv-python-headless")
-    known = {name: x for name, x in sorted(scores.items()) if x and math.isfinite(x["sampson"])}
+    known = {name: x for name, x in sorted(scores.items()) if x}
     for name, x in known.items():
-        say(f"{name}: {x['sampson']:.2f} pixels from its path's epipolar lines, with a parallax of {x['parallax']:.2f}")
-    return {name: float(np.mean([x[name] for x in known.values()])) for name in ("sampson", "parallax") if known}
+        line = f"{x['sampson']:.2f} pixels from its path's epipolar lines, with a parallax of {x['parallax']:.2f}"
+        say(f"{name}: {line}, in the {x['tracked']:.0%} of its frames that could be tracked")
+    finite = {name: [x[name] for x in known.values() if math.isfinite(x[name])] for name in SCORES}
+    return {name: float(np.mean(values)) for name, values in finite.items() if values}

@@ -201,6 +201,25 @@ def leak_from_later(model: nn.Module, outputs: Callable[[Any], Tensor], batch: A
     return ""
 
 
+def misplaced_targets(following: Tensor, targets: Tensor) -> str:
+    """`following` are the tokens that come after the trained places."""
+    wrong = (following != targets).float().mean()
+    return f"{wrong:.0%} of the targets are not.\nLook at where the batch is made: they shift by one." if wrong else ""
+
+
+@torch.no_grad()
+def fuses_rightly(inspector: Inspector) -> str:
+    model: Any = inspector.model
+    was_fused = model.is_fused
+    losses = []
+    for model.is_fused in False, was_fused:
+        torch.manual_seed(0)
+        losses.append(inspector.loss(inspector.batches[0]))
+    problem = f"The loss is {losses[1]:.6g}, and through `logits` {losses[0]:.6g}."
+    advice = "Set what `logits` depends on in the constructor or in `assemble`, before the two are compared."
+    return f"{problem}\n{advice}" if relative_gap(*losses) else ""
+
+
 def relative_gap(ours: Tensor, plain: Tensor) -> float:
     """0 if it is only rounding."""
     gap = ((ours - plain).abs().max() / plain.abs().max().clamp(min=1e-20)).item()

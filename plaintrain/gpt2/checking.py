@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plaintrain.cli import Args
 from plaintrain.debugging import check as checker
-from plaintrain.debugging.inspecting import Inspector, leak_from_later, relative_gap
+from plaintrain.debugging.inspecting import Inspector, fuses_rightly, leak_from_later, misplaced_targets, relative_gap
 from plaintrain.messages import say
 
 FLAGS = "--model tiny --n-embd 64 --seq-len 32 --tokenizer byte --max-new-tokens 40"
@@ -39,6 +39,8 @@ def check(main: Callable, args: Args) -> Any:
             flags += ["--model", str(folder / "base")]
         tests: dict = {
             "Later tokens do not change earlier outputs": is_causal,
+            "Each target is the next token": aims_ahead,
+            "The fused loss is that of `logits`": fuses_rightly,
             "Packing changes nothing": packs_alike,
             "Validation's loss is the cross-entropy of `logits`": scores_plainly,
         }
@@ -75,6 +77,12 @@ def is_causal(inspector: Inspector) -> str:
     return leak_from_later(
         model, lambda x: logits_of(model, x), inspector.run.make_batch([0, 1]), ["tokens", "targets"]
     )
+
+
+def aims_ahead(inspector: Inspector) -> str:
+    batch = inspector.run.make_batch([0, 1])
+    is_trained = batch.weights[:, :-1] > 0
+    return misplaced_targets(batch.tokens[:, 1:][is_trained], batch.targets[:, :-1][is_trained])
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ TOKEN_FORMATS = {  # by a file's ending
     ".pkl": "pickle",
     ".pickle": "pickle",
 }
-MARKUP = (".html", ".htm", ".xml", ".rtf", ".pdf")  # seldom the text that was meant
+MARKUP = (".html", ".htm", ".xhtml", ".xml", ".rtf", ".pdf")  # seldom the text that was meant
 MOST_SOURCES = 64  # more names than this are a glob that the shell has expanded
 
 
@@ -61,8 +61,9 @@ def choose_files(args: Args) -> tuple[list[Path], list[Path], Path | None]:
     data, own_val_data = own_split(args)
     val_files = find_sources(args.val_data or own_val_data, "--val-data", args.dataset)
     scored = val_files + find_files(args.eval_data, "--eval-data", "text")
-    less_val = functools.partial(data_files.less_held_out, val_files=scored, val_names=args.val_data or [])
-    files = demo_files() if is_demo(args) else find_sources(data, "--data", args.dataset, args.one_source, less_val)
+    val_names = args.val_data or []
+    shared = functools.partial(data_files.held_out_among, names=data or [], val_files=scored, val_names=val_names)
+    files = demo_files() if is_demo(args) else find_sources(data, "--data", args.dataset, args.one_source, shared)
     rows.check_columns(file for file in files + val_files if not is_tokens(file, args.dataset))
     if weights_of(val_files):
         warn("a mixture's weight has no effect in --val-data, where every token counts once")
@@ -113,13 +114,12 @@ def demo_files() -> list[Path]:
 
 
 def find_sources(
-    patterns: Sequence[str] | None, flag: str, dataset: str | None, as_one: bool = False, keep: Callable | None = None
+    patterns: Sequence[str] | None, flag: str, dataset: str | None, as_one: bool = False, drop: Callable | None = None
 ) -> list[Path]:
-    """Each name is a source, and so is each entry of a mixture. `keep(files, name)` may leave some files out."""
+    """Each name is a source, and so is each entry of a mixture. `drop(files)` gives those to leave out."""
 
     def find(pattern: str) -> Files:
-        found = find_files([pattern], flag, dataset)
-        return Files(keep(found, pattern) if keep else found)
+        return Files(find_files([pattern], flag, dataset))
 
     patterns = patterns or []
     sources: list[Files] = []
@@ -131,6 +131,9 @@ def find_sources(
         else:
             sources.append(find(pattern))
             named += sources[-1]
+    left_out = drop([file for source in sources for file in source]) if drop else set()
+    for files in named, *sources:
+        files[:] = [file for file in files if file not in left_out]
     check_one_kind(named, flag, dataset)
     data_files.warn_of_held_out_files([file for file in named if str(file) in patterns], flag)
     if len({source.weight is None for source in sources}) > 1:
@@ -198,7 +201,7 @@ def refuse_markup(files: Sequence[Path], pattern: str) -> None:
             continue
         if rows.kind_of(file) == "csv":
             problem = "is a table with no `text` column. Name that column, as in --columns text=body"
-        elif file.suffix.lower() in MARKUP:
+        elif re.sub(rows.WRAPPINGS, "", file.name.lower()).endswith(MARKUP):
             problem = "would be learnt with its markup. Export it as .txt to learn only its words"
         elif data_files.is_mixture(Path(pattern)):
             problem = "is no mixture: each source needs a json_path"

@@ -160,6 +160,13 @@ def config_fields(stored: dict, where: object) -> dict:
     return {"arch": arch, "n_inner": 4 * fields["n_embd"]} | fields | stored.get(OWN_FIELDS, {})
 
 
+def own_fields(checkpoint: Path) -> dict:
+    """Those that a fork's `Config` had there, beyond the stock ones."""
+    config = stored_state(checkpoint).get("identity", {}).get("the model", {})
+    stock = {"arch", "rope_theta", "dropout", *HF_FIELDS["modern"]}
+    return {name: value for name, value in config.items() if name not in stock}
+
+
 def config_to_hf(config: Config, end_of_text: int | None) -> dict:
     stored = dict(HF_FIXED[config.arch])
     stored |= {theirs: getattr(config, ours) for ours, theirs in HF_FIELDS[config.arch].items()}

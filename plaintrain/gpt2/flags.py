@@ -81,13 +81,13 @@ def settle(args: Args, presets: Container[str], depths: Container[str] = (), is_
         raise UserError(f"--model {args.model} has random weights; {advice}")
     warn_unused(  # (when the flags apply, why they otherwise do not, the flags)
         args,
-        (args.prompt is None, "with --prompt", f"out_dir {LOSS_FLAGS} {DATA_FLAGS}"),
+        (args.prompt is None, "with --prompt", f"out_dir eval_task eval_data {LOSS_FLAGS} {DATA_FLAGS}"),
         (not args.eval_only, "with --eval-only", "max_new_tokens temperature top_k dropout"),
         (not is_only_a_task or args.eval_task == "wikitext", f"with --eval-task {args.eval_task}", DATA_FLAGS),
         (args.dataset != "generated", "with --dataset generated", "data"),
         (args.val_num is None, "with --val-num", "val_fraction"),
         (args.enable_sequence_serialized is not False, "with --enable-sequence-serialized false", "loss_chunk"),
-        (not args.plan, "with --plan", "doc_attention stride val_num"),
+        (not args.plan, "with --plan", "doc_attention stride val_num eval_task eval_data"),
         (not is_only_a_task, "with --eval-task", "data doc_attention"),
     )
 

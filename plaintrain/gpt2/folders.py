@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from plaintrain import reading, rows
@@ -17,6 +17,10 @@ def splits_in(folder: Path, format_of: Callable[[Path], str], dataset: str | Non
         return {"train": of_one_kind(folder, kinds, dataset)}
     kinds = {path: kind for path, kind in kinds.items() if not data_sets.is_paperwork(path)}
     tables = {file for files in data_sets.row_splits(folder).values() for file in files}
+    has_train_text = any(cards.is_bare(x.relative_to(folder)) for x in text_splits(folder, kinds))
+    if has_train_text and not any(cards.split_named(file.relative_to(folder)) for file in tables):
+        kinds |= dict.fromkeys(tables, "other")  # such as a vocab.json beside train.txt
+        tables = set()
     for path, kind in kinds.items():
         if tables and kind in ("text", "other"):
             kinds[path] = "text" if path in tables else "other"
@@ -26,17 +30,23 @@ def splits_in(folder: Path, format_of: Callable[[Path], str], dataset: str | Non
 
 
 def is_data_set(folder: Path, kinds: dict[Path, str]) -> bool:
-    """It has the hub's card, or a table to train on, or nothing but tables, tokens and splits of plain text."""
+    """It has the hub's card, or a table to train on, or splits of plain text, or nothing but tables and tokens."""
     found = []
+    texts = text_splits(folder, kinds)
     for path, kind in kinds.items():
         is_table = bool(rows.kind_by_name(path))
-        split = cards.split_named(path.relative_to(folder))
-        if is_table and split == "train":
+        if is_table and cards.split_named(path.relative_to(folder)) == "train":
             return True
         if not data_sets.is_paperwork(path) and (is_table or kind != "other"):
-            is_text_split = split and re.search(r"\.(txt|raw|tokens)(\.\w+)?$", path.name.lower())
-            found.append(is_table or is_text_split or kind != "text")
-    return data_sets.has_card(folder) or (bool(found) and all(found))
+            found.append(is_table or path in texts or kind != "text")
+    bare = {split for path, split in texts.items() if cards.is_bare(path.relative_to(folder))}
+    return data_sets.has_card(folder) or (bool(found) and all(found)) or {"train"} < bare
+
+
+def text_splits(folder: Path, files: Iterable[Path]) -> dict[Path, str]:
+    """The files of plain text that are named for one."""
+    texts = [path for path in files if re.search(r"\.(txt|raw|tokens)(\.\w+)?$", path.name.lower())]
+    return {path: split for path in texts if (split := cards.split_named(path.relative_to(folder)))}
 
 
 def kinds_in(folder: Path, format_of: Callable[[Path], str]) -> dict[Path, str]:

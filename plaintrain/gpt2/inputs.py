@@ -42,6 +42,8 @@ class Inputs:
         self.source = model_files.open_unless_preset(args, presets)
         self.vocabulary = self.choose_vocabulary(TokenCache(args, documents), nanogpt_meta, resumed)
         self.config_fields = model_files.config_fields(self.source.config, args.model) if self.source else {}
+        if self.source and self.source.adapter:  # which has no config.json of its own
+            self.config_fields |= model_files.own_fields(self.source.folders[0])
         self.adapter = None
         base, stored = (self.source.name, self.source.adapter) if self.source else (None, None)
         if not (self.source and model_files.changes_head(self.source.folders[0])):  # which has opened merged

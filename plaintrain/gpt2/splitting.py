@@ -21,6 +21,7 @@ from plaintrain.gpt2.token_cache import TokenCache
 from plaintrain.gpt2.token_streams import Parts, Stream, Stretch
 from plaintrain.gpt2.vocabularies import Vocabulary, bpe_size
 from plaintrain.messages import UserError, say
+from plaintrain.rows import data_files
 
 
 def split(
@@ -47,6 +48,9 @@ def split(
 
     whole, sources = read(files, "--data")
     given, _ = read(val_files, "--val-data")
+    is_text = files and val_files and not corpus.is_tokens(files[0], args.dataset)
+    if is_text and args.training and not resuming.has_old_split(args):
+        sources = less_held_out(sources, given.stream, vocabulary.end_of_text, args.cache_dir)
     if args.dataset == "generated":
         tokens = torch.randint(1, whole.vocab_size, [2**20], generator=order.generator(args.seed))
         whole = cut([("--data", tokens.numpy())])
@@ -67,7 +71,10 @@ def split(
         train += source.cut(0, size) if size else []
         val += source.cut(size, source.size) if size < source.size else []
     if is_guarded:
-        val = unseen_parts(sources, kept, vocabulary.end_of_text, args.cache_dir)
+        each, count = unseen_parts(sources, kept, vocabulary.end_of_text, args.cache_dir)
+        val = list(itertools.chain(*each))
+        if count:
+            say(f"data:   not scoring {count:,} held-out documents that are trained on too")
     if (most := most_to_score(args)) < sum(len(tokens) for _, tokens in val):
         val = Stream(val, whole.vocab_size).cut(0, int(most)) if most > 1 else []
     if weights:
@@ -119,18 +126,24 @@ def last_within(source: Stream, most: int, room: int, vocabulary: Vocabulary) ->
     return int((np.cumsum(vocabulary.token_bytes[last]) <= room).sum())
 
 
-def unseen_parts(sources: list[Stream], kept: list[int], end: int, cache_dir: Path) -> Parts:
-    """Each source from `kept` on, less the documents that are trained on too."""
+def less_held_out(sources: list[Stream], val: Stream, end: int, cache_dir: Path) -> list[Stream]:
+    """A given set is scored whole, so it is training that loses the documents in both."""
+    (_, *each), count = unseen_parts([val, *sources], [val.size] + [0] * len(sources), end, cache_dir)
+    rest = [Stream(parts, val.vocab_size) for parts in each]
+    is_most = 2 * sum(x.size for x in rest) < sum(x.size for x in sources)
+    return rest if data_files.leaves_out(count, is_most, "documents") else sources
+
+
+def unseen_parts(sources: list[Stream], kept: list[int], end: int, cache_dir: Path) -> tuple[list[Parts], int]:
+    """Each source from `kept` on, less the documents that also lie before some `kept`; and how many those are."""
     note = entry(cache_dir, "repeats", [x.size and x.fingerprint() for x in sources], kept, end, code_of(find_repeats))
     repeats = remembered(note, lambda: {"spans": find_repeats(sources, kept, end)})["spans"]
-    if count := sum(map(len, repeats)):
-        say(f"data:   not scoring {count:,} held-out documents that are trained on too")
-    parts: Parts = []
-    for source, start, spans in zip(sources, kept, repeats, strict=True):
+    each: list[Parts] = [[] for _ in sources]
+    for parts, source, start, spans in zip(each, sources, kept, repeats, strict=True):
         for first, stop in [*spans, (source.size, source.size)]:
             parts += source.cut(start, first) if start < first else []
             start = stop
-    return parts
+    return each, sum(map(len, repeats))
 
 
 def find_repeats(sources: list[Stream], kept: list[int], end: int) -> list[list[tuple[int, int]]]:
@@ -143,12 +156,14 @@ def find_repeats(sources: list[Stream], kept: list[int], end: int) -> list[list[
     held = [found[found[:, 1] > size] for found, size in zip(documents, kept, strict=True)]
     marks = np.concatenate(held)[:, 2]
     trained = set()
+    shared_marks = []
     for source, found, size in zip(sources, documents, kept, strict=True):
         alike = found[(found[:, 1] <= size) & np.isin(found[:, 2], marks)]
         trained |= {hashlib.sha256(text(source, start, stop)).digest() for start, stop, _ in alike}
+        shared_marks += alike[:, 2].tolist()
     repeats = []
     for source, found in zip(sources, held, strict=True):
-        spans = found[:, :2].tolist() if trained else []
+        spans = found[np.isin(found[:, 2], shared_marks), :2].tolist()
         is_trained = [hashlib.sha256(text(source, *span)).digest() in trained for span in spans]
         repeats.append([(start, min(stop + 1, source.size)) for start, stop in itertools.compress(spans, is_trained)])
     return repeats

@@ -71,8 +71,14 @@ def is_adapters(read: Callable) -> bool:
 def added_to(model: nn.Module, weights: Weights, own_layers: str) -> list[nn.Parameter]:
     """What a fork adds to a stored base. It starts untrained, so it must train even where the base is frozen."""
     base = {name for name, read in weights.items() if not is_adapters(read)}
-    others = {name: x for name, x in model.named_parameters() if name not in base and not re.search(own_layers, name)}
-    return [x for x in others.values() if base and x.requires_grad]
+    lacking = {name: x for name, x in model.named_parameters() if base and name not in base and x.requires_grad}
+    return [x for name, x in lacking.items() if not re.search(own_layers, name) or as_written(model, name) is not None]
+
+
+def as_written(model: nn.Module, name: str) -> Tensor | None:
+    """The value that its constructor gave it, if it is no stock layer's."""
+    path, _, leaf = name.rpartition(".")
+    return getattr(model.get_submodule(path), "as_written", {}).get(leaf)
 
 
 def load_weights(
@@ -197,7 +203,7 @@ def stored_value(model: Any, name: str, weights: Weights) -> Tensor | None:
     if leaf == "packed":
         weight = stored_value(model, f"{path}.weight", weights)
         return None if weight is None else layer.quantize(weight)
-    return getattr(layer, "as_written", {}).get(leaf)
+    return as_written(model, name)
 
 
 @torch.no_grad()

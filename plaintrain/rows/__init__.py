@@ -25,7 +25,9 @@ ENDINGS = {
 KINDS = {ending: kind for kind, endings in ENDINGS.items() for ending in endings.split()}
 WRAPPINGS = r"(\.txt)?(\.(gz|gzip|zst|zstd|xz|bz2))?$"  # Notepad adds the first
 OPENINGS = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0|\xff{4}", "tar": rb"(?s).{257}ustar[\0 ]"}
-JSON_ROWS = re.compile(r'(\[\s*\{\s*|\{ ?)"[^"\n]*" ?:')  # a list of objects, or an object that may fill its line
+JSON_ROWS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*" ?:|\[\s*"[^\n]*?",\s*"')  # objects, or a list of texts
+COLUMN = r'"?[A-Za-z_][\w.-]*(?: [\w.-]+){0,2}(?<!\.)"?'  # its name
+PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")  # and a gap, with no comma
 RIVALS = {  # the fields that a trainer would take before the one that --columns has asked for
     "question": "prompt",
     "caption": "long_caption answer response output",
@@ -52,9 +54,9 @@ def kind_by_content(path: Path) -> str | None:
 
 def is_table(text: str) -> bool:
     """Whether it opens with a line of bare names, and each of the next lines has as many cells."""
-    header = re.match(r'"?[A-Za-z_][\w-]*"?([,;\t|])("?[A-Za-z_][\w-]*"?\1)*"?[A-Za-z_][\w-]*"?\r?\n', text)
+    header = re.match(rf"(?:{COLUMN})?([,;\t|])({COLUMN}\1)*{COLUMN}\r?\n", text)
     if not header:
-        return False
+        return bool(re.match(r"sep=.\r?\n", text))  # Excel's
     lines = list(filter(None, itertools.islice(csv.reader(io.StringIO(text, None), delimiter=header[1]), 20)))
     return len({len(cells) for cells in lines[: max(2, len(lines) - 1)]}) == 1  # the last may be cut short
 
@@ -102,9 +104,10 @@ def unquoted(value: Any) -> Any:
     """A cell can hold a list only as text, in JSON or as pandas prints one. Other values stay as they are."""
     if not isinstance(value, str) or not re.match(r"\s*[\[{]", value):
         return value
-    for parse in json.loads, ast.literal_eval:
+    with_commas = PRINTED_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value)  # numpy prints none
+    for parse, text in (json.loads, value), (ast.literal_eval, with_commas):
         try:
-            parsed = parse(value.strip())
+            parsed = parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError):
             continue
         if isinstance(parsed, list | dict) and reading.nesting(parsed) <= reading.DEEPEST_NESTING:

@@ -3,6 +3,7 @@
 import glob
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,15 +15,23 @@ SPLITS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
-NUMBERING = r"([-_ ]?(set|data|split|of|\d[\da-f]*))*"  # as in val-00000-of-00001.parquet
+NUMBERING = r"([-_ ]?(set|data|split|of|\d[\da-f]*|[\da-f]{16}))*"  # as in val-00000-of-00001.parquet
 BARE_NAME = re.compile(rf"(?i)({'|'.join(SPLITS)}){NUMBERING}(\..*)?")
 TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst")
 
 
 def split_named(path: Path) -> str | None:
     """By the first word of its path that names one: val/a.txt, c4-validation.00000.json.gz."""
-    words = re.findall("[a-z]+", str(path).lower())
-    return next((SPLITS[word] for word in words if word in SPLITS), None)
+    return next((SPLITS[word] for word in words_of(path) if word in SPLITS), None)
+
+
+def is_bare(path: Path) -> bool:
+    """Whether some part of it is nothing but a split's name."""
+    return any(map(BARE_NAME.fullmatch, path.parts))
+
+
+def words_of(path: Path) -> list[str]:
+    return [re.sub("(?<=.)(set|data)$", "", word) for word in re.findall("[a-z]+", str(path).lower())]
 
 
 def card_of(folder: Path) -> dict:
@@ -30,10 +39,12 @@ def card_of(folder: Path) -> dict:
 
     readme = folder / "README.md"
     text = readme.read_text("utf-8-sig", "replace") if readme.is_file() else ""
-    front_matter = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
+    front_matter = re.match(r"\s*--- *\n(.*?)\n---", text, re.DOTALL)
     try:
         card = front_matter and yaml.safe_load(front_matter[1])
     except yaml.YAMLError as error:
+        if "configs" not in text:  # then it is just some notes' heading
+            return {}
         raise UserError(f"{readme} opens with a card that is not valid YAML: {error}") from error
     return card if isinstance(card, dict) else {}
 
@@ -86,24 +97,29 @@ def by_pattern(folder: Path, files: list[Path], patterns: dict[str, list[str]]) 
         above = {parent for match in matches if match.suffix.lower() not in TABLES for parent in match.parents}
         chosen = [x for x in files if x in matches or (x.name.startswith("metadata.") and x.parent in above)]
         splits |= {split: chosen} if split else by_name(folder, chosen)
-    if not splits.get("train", True) or not any(splits.values()):
-        raise UserError(f"{folder} lacks the files that its card names, such as {next(iter(patterns.values()))[0]}")
+    lacking = [one for one in patterns.get("train", []) if not glob.glob(one, root_dir=folder, recursive=True)]
+    if lacking or not splits.get("train", True) or not any(splits.values()):
+        example = (lacking or next(iter(patterns.values())))[0]
+        raise UserError(f"{folder} lacks the files that its card names, such as {example}")
     return {split: chosen for split, chosen in splits.items() if chosen}
 
 
 def by_name(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
     """With no card to say. A word such as `dev` names a split only where it cannot just be part of a title."""
-    names = {file: re.findall("[a-z]+", str(file.relative_to(folder)).lower()) for file in files}
+    titles = {file: tuple(x for x in words_of(file.relative_to(folder)) if x not in SPLITS) for file in files}
     splits = {file: split_named(file.relative_to(folder)) for file in files}
-    unnamed = [names[file] for file in files if not splits[file]]
+    twins = Counter(title for title, _ in {(titles[file], splits[file]) for file in files})  # corpus_test and corpus
+
+    def is_sure(file: Path) -> bool:
+        return twins[titles[file]] > 1 or is_bare(file.relative_to(folder))
+
     has_train = "train" in splits.values()
+    is_data_set = None not in splits.values() and any(is_sure(file) for file in files if splits[file] == "train")
     found: dict[str, list[Path]] = {}
     for file, split in splits.items():
-        is_bare = any(BARE_NAME.fullmatch(part) for part in file.relative_to(folder).parts)
-        has_twin = [word for word in names[file] if word not in SPLITS] in unnamed  # corpus_test beside corpus
-        if split in ("validation", "test") and not (is_bare or has_twin):
-            if has_train and unnamed:
+        if split in ("validation", "test") and not (is_sure(file) or is_data_set):
+            if has_train:
                 raise UserError(f"{file} may or may not be held out; name the files to train on, or a glob of them")
-            split = split if has_train else None
+            split = None
         found.setdefault(split or "train", []).append(file)
     return found

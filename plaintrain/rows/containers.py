@@ -68,7 +68,7 @@ def check_swelling(group: Any, where: str) -> None:
     """Only a column's total is known before it is unpacked. Real text and pictures never shrink 20-fold."""
     for column in map(group.column, range(group.num_columns)):
         size = column.total_uncompressed_size
-        if size > reading.LONGEST_LINE * group.num_rows:
+        if size > reading.LONGEST_LINE * max(1, group.num_rows):
             raise too_large(where)
         if size > max(reading.LONGEST_LINE, 20 * column.total_compressed_size):
             raise too_large(f"{where}, whose {column.path_in_schema!r} swells to {size:,} bytes")

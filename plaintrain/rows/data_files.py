@@ -5,6 +5,9 @@ import glob
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from plaintrain import reading
 from plaintrain.caching import FORMAT_VERSION
@@ -46,7 +49,9 @@ def is_our_output(folder: Path) -> bool:
     """A run, a checkpoint, generated videos or the cache. They are data only if they are named themselves."""
     is_run = (folder / "metrics.jsonl").exists() and (folder / "source").is_dir()
     caches = [context.cache_dir / name for name in (f"v{FORMAT_VERSION}", "inline")] if context.cache_dir else []
-    is_ours = is_run or (folder / "trainer_state.json").exists() or folder.parts[-2:] == ("out", "samples")
+    is_model = (folder / "trainer_state.json").exists() or (folder / "plaintrain.json").exists()
+    is_samples = folder.name == "samples" and (folder.parent.name == "out" or (folder / "video-0.png").exists())
+    is_ours = is_run or is_model or is_samples or (folder / "tokens" / ".locks").is_dir()
     return is_ours or folder.resolve() in map(Path.resolve, caches)
 
 
@@ -102,19 +107,33 @@ def expand(pattern: str | Path, flag: str, splits_in: Callable[[Path], Splits]) 
     return each_once(files)
 
 
-def less_held_out(files: list[Path], name: str | Path, val_files: Iterable[Path], val_names: Iterable) -> list[Path]:
-    """What a `name` of --data stands for, less the files of --val-data. Only the same name in both is meant so."""
+def held_out_among(files: list[Path], names: Sequence, val_files: Iterable[Path], val_names: Sequence) -> set[Path]:
+    """Those files of --data that --val-data names. Only if all of --data's `names` are typed for both is that meant."""
     held_out = {file.resolve() for file in val_files}
     shared = [file for file in files if file.resolve() in held_out]
     if not shared:
-        return files
-    if Path(name).resolve() in [Path(other).resolve() for other in val_names]:
-        say(f"data:   {name} is both --data and --val-data, so the scores are those of what is trained on")
-        return files
+        return set()
+    if {Path(name).resolve() for name in names} <= {Path(name).resolve() for name in val_names}:
+        say(f"data:   {names[0]} is both --data and --val-data, so the scores are those of what is trained on")
+        return set()
     if len(shared) == len(files):
-        raise UserError(f"--data {name} holds nothing but files of --val-data, such as {shared[0]}")
-    say(f"data:   not training on {len(shared)} files of {name} that --val-data names, such as {shared[0]}")
-    return [file for file in files if file.resolve() not in held_out]
+        raise UserError(f"--data {names[0]} holds nothing but files of --val-data, such as {shared[0]}")
+    say(f"data:   not training on {len(shared)} files of --data that --val-data names, such as {shared[0]}")
+    return set(shared)
+
+
+def leaves_out(count: int, is_most: bool, what: str) -> bool:
+    """Whether training loses so many samples that a given set holds too. If that is most of them, it must be meant."""
+    if count and is_most:
+        say(f"data:   {count:,} {what} are both trained on and scored")
+    elif count:
+        say(f"data:   not training on {count:,} {what} that are held out too")
+    return bool(count) and not is_most
+
+
+def less_shared(train: Any, is_shared: np.ndarray, what: str) -> Any:
+    count = int(is_shared.sum())
+    return train[~is_shared] if leaves_out(count, 2 * count > len(train), what) else train
 
 
 def has_validation(pattern: str | Path, splits_in: Callable[[Path], Splits]) -> bool:

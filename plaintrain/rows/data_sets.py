@@ -10,8 +10,8 @@ from plaintrain.rows import cards, data_files
 from plaintrain.rows.data_files import Splits
 
 PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|citation|changelog|md5sums|sha\d*sums)([-_][a-z]+)?(\.(md|txt|rst|cff|bib))?|.*\.ya?ml"
-    r"|(dataset_infos?|dataset_dict|state|croissant)\.json|cache-\w+\.arrow|\d+_stats\.json",
+    r"(readme|licen[cs]e|citation|changelog|md5sums|sha\d*sums)([-_][a-z]{2,6})?(\.(md|txt|rst|cff|bib))?|.*\.ya?ml"
+    r"|(dataset_infos?|dataset_dict|croissant)\.json|cache-\w+\.arrow|\d{5}_stats\.json",
     re.IGNORECASE,
 )
 METADATA = [f"metadata.{ending}" for ending in ("csv", "jsonl", "parquet", "tsv")]
@@ -39,7 +39,8 @@ def files_below(folder: Path, stop_at: Sequence[str] = ()) -> list[Path]:
 
 
 def is_paperwork(path: Path) -> bool:
-    return bool(PAPERWORK.fullmatch(path.name))
+    is_saved_state = path.name == "state.json" and any(path.parent.glob("*.arrow"))  # of `save_to_disk`
+    return is_saved_state or bool(PAPERWORK.fullmatch(path.name))
 
 
 def has_card(folder: Path) -> bool:

@@ -49,14 +49,14 @@ def download(address: str) -> str:
     parts = parse(address)
     if inside := parts["inside"]:
         path = PurePosixPath(inside)
-        is_video = kind_of(inside) == "video"
-        beside = [str(path.with_suffix(ending)) for ending in (CAPTIONS if is_video else BESIDE.get(path.suffix, []))]
+        endings = CAPTIONS if kind_of(inside) else BESIDE.get(path.suffix, [])
+        beside = [str(path.with_suffix(ending)) for ending in endings]
         if path.suffix == ".bin":
             beside.append(str(path.with_name("meta.pkl")))
         if path.name in ("videos.txt", "prompts.txt"):
             beside.append(str(path.with_name("*s.txt")))
         folder = fetch(address, [inside, *beside])
-        if not any(match.is_file() for match in folder.glob(inside)):  # then it is a folder
+        if inside.endswith("*") or not any(match.is_file() for match in folder.glob(inside)):  # it names folders
             fetch(address, [f"{inside}/**"])
         return str(folder / inside)
     folder = fetch(address, ["README.md"])

@@ -85,6 +85,12 @@ def read_csv(path: Path, skips: Skips) -> Iterator[tuple[int, dict]]:
             yield number, dict(itertools.zip_longest(names, values[: len(names)]))
 
 
+def is_rows(cell: str, header: Header) -> bool:
+    """Many TSVs know no quoting. Then a stray quote and a later one would swallow the rows between them."""
+    inner = cell.split("\n")[1:-1]
+    return bool(inner) and all(line.strip().count("\t") == len(header.names) - 1 for line in inner)
+
+
 def split_rows(lines: Iterable[str], header: Header, path: Path, skips: Skips) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row below the header. A quoted cell may run over several lines."""
     first = header.lines_above + 2
@@ -116,4 +122,7 @@ def split_rows(lines: Iterable[str], header: Header, path: Path, skips: Skips) -
             csv.field_size_limit(limit)
         if cells is None:
             return
+        if header.separator == "\t" and any(is_rows(cell, header) for cell in cells):
+            problem = "a cell that opens with a quote runs on over what look like further rows"
+            raise UserError(f'{path}, row {number}: {problem}; put such a cell in quotes, and write its own as ""')
         yield number, cells

@@ -104,7 +104,7 @@ class BaseRun:
 
     def state_budget(self, weights: int, tokens_a_sample: int, flops_a_token: float) -> None:
         """Print the size of the whole run. Its checkpoints record it."""
-        tokens = self.progress.end * tokens_a_sample
+        tokens = self.progress.earlier_tokens + self.progress.end * tokens_a_sample
         self.budget = {"weights": weights, "tokens": tokens, "flops": tokens * flops_a_token}
         say(f"budget: {weights:,} weights, {tokens:,} tokens, {self.budget['flops']:.3g} FLOPs")
 
@@ -287,7 +287,9 @@ class BaseRun:
         progress = self.progress
         state = {
             "step": self.step,
+            "steps": self.steps,
             "position": progress.position,
+            "earlier_tokens": progress.earlier_tokens,
             "tokens": int(self.mesh.sum(progress.tokens)),
             "flops": self.mesh.sum(progress.flops),
             "budget": self.budget,

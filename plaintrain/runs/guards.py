@@ -12,13 +12,15 @@ from plaintrain.runs.progress import Progress
 
 FLAGS = """
     batch_size batch_tokens grad_accum seq_len stride steps epochs tokens lr weight_decay
-    optimizer seed dropout recompute dtype
+    optimizer seed dropout recompute dtype lora_rank
+    vision_tower_lr connector_lr language_model_lr tune_vision_tower loss_reduction
+    image_target_size video_target_size max_frames fps train_resolution
 """
 WAYS = {  # a pattern of names, and what to do instead
-    " trains$": "the optimizer has taken the weights that train. Start another run, with this one as --model",
+    " trains$|tune_": "the optimizer has taken the weights that train. Start another run, with this one as --model",
     "batch|accum": "batches are cut ahead, at one size. Stop the run, and --resume with another --batch-size",
     "seq_len|stride": "samples are numbered by it, and made ahead. Branch with --resume-from and another --seq-len",
-    r"\.lr$": "the optimizer has taken it. Shape the rate in `dist.schedule`, or scale `lr_share`",
+    "[._]lr$": "the optimizer has taken it. Shape the rate in `dist.schedule`, or scale `lr_share`",
     "decay": "the optimizer has taken it. Scale `decay` in `dist.Optimizer.step`",
     "": "the run is built on it. To end early, `break`; for another value, stop the run and --resume with its flag",
 }

@@ -18,7 +18,8 @@ class Progress:
         self.position: int = state.get("position", 0)
         self.tokens: int = state.get("tokens", 0) if is_first_rank() else 0  # each rank counts its own
         self.flops: float = state.get("flops", 0) if is_first_rank() else 0
-        by_epochs = stream_end(args, samples)
+        self.earlier_tokens: int = state.get("earlier_tokens", 0)  # of other data, before a --resume-from
+        by_epochs = stream_end(args, samples, self.earlier_tokens)
         by_steps = self.position + (args.steps - self.step) * global_batch if args.steps else math.inf
         self.end = max(self.position, math.ceil(min(by_epochs, by_steps)))
         self.steps = self.step + math.ceil((self.end - self.position) / global_batch)

@@ -80,7 +80,7 @@ def places_in(run: Path) -> dict[str, Path]:
 def name_for_others(name: str) -> str:
     """Of a base, for a checkpoint that may be published: as it was typed, or else the run's own copy of it."""
     place = context.places.get(name)
-    return str(place) if place and place.parent.name == HELD else name
+    return str(place) if place and place.parent.name == HELD and place.name.startswith("checkpoint-") else name
 
 
 def check_checksums(folder: Path) -> None:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from plaintrain.cli import Args
 from plaintrain.debugging import check as checker
-from plaintrain.debugging.inspecting import Inspector, leak_from_later
+from plaintrain.debugging.inspecting import Inspector, fuses_rightly, leak_from_later, misplaced_targets
 from plaintrain.parameters import on_meta
 from plaintrain.vlm.files import OWN_LAYERS
 
@@ -40,7 +40,12 @@ def check(main: Callable, args: Args, architecture: Callable) -> Any:
             flags += ["--reward", f"{folder / 'reward.py'}:length", "--group-size", "2"]
         flags += ["--max-seq-len", "128"] * args.dynamic_batching
         alike = {} if args.dynamic_batching else {"Packing changes nothing": f"--packed {not args.packed}"}
-        return checker.Job(flags, {"Later tokens do not change earlier outputs": is_causal}, alike)
+        tests: dict = {
+            "Later tokens do not change earlier outputs": is_causal,
+            "Each target is the next token": aims_ahead,
+            "The fused loss is that of `logits`": fuses_rightly,
+        }
+        return checker.Job(flags, tests, alike)
 
     checker.check(main, args, prepare)
 
@@ -67,6 +72,11 @@ def write_rows(folder: Path, name: str, count: int, args: Args) -> str:
         rows.append(row | {"prompt": f"What is {number}?"})
     (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return str(folder / f"{name}.jsonl")
+
+
+def aims_ahead(inspector: Inspector) -> str:
+    batch = inspector.run.make_batch([0, 1])
+    return misplaced_targets(batch.tokens.flatten().roll(-1)[batch.trained], batch.targets)
 
 
 def is_causal(inspector: Inspector) -> str:

@@ -3,7 +3,6 @@
 Each step adds a field and takes none away, and passes over a row that is not of its kind.
 """
 
-import json
 import statistics
 from typing import Any
 
@@ -56,15 +55,20 @@ def with_answers(row: dict) -> dict:
     """Several right ones, as in VQAv2, TextVQA and DocVQA. The most common is the one to train on."""
     if peek(row, "answers") in (None, "", []):
         return {}
-    given = json.loads(json.dumps(row["answers"], default=str))
+    given = row["answers"]
     given = given.get("text", given.get("answer", [given])) if isinstance(given, dict) else given
     given = given if isinstance(given, list) else [given]
     listed = [x.get("answer", x.get("text")) if isinstance(x, dict) else x for x in given]
     if not listed or not all(isinstance(x, str | int | float) for x in listed):
         raise Unfit('its "answers" should be a list of texts, or of objects that each have an "answer"')
-    answers = [str(x).strip() for x in listed]
-    has_own = has_any(row, [*ANSWER_KEYS, "completion", "chosen"])
-    return {"answers": answers} | ({} if has_own else {"answer": statistics.mode(answers)})
+    answers = [text for x in listed if (text := str(x).strip())]  # a test split's are blank
+    if not answers or has_any(row, [*ANSWER_KEYS, "completion", "chosen"]):
+        return {"answers": answers}
+    added: dict = {"answers": answers, "answer": statistics.mode(answers)}
+    for key in "conversations", "messages":
+        if isinstance(turns := peek(row, key), list) and is_turns(turns) and not is_answer(turns[-1]):
+            added[key] = [*row[key], {"role": "assistant", "content": added["answer"]}]
+    return added
 
 
 def with_pairs(row: dict) -> dict:

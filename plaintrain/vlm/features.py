@@ -17,7 +17,6 @@ from plaintrain import backends
 from plaintrain.caching import clear_partials, content_hash, entry, notes_file
 from plaintrain.caching.code import code_of
 from plaintrain.cli import Args, unused
-from plaintrain.lora import LoRA
 from plaintrain.messages import UserError, warn
 from plaintrain.ranks import Mesh, RankGroup
 from plaintrain.tensor_files import background, read_cached, write_cached
@@ -42,10 +41,9 @@ class FeatureCache:
         weights = hashlib.sha256()
         for parameter in stages.parameters():
             weights.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        scales = [layer.scale for layer in stages.modules() if isinstance(layer, LoRA)]
         mesh = self.mesh
-        code = code_of(*map(type, stages.modules()), load_tiles, load_for_device)
-        self.key = (code, weights.hexdigest(), scales, settings, mesh.dtype, mesh.device.type)
+        code = code_of(*map(type, stages.modules()), *map(attributes_of, stages.modules()), load_tiles, load_for_device)
+        self.key = (code, weights.hexdigest(), settings, mesh.dtype, mesh.device.type)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.older = mesh.first(self._list_entries)
         self.room = gigabytes * 1e9 - sum(size for _, size, _ in self.older)
@@ -200,6 +198,12 @@ class ImageFeatures(FeatureCache):
         at_once = 1 if tiles.is_cpu else 32  # which bounds the memory
         with torch.no_grad(), self.mesh.autocast():
             return torch.cat([stages(part) for part in tiles.split(at_once)])
+
+
+def attributes_of(module: nn.Module) -> dict:
+    """Those that its constructor or a fork has set, and not torch, the compiler or the loader of its weights."""
+    others = {*vars(nn.Module()), "forward", "as_written"}
+    return {name: value for name, value in vars(module).items() if name not in others}
 
 
 def tile_order(all_media: list[Media]) -> Tensor:

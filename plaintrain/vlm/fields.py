@@ -12,10 +12,12 @@ from plaintrain.reading import is_missing, warn_of
 
 PAIR_FIELDS = ("chosen", "rejected", "rejected_response", "rejected_messages")
 PART_OF_THE_QUESTION = re.compile(
-    r"(?i)(answer_|multiple_)?(choices?|options?|candidates)([ _]?([a-e]|\d))?"
-    r"|context|passage|hint|input|instruction|[A-E]"
+    r"(?i)(answer_?|multiple_|mc\d?_)?(choices?|options?|candidates|endings)([ _]?([a-e]|\d|list))?"
+    r"|(context|passage|paragraph|hint)s?|input|instruction|(op)?[A-E]"
 )
-SPAN = re.compile(r"(?i)(video|clip|time|frame)_(start|end)|(start|end)(_(time|frame|sec|seconds))?|timestamps")
+SPAN = re.compile(
+    r"(?i)(video|clip|time|frame)_?(start|end)|(start|end)_?(time(stamp)?|frame|m?s|sec(onds)?)?|timestamps"
+)
 BOOKKEEPING = re.compile(  # of a data set; its words are no part of a conversation
     r"(?i)(.*[^a-z])?(id|uid|uuid|idx|index|key|url|link|path|file|filename|name|source|dataset|split|type"
     r"|licen[cs]e|status|date|time|hash|md5|sha\d*|exif|lang|language|system|message)s?|system.*"

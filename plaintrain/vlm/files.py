@@ -26,7 +26,8 @@ FULL_PRECISION = {"dtype": "float32", "torch_dtype": "float32"}
 EMBEDDING = "model.text_model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 OWN_LAYERS = (  # see `load_weights`
-    r"(lm_head|embed_tokens|_embedding|layer_?norm[12]?|text_model\.norm|projection\.proj"
+    r"(lm_head|embed_tokens|embeddings\.(patch|position)_embedding|text_model\.norm|projection\.proj"
+    r"|\.(input_|post_|post_attention_)layernorm|\.layer_norm[12]"
     r"|self_attn\.([qkvo]|out)_proj|mlp\.(fc[12]|(gate|up|down)_proj))\.(base_layer\.)?\w+$"
 )
 LAYOUT_TOKEN = re.compile(r"<(image|end_of_utterance|fake_token_around_image|global-img|row_\d+_col_\d+)>")

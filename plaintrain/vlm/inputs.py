@@ -37,8 +37,7 @@ class Inputs:
         self.reference = files.open_reference(self.source, self.adapter, args)
 
     def probe(self, outputs: Callable, model: SmolVLM, mesh: Mesh) -> Probe:
-        stretch = model.text.rope_factor  # which a longer --seq-len changes
-        return Probe(functools.partial(outputs, model, mesh), model, self.source.folders[0], self.args, mesh, stretch)
+        return Probe(functools.partial(outputs, model, mesh), model, self.source.folders[0], self.args, mesh)
 
     def weights(self, checkpoint: Path | None = None) -> Weights:
         """Each is read from disk only when it is asked for."""
@@ -73,10 +72,11 @@ class Inputs:
         if is_first_rank():
             files.save_processor(folder, self.held, self.args)
 
-    def export_merged(self, model: nn.Module, script: str) -> None:
+    def export_merged(self, model: nn.Module, probe: Probe, script: str) -> None:
         folder = self.args.out_dir
         files.save_merged(folder, model, files.as_saved(self.config, is_tied=False))
         files.save_processor(folder, self.source, self.args)
         ours = {name: getattr(self.args, name) for name in flags.MEDIA_FLAGS.split()}  # more than a processor can say
-        write_json(folder / "plaintrain.json", {"format_version": FORMAT_VERSION, "flags": ours})
+        notes = {"format_version": FORMAT_VERSION, "flags": ours, "probe": probe.record()}
+        write_json(folder / "plaintrain.json", notes)
         say_done(folder, script, "--model", str(folder), "--prompt", "Hello")

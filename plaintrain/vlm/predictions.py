@@ -99,12 +99,12 @@ class Report:
         self.counts.update({prediction.verdict: 1, "all": 1, "cut": int(prediction.is_cut)})
         if prediction.answer is not None:
             text = prediction.text
-            right = prediction.answers
+            right = [*prediction.answers, prediction.answer]
             edits, nearest = min((scores.edit_distance(text, one), one) for one in right)
             self.counts.update(edits=edits, characters=len(nearest), anls=scores.anls(text, right))
             self.counts.update(relaxed=scores.relaxed_accuracy(text, right))
-            if len(right) == 10:
-                self.counts.update(of_ten=1, vqa=scores.vqa_accuracy(text, right))
+            if len(prediction.answers) == 10:
+                self.counts.update(of_ten=1, vqa=scores.vqa_accuracy(text, prediction.answers))
         if len(self.shown[prediction.verdict]) < MOST_SHOWN:
             self.shown[prediction.verdict].append(prediction._replace(given={}))
 

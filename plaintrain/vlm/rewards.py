@@ -79,6 +79,12 @@ class Score(float):
     parts: dict[str, float]
 
 
+def labels_of(names: Sequence[str]) -> list[str]:
+    """Their functions' names, numbered where two are alike."""
+    functions = [name.rpartition(":")[2] for name in names]
+    return [name if functions.count(name) == 1 else f"{name}_{n}" for n, name in enumerate(functions, 1)]
+
+
 def add_up(names: Sequence[str], weights: Sequence[float] | None) -> Reward:
     """The weighted sum of all that --reward names."""
     functions = [find_reward(name) for name in names]
@@ -91,7 +97,7 @@ def add_up(names: Sequence[str], weights: Sequence[float] | None) -> Reward:
             if not is_number or not math.isfinite(score):
                 raise UserError(f"--reward {name} must return a finite number, but gave {score!r} for {answer!r}")
         total = Score(np.dot(factors, scores))
-        total.parts = {name.rpartition(":")[2]: float(score) for name, score in zip(names, scores, strict=True)}
+        total.parts = dict(zip(labels_of(names), map(float, scores), strict=True))
         return total
 
     return reward
@@ -99,7 +105,7 @@ def add_up(names: Sequence[str], weights: Sequence[float] | None) -> Reward:
 
 def sums_over(answers: Sequence[Any], args: Args) -> dict[str, float]:
     """Of what is logged as a mean over the drawn answers. They are samples with a `score`, a group after a group."""
-    names = [name.rpartition(":")[2] for name in args.reward if len(args.reward) > 1]
+    names = labels_of(args.reward) if len(args.reward) > 1 else []
     groups = np.reshape([answer.score for answer in answers], (-1, args.group_size))
     return {
         "reward": groups.sum(),

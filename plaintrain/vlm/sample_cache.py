@@ -14,10 +14,10 @@ import numpy as np
 
 from plaintrain import cli
 from plaintrain.caching import cached, content_hash, digest, entry, spot_checksum, stamp
-from plaintrain.caching.code import code_of
+from plaintrain.caching.code import code_of, names_used
 from plaintrain.caching.extra import pack_extra, unpack_extra
 from plaintrain.caching.records import Records, mark_of, write_records
-from plaintrain.checkpoints.resuming import choose_held_out
+from plaintrain.checkpoints.resuming import choose_held_out, has_old_split
 from plaintrain.cli import Args
 from plaintrain.messages import UserError, raise_if_a_bug, say, show
 from plaintrain.order import Groups
@@ -40,6 +40,7 @@ SHAPING = (  # the flags that a sample's tokens depend on
     "stage image_target_size video_target_size fps max_frames frames_per_clip "
     "add_media_intro_outro seq_len mask_user_tokens mask_system_tokens data_folder encoding columns"
 )
+NOT_SHAPING = "model reward max_new_tokens"  # which `Chat` names, but only for a message or under GRPO
 
 
 class TooLong(fields.Unfit):
@@ -235,9 +236,12 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args, held_out: Path
     subsets = subsets_of(path, flag, args.data_folder)
     if held_out:
         val_files = [file for subset in subsets_of(held_out, "--val-data", args.data_folder) for file in subset.files]
-        subsets = [x._replace(files=data_files.less_held_out(x.files, path, val_files, [held_out])) for x in subsets]
+        shared = data_files.held_out_among([file for x in subsets for file in x.files], [path], val_files, [held_out])
+        kept = [x._replace(files=[file for file in x.files if file not in shared]) for x in subsets]
+        subsets = [subset for subset in kept if subset.files]
     group_by = args.group_by if flag == "--data" and not held_out else None
-    shaping: list = [[getattr(args, name) for name in SHAPING.split()], vars(chat.vision), chat.vocab_size, group_by]
+    names = {*SHAPING.split(), *names_used(type(chat))} - set(NOT_SHAPING.split())
+    shaping: list = [args.among(names), vars(chat.vision), chat.vocab_size, group_by]
     if args.stage == "grpo":
         shaping += [args.reward, args.max_new_tokens]
     if takes_questions(args):
@@ -296,6 +300,9 @@ def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     train = cached_samples(args.data, "--data", chat, args, args.val_data) if args.data else Samples.of([])
     if val_data := data_files.val_data_of(args, args.data, data_sets.row_splits):
         val = cached_samples(val_data, "--val-data", chat, args)
+        scored = set(val.facts[["checksum", "group"]].tolist()) if args.training and not has_old_split(args) else set()
+        is_repeat = np.array([x in scored for x in train.facts[["checksum", "group"]].tolist()], bool)
+        train = data_files.less_shared(train, is_repeat, "conversations")
     else:
         is_held_out = choose_held_out(train.facts["group"], np.arange(len(train)), 256, args)
         val = train[is_held_out]
