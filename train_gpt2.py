@@ -399,6 +399,7 @@ def assemble(config: Config, adapter: dict | None, args: Args, weights: dict | N
     model = parameters.on_meta(lambda: architecture(config), args.seed)
     model.loss_chunk = args.loss_chunk
     model.padded_vocab_size = args.padded_vocab_size
+    model.is_fused = kernels.can_fuse(model.logits, model.head, config.softcap)  # keep this after such settings
     if adapter:
         from plaintrain.lora import add_adapters
 
@@ -412,8 +413,6 @@ def build_model(
     """The values are filled in last, so that each rank makes room for only its shard or stages."""
     weights = under_our_names(weights)
     model = assemble(config, adapter, args, weights)
-    plain = assemble(config, None, args) if adapter else model
-    model.is_fused = kernels.can_fuse(plain.logits, plain.head, config.softcap)
     dist.prepare(model, model.blocks, args, mesh, flops, steps=steps, methods=["start_stream"])
     pipelines.place_stages(model, args, mesh)
     fresh = None if weights else model.first_value

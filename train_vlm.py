@@ -379,6 +379,8 @@ def assemble(
     changing = lora.adapters_in if is_own_reference else parameters.trained
     frozen = list(itertools.takewhile(lambda stage: not changing(stage), model.stages))
     model.frozen_stages = len(frozen)
+    with lora.adapters_off(model):
+        model.is_fused = kernels.can_fuse(model.logits, model.lm_head.weight)
     # Whether a frozen stage runs depends on each rank's cache hits, so it cannot be sharded.
     return model, model.stages if args.hetero_parallel else frozen
 
@@ -398,8 +400,6 @@ def build_model(
     A frozen copy must round its weights `like` the model that it is compared with.
     """
     model, apart = assemble(config, adapter, args, weights)
-    with lora.adapters_off(model):
-        model.is_fused = kernels.can_fuse(model.logits, model.lm_head.weight)
     whole = nn.ModuleList(apart).parameters()
     frozen_blocks = model.model.vision_model.encoder.layers if model.frozen_stages else []
     unrounded = tuning.tables_trained_in(like, model) if like else []

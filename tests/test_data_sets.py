@@ -46,7 +46,8 @@ def test_data_sets_the_card_names_the_splits_and_the_configs(tmp_path):
     ("dev-blogs.jsonl medical-test-results.jsonl news.jsonl", 3), ("corpus.jsonl corpus_test.jsonl", 1),
     ("a.jsonl test.jsonl", 1), ("c4-train.0.jsonl c4-validation.0.jsonl", 1),
     ("trainset.jsonl testset.jsonl", 1), ("trainData.jsonl valData.jsonl", 1), ("train.jsonl val_unseen.jsonl", 1),
-    ("2023_stats.json state.json", 2),
+    ("2023_stats.json state.json", 2), ("alpaca_train.jsonl dolly_val.jsonl", 1), ("a.jsonl README_english.md", 1),
+    ("a.jsonl b.jsonl train.txt", 2),
 ])  # fmt: skip
 def test_data_sets_a_word_in_a_title_names_no_split(tmp_path, names, trained):
     assert documents_of(tmp_path, data_set(tmp_path / "set", names)) == names.split()[:trained]

@@ -188,6 +188,21 @@ def test_held_out_folders_of_clips_may_have_longer_names(clips, tmp_path, names)
     ]
 
 
+def test_held_out_a_topic_of_clips_is_no_split(clips, tmp_path):
+    for topic in "dog_training", "stress_test":
+        (tmp_path / topic).mkdir()
+        shutil.copy(clips.parent / "a.mp4", tmp_path / topic)
+    assert clip_folders.splits_in(tmp_path) == {"train": sorted(tmp_path.glob("*/a.mp4"))}
+
+
+def test_held_out_a_weighted_source_that_is_all_held_out_is_refused(tmp_path):
+    for name, letters in {"large": "abcd", "small": "e", "val": "ef"}.items():
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": x * 9} for x in letters])
+    (tmp_path / "mix.yaml").write_text("[{json_path: large.jsonl, weight: 1}, {json_path: small.jsonl, weight: 1}]")
+    with pytest.raises(UserError, match=r"small\.jsonl has no tokens left"):
+        texts_of(tmp_path, "--data", tmp_path / "mix.yaml", "--val-data", tmp_path / "val.jsonl")
+
+
 def test_held_out_a_folders_own_validation_split_is_scored_whole_if_it_is_given(gpt2, tmp_path, capsys):
     (folder := tmp_path / "set").mkdir()
     write_rows(folder / "train.jsonl", [{"text": "Rain. " * 9}])

@@ -176,6 +176,8 @@ def test_video_tools_a_branch_on_a_lora_equals_one_on_the_merged_model(video, lo
 
     weakened = sheet(generate("--model", on_lora.folder, "--lora-scale 0"))
     assert abs(weakened - sheet(generate("--model", on_lora.folder))).max() > 1
+    steps = [video(tmp_path / x, "--steps 1 --model", on_lora.folder, "--lora-scale", x) for x in ("1", "0.3")]
+    assert metric(cog.main(steps[0]).folder) == metric(cog.main(steps[1]).folder)  # in training it has no say
     for pair, cause in ((branch, lora), "could not find this LoRA"), ((on_lora.folder, lora), "its LoRA already"):
         assert cause in refusal(capsys, cog, video(tmp_path / "out", "--model", pair[0], "--adapter", pair[1]))
 

@@ -31,7 +31,8 @@ def splits_in(folder: Path) -> Splits:
     videos = {file.with_suffix("") for file in media if kind_of(file) == "video"}
     clips = [file for file in media if kind_of(file) == "video" or file.with_suffix("") not in videos]  # no thumbnails
     chosen = lists or clips
-    by_name = cards.by_name(folder, sorted({file.parent for file in chosen}))  # test.mp4 is just a clip
+    # By their folders alone, which are often topics: test.mp4 and stress_test/ are just clips.
+    by_name = cards.by_name(folder, sorted({file.parent for file in chosen}), may_ask=False)
     split_of = {inner: split for split, folders in by_name.items() for inner in folders}
     return {split: [file for file in chosen if split_of[file.parent] == split] for split in by_name}
 

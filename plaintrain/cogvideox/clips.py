@@ -22,7 +22,7 @@ from plaintrain.messages import UserError, warn
 
 OTHER_SPANS = re.compile(
     r"(?!(start|end)_time$|video_)"
-    r"(?i:(video|clip|time|frame)_?(start|end)|(start|end)_?(time(stamp)?|frame|m?s|sec(onds)?)?|timestamps|cut)"
+    r"(?i:(video|clip|time|frame)_?(start|end)|(start|end)_?(time(stamp)?|frame|m?s|sec(onds)?)?|timestamps)"
 )
 WINDOW = "the window's number"  # a key that a row is given under --windows, from 0
 

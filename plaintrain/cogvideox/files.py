@@ -141,13 +141,14 @@ def unprefixed(prefix: str, weights: dict) -> dict:
 def open_given_pipeline(args: Args) -> Pipeline:
     """--model, with --adapter on top."""
     needs_weights = not (args.plan or args.preview)
-    pipe = open_pipeline(args.model, needs_weights, args.load_base_model, strength=args.lora_scale)
+    strength = 1 if args.training else args.lora_scale
+    pipe = open_pipeline(args.model, needs_weights, args.load_base_model, strength=strength)
     if needs_weights:
         read_scheduler(pipe)
     if not pipe.settings:
         unused(args, "as --model is not a checkpoint", "load_base_model")
     if args.adapter:
-        pipe = add_checkpoint(pipe, adapter_path(args.adapter), str(args.adapter), args.lora_scale)
+        pipe = add_checkpoint(pipe, adapter_path(args.adapter), str(args.adapter), strength)
     if pipe.addon == "lora" and args.training_type == "controlnetxs" and args.training:  # a new branch, on a LoRA
         pipe = folded(pipe, pipe.lora_name)
     if pipe.has_lora_folded_in and args.training and not pipe.name:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from plaintrain import reading, rows
+from plaintrain.checkpoints.resuming import has_old_split
 from plaintrain.cli import Args, unused
 from plaintrain.context import context
 from plaintrain.messages import UserError, say, warn
@@ -62,6 +63,8 @@ def choose_files(args: Args) -> tuple[list[Path], list[Path], Path | None]:
     val_files = find_sources(args.val_data or own_val_data, "--val-data", args.dataset)
     scored = val_files + find_files(args.eval_data, "--eval-data", "text")
     val_names = args.val_data or []
+    if has_old_split(args):  # such a run trained on what was typed for both
+        scored = [file for file in scored if str(file) not in (data or [])]
     shared = functools.partial(data_files.held_out_among, names=data or [], val_files=scored, val_names=val_names)
     files = demo_files() if is_demo(args) else find_sources(data, "--data", args.dataset, args.one_source, shared)
     rows.check_columns(file for file in files + val_files if not is_tokens(file, args.dataset))

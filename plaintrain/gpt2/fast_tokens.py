@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from plaintrain.caching import digest
+from plaintrain.gpt2.tokenizer_settings import bytes_by_letter
 
 # GPT-2's rule for words. With the group, all but the lookahead goes to the faster of tiktoken's two regex engines.
 WORDS = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s"
@@ -49,10 +50,3 @@ def settings_of(stored: dict) -> list:
     model = stored["model"]
     merging = [bool(model.get(name)) for name in ("dropout", "ignore_merges", "end_of_word_suffix")]
     return [stored["normalizer"], splitting, added, merging, sorted(model["vocab"].items()), model.get("merges")]
-
-
-def bytes_by_letter() -> dict[str, int]:
-    """In the vocabulary a printable byte stands for itself, and the others for the letters from U+0100 on."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}

@@ -18,7 +18,7 @@ def splits_in(folder: Path, format_of: Callable[[Path], str], dataset: str | Non
     kinds = {path: kind for path, kind in kinds.items() if not data_sets.is_paperwork(path)}
     tables = {file for files in data_sets.row_splits(folder).values() for file in files}
     has_train_text = any(cards.is_bare(x.relative_to(folder)) for x in text_splits(folder, kinds))
-    if has_train_text and not any(cards.split_named(file.relative_to(folder)) for file in tables):
+    if has_train_text and all(x.suffix == ".json" and not cards.split_named(x.relative_to(folder)) for x in tables):
         kinds |= dict.fromkeys(tables, "other")  # such as a vocab.json beside train.txt
         tables = set()
     for path, kind in kinds.items():

@@ -129,7 +129,7 @@ def last_within(source: Stream, most: int, room: int, vocabulary: Vocabulary) ->
 def less_held_out(sources: list[Stream], val: Stream, end: int, cache_dir: Path) -> list[Stream]:
     """A given set is scored whole, so it is training that loses the documents in both."""
     (_, *each), count = unseen_parts([val, *sources], [val.size] + [0] * len(sources), end, cache_dir)
-    rest = [Stream(parts, val.vocab_size) for parts in each]
+    rest = [Stream(parts or x.cut(0, 1), val.vocab_size) for parts, x in zip(each, sources, strict=True)]
     is_most = 2 * sum(x.size for x in rest) < sum(x.size for x in sources)
     return rest if data_files.leaves_out(count, is_most, "documents") else sources
 
@@ -194,8 +194,8 @@ def by_weight(sources: Sequence[Stream], sizes: list[int], weights: list[float])
     parts: Parts = []
     for source, size, share in zip(sources, sizes, shares, strict=True):
         where, _ = source.parts[0]
-        if not size:
-            raise UserError(f"{where} has no tokens left to train on; see --val-fraction and --val-num")
+        if size < 2:
+            raise UserError(f"{where} has no tokens left to train on; see --val-data, --val-fraction and --val-num")
         length = round(epoch * share)
         parts.append((where, Stretch(functools.partial(read_around, source, size), range(length))))
         say(f"data:   {share:.1%} from {where}: {size:,} tokens, {length / size:.2f} times an epoch")

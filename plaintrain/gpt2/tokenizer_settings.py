@@ -75,6 +75,13 @@ def text_of(token: Any) -> Any:
     return token.get("content", token) if isinstance(token, dict) else token
 
 
+def bytes_by_letter() -> dict[str, int]:
+    """The library spells printable bytes as themselves, and the rest as the letters from U+0100 on."""
+    printable = set(pre_tokenizers.ByteLevel.alphabet())
+    spare = map(chr, range(256, 512))
+    return {chr(n) if chr(n) in printable else next(spare): n for n in range(256)}
+
+
 def on_bytes(model: models.BPE, split_words: bool, add_prefix_space: bool = False) -> Tokenizer:
     tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=split_words)

@@ -1,7 +1,6 @@
 """GPT-2's tokenizers. Bytes and characters are Hugging Face tokenizers too, so all are saved alike."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -188,10 +187,8 @@ def guess_end(tokenizer: Tokenizer) -> str | None:
 
 
 def byte_vocabulary() -> Vocabulary:
-    """Byte n is token n. The library spells printable bytes as themselves, the rest from U+0100."""
-    printable = set(pre_tokenizers.ByteLevel.alphabet())
-    spare = map(chr, itertools.count(256))
-    spellings = {chr(n) if chr(n) in printable else next(spare): n for n in range(256)}
+    """Byte n is token n."""
+    spellings = tokenizer_settings.bytes_by_letter()
     return Vocabulary(tokenizer_settings.on_bytes(models.BPE(spellings, []), split_words=False))
 
 

@@ -104,7 +104,7 @@ def by_pattern(folder: Path, files: list[Path], patterns: dict[str, list[str]]) 
     return {split: chosen for split, chosen in splits.items() if chosen}
 
 
-def by_name(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+def by_name(folder: Path, files: Sequence[Path], may_ask: bool = True) -> dict[str, list[Path]]:
     """With no card to say. A word such as `dev` names a split only where it cannot just be part of a title."""
     titles = {file: tuple(x for x in words_of(file.relative_to(folder)) if x not in SPLITS) for file in files}
     splits = {file: split_named(file.relative_to(folder)) for file in files}
@@ -113,12 +113,13 @@ def by_name(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
     def is_sure(file: Path) -> bool:
         return twins[titles[file]] > 1 or is_bare(file.relative_to(folder))
 
-    has_train = "train" in splits.values()
-    is_data_set = None not in splits.values() and any(is_sure(file) for file in files if splits[file] == "train")
+    trained = [file for file in files if splits[file] == "train"]
+    has_sure_train = any(is_sure(file) or "train" in words_of(file.relative_to(folder))[1:] for file in trained)
+    is_data_set = has_sure_train and None not in splits.values()
     found: dict[str, list[Path]] = {}
     for file, split in splits.items():
         if split in ("validation", "test") and not (is_sure(file) or is_data_set):
-            if has_train:
+            if trained and may_ask:
                 raise UserError(f"{file} may or may not be held out; name the files to train on, or a glob of them")
             split = None
         found.setdefault(split or "train", []).append(file)

@@ -10,8 +10,8 @@ from plaintrain.rows import cards, data_files
 from plaintrain.rows.data_files import Splits
 
 PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|citation|changelog|md5sums|sha\d*sums)([-_][a-z]{2,6})?(\.(md|txt|rst|cff|bib))?|.*\.ya?ml"
-    r"|(dataset_infos?|dataset_dict|croissant)\.json|cache-\w+\.arrow|\d{5}_stats\.json",
+    r"(readme([-_][a-z]+)?|licen[cs]e|citation|changelog|md5sums|sha\d*sums)([-_][a-z]{2,6})?(\.(md|txt|rst|cff|bib))?"
+    r"|.*\.ya?ml|(dataset_infos?|dataset_dict|croissant)\.json|cache-\w+\.arrow|\d{5}_stats\.json",
     re.IGNORECASE,
 )
 METADATA = [f"metadata.{ending}" for ending in ("csv", "jsonl", "parquet", "tsv")]

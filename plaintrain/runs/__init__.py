@@ -164,7 +164,7 @@ class BaseRun:
         if self.steps > (args.lr_decay_steps or math.inf) and not self.last_lr_share():
             warn(f"the rate is 0 after --lr-decay-steps {args.lr_decay_steps}; see --min-lr-ratio")
         if self.step == self.steps:
-            warn("this run is over. --steps and --epochs count from its start, so raise one to train it further")
+            warn("this run is over. --steps, --epochs and --tokens count from its start, so raise one to go on")
         elif self.steps < 50 and not (args.steps or args.epochs or args.tokens):
             warn("one pass over so little data will teach little; for a longer run, give --epochs or --steps")
 

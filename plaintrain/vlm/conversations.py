@@ -12,6 +12,7 @@ from plaintrain.decoding import kind_of
 from plaintrain.messages import UserError
 from plaintrain.reading import is_text, media_path
 from plaintrain.rows import containers
+from plaintrain.rows.cards import as_list
 from plaintrain.vlm.fields import check_no_other_text, peek
 
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
@@ -162,12 +163,6 @@ def parse_tag(tag: str) -> Placeholder:
 
 
 # ---- Their files ---------------------------------------------------------------------------------
-
-
-def as_list(value: Any) -> list:
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
 
 
 def is_surely_media(name: Any) -> bool:
