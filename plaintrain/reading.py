@@ -245,6 +245,12 @@ def write_json(path: Path, value: Any) -> None:
         path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
 
 
+def check_fixed(stored: dict, fixed: dict[str, list], where: str) -> None:
+    for name, values in fixed.items():
+        if stored.get(name, values[0]) not in values:
+            raise UserError(f"--model has {name} = {stored[name]} in its {where}; this trainer needs {values[0]}")
+
+
 def as_config(kind: type[T], stored: dict) -> T:
     """A config.json as a dataclass. Keys that it has no field for become attributes too."""
     fields = inspect.signature(kind).parameters

@@ -383,8 +383,8 @@ def test_clips_a_screen_recording_is_thinned_whatever_its_pauses(pipelines, tmp_
     assert clip.frames == pytest.approx(np.arange(9) * 60 / 16, abs=0.51)
 
 
-@pytest.mark.parametrize("name", ["startTime", "start_ms"])
+@pytest.mark.parametrize("name", ["startTime", "start_ms", "span_start", "timestamp"])
 def test_clips_a_span_under_another_name_is_refused(pipelines, clips, tmp_path, name):
-    data = write_rows(tmp_path / "a.jsonl", [clip_row(str(clips.parent / "a.mp4")) | {name: 1}])
+    data = write_rows(tmp_path / "a.jsonl", [clip_row(str(clips.parent / "a.mp4")) | {name: [0, 1]}])
     with pytest.raises(UserError, match="start_time and end_time"):
         open_clips(pipelines, data)

@@ -226,6 +226,11 @@ def picture(name):
      ["tall.png", "or", "wide.png"]),
     (talk("<image_2> or <image_1>", "A", images=["wide.png", "tall.png"]), ["tall.png", "or", "wide.png"]),
     (talk("<|image_1|>Q<|image_1|>", "A", image="wide.png"), ["wide.png", "Q", "wide.png"]),
+    (talk("Q<|vision_start|><|image_pad|><|vision_end|>", "A", image="wide.png"), ["Q", "wide.png"]),
+    (talk("Q(<image>./</image>)", "A", image="wide.png"), ["Q", "wide.png"]),
+    (talk([{"type": "image", "index": n} for n in (1, 0)], "A", images=["wide.png", "tall.png"]),
+     ["tall.png", "wide.png"]),
+    (talk([picture("./wide.png")], "A", images=["wide.png"]), ["wide.png"]),
 ])  # fmt: skip
 def test_dialects_each_tag_is_its_own_picture_once(read_back, row, names):
     text = "".join("<image>" if name.endswith(".png") else name for name in names)
@@ -235,6 +240,8 @@ def test_dialects_each_tag_is_its_own_picture_once(read_back, row, names):
 
 @pytest.mark.parametrize("row, flags, message", [
     (talk("Q", "A", rejected_response=["B", "C"]), "--stage dpo", "list of 2 answers"),
+    ({"prompt": "Q", "chosen": "A", "rejected": [{"role": "assistant", "content": "B"}] * 2}, "--stage dpo", "of 2"),
+    (talk("Q", "A", image="wide.png", image2="tall.png"), "", "never see"),
     (talk("<image 3>", "A", images=["wide.png"]), "", "tag for image 3"),
     ({"question": "Which?", "answer": "B", "choices": ["rain", "tea"]}, "", 'never see its "choices"'),
     ({"question": "Who?", "answer": "Zoë", "context": "Zoë came."}, "", 'never see its "context"'),

@@ -229,7 +229,7 @@ def test_exchange_a_tied_vlm_trains_tied_and_adapts_and_merges_as_in_peft(vlm, t
 @pytest.mark.parametrize(("part", "name", "value"), [
     ("text_config", "hidden_act", "gelu"), ("text_config", "attention_bias", True),
     ("text_config", "model_type", "qwen2"), ("vision_config", "hidden_act", "quick_gelu"),
-    (None, "image_mean", [0.48, 0.45, 0.4]),
+    (None, "image_mean", [0.48, 0.45, 0.4]), (None, "do_resize", False), (None, "resample", 2),
 ])  # fmt: skip
 def test_exchange_a_vlm_that_would_differ_is_refused(vlm, tiny_vlm, tmp_path, capsys, part, name, value):
     shutil.copytree(tiny_vlm, model := tmp_path / "model")
@@ -316,3 +316,11 @@ def test_exchange_video_settings_come_from_the_processor_and_go_back_to_it(vlm, 
     for folder in final(tmp_path / "tuned"), tmp_path / "merged":
         theirs = transformers.AutoProcessor.from_pretrained(folder).video_processor
         assert (theirs.fps, theirs.num_frames, theirs.size["longest_edge"], frames(folder)) == (2, 3, 32, 3)
+
+
+def test_exchange_a_vlm_with_another_chat_layout_or_size_is_refused(vlm, tiny_vlm, tmp_path, capsys):
+    shutil.copytree(tiny_vlm, model := tmp_path / "model")
+    edit_json(model / "preprocessor_config.json", size={"height": 32, "width": 32})
+    assert "give --image-target-size" in refusal(capsys, train_vlm, vlm(tmp_path / "out", "--model", model))
+    (model / "chat_template.jinja").write_text("{% for turn in messages %}### {{ turn.content }}{% endfor %}")
+    assert "chat layout" in refusal(capsys, train_vlm, vlm(tmp_path / "out", "--model", model))

@@ -19,7 +19,7 @@ from scipy.spatial.transform import Rotation
 import train_cogvideox as cog
 from plaintrain.cogvideox import pose_files
 from plaintrain.cogvideox.clip_lists import read_list
-from plaintrain.decoding import picture_size, read_frames, read_picture, video_length
+from plaintrain.decoding import first_frame, picture_size, read_frames, read_picture, video_length
 from plaintrain.messages import UserError
 from plaintrain.vlm import tiling
 from plaintrain.vlm.conversations import Placeholder
@@ -487,3 +487,18 @@ def test_media_unscaled_12_bit_values_are_refused(tmp_path):
     Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "a.png")
     with pytest.raises(UserError, match="12 of its 16 bits"):
         read_picture(tmp_path / "a.png")
+
+
+def test_media_display_p3_that_is_named_by_its_number_is_converted_too(tmp_path):
+    import av
+    import pillow_heif
+
+    green = np.full((32, 32, 3), (93, 197, 82), np.uint8)
+    heic = pillow_heif.from_pillow(Image.fromarray(green))
+    heic.save(tmp_path / "a.heic", quality=-1, save_nclx_profile=True, color_primaries=12)
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=8, width=32, height=32)
+        stream.codec_context.color_primaries = 12
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(green, format="rgb24")), *stream.encode()])
+    for name in "a.heic", "a.mp4":  # as Little CMS converts it
+        assert first_frame(tmp_path / name).getpixel((9, 9)) == pytest.approx((23, 200, 61), abs=12)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import train_cogvideox as cog
 from plaintrain.cogvideox import tracking
 from plaintrain.decoding import read_frames
+from plaintrain.reading import read_json, write_json
 
 from helpers import ROOT, Page, clip_row, metric, moving_frames, refusal, save_video, slow, words, write_rows
 
@@ -206,3 +207,33 @@ def test_video_tools_moves_in_a_row_each_start_where_the_last_ended():
     poses = cog.poses_along("Turn_Left + zoom-in", 9, 1.0)
     assert_close(poses, torch.cat([turn, turn[-1] @ zoom[1:]]))
     assert poses[-1, 0, 3] < 0  # it has gone the way that it then faced
+
+
+# ---- Other libraries' files ------------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize(
+    "more, is_pickle", [({"modules_to_save": ["proj_out"]}, False), ({"bias": "all"}, False), ({}, True)]
+)
+def test_video_tools_pefts_adapters_merge_as_in_peft(pipelines, tmp_path, more, is_pickle):
+    from diffusers import CogVideoXTransformer3DModel
+    from peft import LoraConfig, get_peft_model
+
+    base = CogVideoXTransformer3DModel.from_pretrained(pipelines("1.5-i2v") / "transformer")
+    theirs = get_peft_model(base, LoraConfig(r=2, lora_alpha=8, target_modules=["to_q", "to_v"], **more))
+    for x in theirs.parameters():
+        x.data += x.requires_grad * torch.randn_like(x) / 10
+    theirs.save_pretrained(adapter := tmp_path / "adapter", safe_serialization=not is_pickle)
+    given = adapter / "adapter_model.bin" if is_pickle else adapter
+    cog.main(words("--merge --model", pipelines("1.5-i2v"), "--adapter", given, "--out-dir", tmp_path / "merged"))
+    ours = CogVideoXTransformer3DModel.from_pretrained(tmp_path / "merged")
+    assert_close(ours.state_dict(), theirs.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("part, name, value", [
+    ("transformer", "freq_shift", 1), ("vae", "act_fn", "relu"), ("text_encoder", "feed_forward_proj", "gated-silu"),
+])  # fmt: skip
+def test_video_tools_a_setting_that_is_not_built_is_refused(video, pipelines, tmp_path, capsys, part, name, value):
+    file = shutil.copytree(pipelines("1.5-i2v"), tmp_path / "model") / part / "config.json"
+    write_json(file, read_json(file) | {name: value})
+    assert f"{name} = {value}" in refusal(capsys, cog, video(tmp_path / "out", "--model", tmp_path / "model"))

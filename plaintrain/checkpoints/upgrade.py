@@ -18,6 +18,8 @@ def upgrade(state: dict) -> dict:
     if "batch_size" in typed and "grad_accum" not in typed:  # CogVideoX may have moved the one into the other
         typed["batch_size"] = per_rank
     typed |= {name: flags[name] for name in ("skip_limit", "eval_every", "save_every")}  # defaults have changed
+    if "video_target_size" in flags:  # the processor's own were not read
+        typed |= {name: flags[name] for name in ("fps", "max_frames", "video_target_size")}
     if "training_type" in flags:
         typed |= {"fps": flags.get("fps") or "all", "skip_limit": 1}  # clips that were too short did not count
     if flags.get("training_type") == "controlnetxs":

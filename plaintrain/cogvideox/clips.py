@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +18,9 @@ from plaintrain.cogvideox.pose_files import numbers
 from plaintrain.decoding import is_still, kind_of, picture_size, read_frames, timeline_of, video_length
 from plaintrain.decoding.timelines import Timeline
 from plaintrain.messages import UserError, warn
+from plaintrain.rows import names_a_span
 
-OTHER_SPANS = re.compile(
-    r"(?!(start|end)_time$|video_)"
-    r"(?i:(video|clip|time|frame)_?(start|end)|(start|end)_?(time(stamp)?|frame|m?s|sec(onds)?)?|timestamps)"
-)
+READ_SPANS = ["start_time", "end_time", "video_start", "video_end"]
 WINDOW = "the window's number"  # a key that a row is given under --windows, from 0
 
 
@@ -147,7 +144,7 @@ def frames_by_time(video: Path, fps: float) -> np.ndarray:
 def frames_in_span(video: Path, row: dict, count: int) -> np.ndarray:
     """The numbers of all its frames, or of those from the row's `start_time` to its `end_time`, in seconds."""
     start, end = row.get("start_time"), row.get("end_time")
-    if other := [name for name in row if OTHER_SPANS.fullmatch(name)]:
+    if other := [name for name in row if names_a_span(name, row[name]) and name not in READ_SPANS]:
         advice = f"give seconds as start_time and end_time or, if the video is cut already, --columns ignore={other[0]}"
         raise UserError(f"it has {other[0]!r}, which is not read; {advice}")
     if (start is None and end is None) or count == 1:

@@ -16,7 +16,7 @@ from plaintrain.cogvideox.vae import vae_config
 from plaintrain.context import context
 from plaintrain.lora import rank_and_scale
 from plaintrain.messages import UserError
-from plaintrain.reading import as_config, parse_json, read_json
+from plaintrain.reading import as_config, check_fixed, parse_json, read_json
 from plaintrain.sources import (
     adapter_config,
     check_checksums,
@@ -32,6 +32,7 @@ from plaintrain.sources import (
 from plaintrain.tensor_files import Weights, read_tensors, weight_files
 
 LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+LORA_PREFIX = r"^base_model\.model\.(transformer\.)?|^(transformer\.)?(?=.*lora)"
 OWN_LAYERS = (  # of the transformer and the camera branch; see `load_weights`
     r"\.(to_([qkv]|out\.0)|norm(_[qk]|_final|_out|[12])?|(norm([12]|_out)\.|gate_|scale_shift_)linear|linear_[12]"
     r"|(patch_embed|net\.0)\.proj|text_proj|proj_out|(net|mlp)\.[02]|conv|conv_shortcut|emb_projector)\.(base_layer\.)?\w+$"
@@ -47,6 +48,12 @@ SCHEDULER = {  # what the loss and the sampler take for granted, and diffusers' 
     "beta_schedule": ("scaled_linear", "scaled_linear"),
     "num_train_timesteps": (1000, 1000),
     "trained_betas": (None, None),
+}
+TRANSFORMER_FIXED: dict[str, list] = {  # what diffusers can vary and this model does not
+    "flip_sin_to_cos": [True],
+    "freq_shift": [0],
+    "activation_fn": ["gelu-approximate"],
+    "timestep_activation_fn": ["silu", "swish"],
 }
 REMEMBERED = [  # the flags that a checkpoint is used with, as it was trained with them
     "image_latent_scale",
@@ -103,6 +110,7 @@ class TransformerConfig:
 
 
 def transformer_config(stored: dict) -> TransformerConfig:
+    check_fixed(stored, TRANSFORMER_FIXED, "transformer")
     return as_config(TransformerConfig, stored)
 
 
@@ -219,18 +227,13 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None, strength
         settings |= {"fps": None} | read_json(file.with_name("plaintrain.json"))
     if name and file.suffix == ".safetensors":
         check_checksums(file.parent)
-    if file.suffix == ".safetensors":
-        stored = read_tensors(file)
-    else:  # upstream trained with 0.7, but its demo, which people have seen, uses 1
-        stored = read_torch_file(file)
+    stored = read_tensors(file) if file.suffix == ".safetensors" else read_torch_file(file)
+    kind = kind_of_weights(stored, file)
+    if file.suffix != ".safetensors" and kind != "lora":  # upstream trained with 0.7, but its demo uses 1
         settings |= {"image_latent_scale": 1.0, "enable_tiling": True, "camera_condition_start_timestep": 600}
         settings |= {"time_sampling_type": "truncated_normal", "fps": None}
-    kind = kind_of_weights(stored, file)
     if kind == "lora":  # peft and diffusers' own transformer each save these under another prefix
-        stored = {
-            re.sub(r"^(base_model\.model\.)?(transformer\.)?(?=.*lora)", "transformer.", key): x
-            for key, x in stored.items()
-        }
+        stored = {re.sub(LORA_PREFIX, "transformer.", key): x for key, x in stored.items()}
     if kind == "lora" and pipe.has_lora_folded_in:
         raise UserError(f"--adapter {path}: the camera branch of --model has its LoRA already")
     if (pipe.addon, kind) == ("controlnetxs", "lora"):
@@ -264,7 +267,7 @@ def folded(pipe: Pipeline, name: str, strength: float = 1) -> Pipeline:
 
     if lacking := [x for x in config["target_modules"] if f"transformer.{x}.weight" not in pipe.weights]:
         raise UserError(f"the LoRA has a layer that --model lacks: {lacking[0]}")
-    weights = {key: x for key, x in pipe.weights.items() if ".lora_" not in key}
+    weights = {key.replace(".base_layer", ""): x for key, x in pipe.weights.items() if ".lora_" not in key}
     weights |= {f"transformer.{layer}.weight": functools.partial(read, layer) for layer in config["target_modules"]}
     base = {"name": name, "weights": weights, "base_files": [*pipe.base_files, *pipe.addon_files]}
     plain: dict = base | {"addon": None, "lora": None, "addon_files": [], "has_lora_folded_in": True}
@@ -299,10 +302,12 @@ def read_torch_file(file: Path) -> Weights:
 
 def read_lora_config(file: Path, weights: Weights) -> dict:
     """From the file's metadata, or peft's config beside it. With neither, each layer has scale 1, as in diffusers."""
-    with safe_open(file, "pt") as opened:
-        metadata = opened.metadata() or {}
+    metadata: dict = {}
+    if file.suffix == ".safetensors":
+        with safe_open(file, "pt") as opened:
+            metadata = opened.metadata() or {}
     stored = parse_json(metadata.get("lora_adapter_metadata", "{}"), file)
-    if not stored and file.name == "adapter_model.safetensors":
+    if not stored and file.stem == "adapter_model":
         stored = read_json(file.with_name("adapter_config.json"))
     factors = {
         name.removeprefix("transformer."): read for name, read in weights.items() if name.endswith(".lora_A.weight")

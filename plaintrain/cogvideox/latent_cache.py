@@ -16,6 +16,8 @@ from plaintrain.cli import Args
 from plaintrain.cogvideox.clips import Clip, Crop, probe_video
 from plaintrain.cogvideox.files import Pipeline
 from plaintrain.cogvideox.frozen import load_t5, load_vae
+from plaintrain.cogvideox.t5 import T5, text_tokenizer
+from plaintrain.cogvideox.vae import Codec
 from plaintrain.decoding import is_still, read_frames, read_picture
 from plaintrain.messages import UserError
 from plaintrain.order import my_share, prefetch
@@ -38,10 +40,11 @@ class LatentCache:
         self.probe_code = code_of(probe_video)
         if args.preview:  # which encodes nothing
             return
-        makers = self.store, self.pixels, Crop, load_vae
+        makers = self.store, self.pixels, Crop, Codec, load_vae.__code__  # and not all that loads weights
         self.names = names_used(*makers) - {"device"}
         self.vae_key = mesh.first(lambda: self._key([code_of(*makers), args.among(self.names)], "vae"))
-        self.t5_key = mesh.first(lambda: self._key(code_of(load_t5), "text_encoder", "tokenizer"))
+        text_code = code_of(T5, text_tokenizer, load_t5.__code__)
+        self.t5_key = mesh.first(lambda: self._key(text_code, "text_encoder", "tokenizer"))
 
     def _key(self, code: object, *parts: str) -> str:
         contents = [fingerprints.of_folder(self.pipe.root / part, self.args.cache_dir) for part in parts]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from plaintrain.layers import RMSNorm, group
 from plaintrain.messages import UserError
-from plaintrain.reading import as_config
+from plaintrain.reading import as_config, check_fixed
 
 END = 1
 PADDING = 0
@@ -54,6 +54,7 @@ class T5(nn.Module):
 
     def __init__(self, stored: dict) -> None:
         super().__init__()
+        check_fixed(stored, {"feed_forward_proj": ["gated-gelu", "relu"]}, "text_encoder")
         self.config = config = as_config(T5Config, stored)
         self.shared = nn.Embedding(config.vocab_size, config.d_model)
         self.encoder = group(

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from plaintrain.layers import group, in_own_dtype
 from plaintrain.messages import UserError
-from plaintrain.reading import as_config
+from plaintrain.reading import as_config, check_fixed
 
 MOST_ELEMENTS = 2**31 - 1
 Norm = Callable[[int], nn.Module]  # from a width
@@ -40,6 +40,7 @@ class VaeConfig:
 
 
 def vae_config(stored: dict) -> VaeConfig:
+    check_fixed(stored, {"act_fn": ["silu", "swish"], "norm_eps": [1e-6]}, "vae")
     return as_config(VaeConfig, stored)
 
 

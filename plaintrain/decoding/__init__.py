@@ -243,6 +243,8 @@ class Screen:
             image = colors.on_white(Image.fromarray(self.converter.reformat(frame, format="rgba").to_ndarray()))
         else:
             image = self.converter.reformat(frame, format="rgb24").to_image()
+        if frame.color_primaries == colors.P3 and not self.is_hdr:
+            image = colors.from_p3(image)
         if self.stretch != 1:
             width = max(1, round(image.width * self.stretch))
             image = image.resize((width, image.height), Image.Resampling.BICUBIC)

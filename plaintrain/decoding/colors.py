@@ -14,6 +14,7 @@ PQ = 16
 HLG = 18
 HDR = (PQ, HLG)
 BT709 = 1
+P3 = 12
 
 WHITE = 203  # nits: a sheet of paper, in an HDR picture
 KNEE = 0.75  # of white. Darker colours are left as they are.
@@ -26,6 +27,7 @@ BT2020_TO_BT709 = np.array(
     ],
     np.float32,
 )
+P3_TO_BT709 = np.array([[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]], np.float32)
 USUAL_SCALES = {1: 255, 255: 1, 65535: 1 / 256}  # the value of white, and what brings that to 8 bits
 TIFF_SAMPLE_FORMAT = 339
 UNSIGNED = 1
@@ -37,11 +39,20 @@ def in_srgb(image: Image.Image) -> Image.Image:
         return Image.fromarray(deep_grey_levels(image)).convert("RGB")
     profile = image.info.get("nclx_profile", {})  # a HEIC's colours
     transfer = profile.get("transfer_characteristics")
+    if transfer not in HDR and profile.get("color_primaries") == P3 and not image.info.get("icc_profile"):
+        return from_p3(on_white(image))
     if transfer not in HDR:
         return on_white(by_its_profile(image))
     image = on_white(image)
     signal = np.asarray(image).astype(np.uint16) * 257
     return Image.fromarray(tone_map(signal, transfer, profile["color_primaries"]))
+
+
+def from_p3(image: Image.Image) -> Image.Image:
+    """Where a number names Display P3, and no profile does. It has sRGB's curve."""
+    signal = np.arange(256, dtype=np.float32) / 255
+    light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)[np.asarray(image)]
+    return Image.fromarray(srgb_table()[(65535 * (light @ P3_TO_BT709.T).clip(0, 1)).astype(np.uint16)])
 
 
 def by_its_profile(image: Image.Image) -> Image.Image:
@@ -149,7 +160,7 @@ def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
         nits *= 1000 * luminance[..., None] ** 0.2
     light = nits / WHITE
     if primaries != BT709:
-        light = (light @ BT2020_TO_BT709.T).clip(0)
+        light = (light @ (P3_TO_BT709 if primaries == P3 else BT2020_TO_BT709).T).clip(0)
 
     # Highlights are squeezed in between the knee and 1. All three channels shrink alike, which keeps the hue.
     red, green, blue = np.moveaxis(light, 2, 0)

@@ -28,6 +28,9 @@ OPENINGS = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0|\xff{4}", "tar": rb"(?
 JSON_ROWS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*" ?:|\[\s*"[^\n]*?",\s*"')  # objects, or a list of texts
 COLUMN = r'"?[A-Za-z_][\w.-]*(?: [\w.-]+){0,2}(?<!\.)"?'  # its name
 PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")  # and a gap, with no comma
+SPAN_END = re.compile(
+    r"(?i)(video|clip|time|frame|span|segment)_?(start|end)|(start|end)_?(time(stamp)?|frame|idx|m?s|sec(onds)?)?"
+)
 RIVALS = {  # the fields that a trainer would take before the one that --columns has asked for
     "question": "prompt",
     "caption": "long_caption answer response output",
@@ -113,6 +116,13 @@ def unquoted(value: Any) -> Any:
         if isinstance(parsed, list | dict) and reading.nesting(parsed) <= reading.DEEPEST_NESTING:
             return parsed
     return value
+
+
+def names_a_span(name: str, value: Any) -> bool:
+    """Whether this field picks out a part of a video."""
+    if re.fullmatch(r"(?i)(time_?stamp|segment|span|frame_idx|cut)s?", name):
+        return isinstance(unquoted(value), list)
+    return bool(SPAN_END.fullmatch(name))
 
 
 def group_keys(row: dict, field: str | None) -> list:

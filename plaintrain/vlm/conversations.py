@@ -2,6 +2,7 @@
 
 import base64
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +19,13 @@ from plaintrain.vlm.fields import check_no_other_text, peek
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 PROMPT_KEYS = ["conversations", "messages", "prompt", "question"]
 ANSWER_KEYS = ["answer", "response", "output", "caption", "text"]
-TAG = re.compile(r"(<\|?(?:image|video)(?:[ _-]?\d{1,3})?\|?>|<img>[^<>\n]+</img>)")  # <image>, <image 2>, <|image_2|>
+TAGS = [
+    r"<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>",  # Qwen2-VL's
+    r"<Img><ImageHere></Img>|\(<image>\./</image>\)|<image_placeholder>",  # MiniGPT-4's, MiniCPM's and DeepSeek-VL's
+    r"<\|?(?:[Ii]mage|[Vv]ideo)(?:[ _-]?\d{1,3})?\|?>",  # <image>, <image 2>, <|image_2|>
+    r"<img>[^<>\n]+</img>",
+]
+TAG = re.compile(f"({'|'.join(TAGS)})")
 Turn = tuple[str, list]  # a role, and its parts: text, and Placeholders that later become Media
 
 
@@ -140,7 +147,7 @@ def parse_part(part: Any, role: str) -> list:
         name = part.get(kind) or part.get("path") or part.get("url") or part.get("value")  # the last is LLaMA-Factory's
         if isinstance(name, dict):
             name = name.get("url")
-        return [Placeholder(str(kind).removesuffix("_url"), name)]
+        return [Placeholder(str(kind).removesuffix("_url"), name, None if name else part.get("index"))]
     if kind == "text":
         part = part["text"] if "text" in part else part.get("value") or part
     if isinstance(part, int | float):  # an answer typed without its quotes
@@ -159,7 +166,7 @@ def parse_tag(tag: str) -> Placeholder:
     if tag.startswith("<img>"):  # Qwen-VL's, which holds the file's name
         return Placeholder("image", tag.removeprefix("<img>").removesuffix("</img>").strip())
     number = re.search(r"\d+", tag)
-    return Placeholder("video" if "video" in tag else "image", number=number and int(number[0]))
+    return Placeholder("video" if "video" in tag.lower() else "image", number=number and int(number[0]))
 
 
 # ---- Their files ---------------------------------------------------------------------------------
@@ -195,6 +202,7 @@ def fill_placeholders(turns: list[Turn], row: dict) -> list[Turn]:
     empty = [(parts, i) for parts, i in places if not parts[i].name]
     named = [parts[i].name for parts, i in places if parts[i].name]
     if len(files) != len(empty):  # a turn's own files may be listed beside it too
+        named += [os.path.normpath(name) for name in named if isinstance(name, str)]
         files = [file for file in files if file.name not in named]
     questions = [parts for role, parts in turns if role == "user"]
     if files and questions and not places:  # the media open the conversation
@@ -252,6 +260,8 @@ def with_answer(row: dict, key: str) -> dict:
     turns = answer if isinstance(answer, list) else [answer]
     if not turns or not is_answer(turns[-1]):
         raise UserError(f'its "{key}" should end in a turn of the assistant')
+    if len(turns) > 1 and all(map(is_answer, turns)):
+        raise UserError(f'its "{key}" is a list of {len(turns)} answers; give each a row of its own')
     if key != "completion" and weight_of(turns[-1]) != 1:
         raise UserError(f'its "{key}" answer has a weight, but DPO compares whole answers')
     if is_answer(turns[0]):

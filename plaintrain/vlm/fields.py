@@ -9,14 +9,12 @@ from typing import Any
 
 from plaintrain.messages import UserError
 from plaintrain.reading import is_missing, warn_of
+from plaintrain.rows import names_a_span
 
 PAIR_FIELDS = ("chosen", "rejected", "rejected_response", "rejected_messages")
 PART_OF_THE_QUESTION = re.compile(
     r"(?i)(answer_?|multiple_|mc\d?_)?(choices?|options?|candidates|endings)([ _]?([a-e]|\d|list))?"
-    r"|(context|passage|paragraph|hint)s?|input|instruction|(op)?[A-E]"
-)
-SPAN = re.compile(
-    r"(?i)(video|clip|time|frame)_?(start|end)|(start|end)_?(time(stamp)?|frame|m?s|sec(onds)?)?|timestamps"
+    r"|(context|passage|paragraph|hint)s?|input|instruction|(op)?[A-E]|image_?\d"
 )
 BOOKKEEPING = re.compile(  # of a data set; its words are no part of a conversation
     r"(?i)(.*[^a-z])?(id|uid|uuid|idx|index|key|url|link|path|file|filename|name|source|dataset|split|type"
@@ -88,7 +86,7 @@ def check_unread(row: dict, stage: str, has_video: bool = False) -> None:
         if PART_OF_THE_QUESTION.fullmatch(name):
             advice = f"write it into the question or, if the answer does not need it, give --columns ignore={name}"
             raise Unfit(f'the model would never see its "{name}"; {advice}')
-        if has_video and SPAN.fullmatch(last):
+        if has_video and names_a_span(last, value):
             advice = f"cut the file to that span or, if it is cut already, drop the field (--columns ignore={last})"
             raise Unfit(f'it has "{name}", but a video is always taken whole; {advice}')
         if name in ("label", "kto_tag") and str(value).lower() == "false":

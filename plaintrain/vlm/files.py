@@ -18,7 +18,7 @@ from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args
 from plaintrain.messages import UserError
 from plaintrain.parameters import without_paths, write_merged
-from plaintrain.reading import as_config, read_json, write_json
+from plaintrain.reading import as_config, check_fixed, read_json, write_json
 from plaintrain.shared_flags import remember_flags
 from plaintrain.sources import Source, open_model, read_weights
 
@@ -45,6 +45,9 @@ PIXELS_FIXED: dict[str, list] = {
     "image_std": [[0.5] * 3, 0.5],
     "do_normalize": [True],
     "do_rescale": [True],
+    "rescale_factor": [1 / 255],
+    "do_resize": [True],
+    "resample": [1],  # Lanczos
 }
 PROCESSOR_FILES = [
     "tokenizer*.json",
@@ -99,12 +102,6 @@ def check_model_type(config: dict) -> None:
         raise UserError(f"--model is a {config.get('model_type')} model; this trainer is for SmolVLM")
 
 
-def check_fixed(stored: dict, fixed: dict[str, list], where: str) -> None:
-    for name, values in fixed.items():
-        if stored.get(name, values[0]) not in values:
-            raise UserError(f"--model has {name} = {stored[name]} in its {where}; this trainer needs {values[0]}")
-
-
 def tower_config(config: dict) -> TowerConfig:
     check_model_type(config)
     stored = {"scale_factor": config.get("scale_factor", 2)} | config["vision_config"]
@@ -152,6 +149,9 @@ def open_source(args: Args, is_checked: bool = False) -> Source:
     if source.adapter and not is_checked:
         remember_flags(args, source.folders[0], "downcast_to_bf16")
     check_fixed(processor_settings(source), PIXELS_FIXED, "processor's config")
+    file = source.file("chat_template.jinja") or source.file("chat_template.json")
+    if file and b"endfor" in file.read_bytes() and b"<end_of_utterance>" not in file.read_bytes():
+        raise UserError(f"{file} is not SmolVLM's chat layout, which `Chat` writes out; edit that, and delete the file")
     give_tied_head(source)
     if source.adapter and EMBEDDING in source.weights:
         source.config = with_vocab_size(source.config, len(source.weights[EMBEDDING]()))
@@ -289,6 +289,7 @@ def save_processor(folder: Path, source: Source, args: Args) -> None:
         for file in origin.glob(pattern):
             shutil.copyfile(file, folder / file.name)
     image = processor_settings(source) | {"size": {"longest_edge": args.image_target_size}}
+    image |= {"do_image_splitting": True} if args.image_target_size > tower_config(source.config).image_size else {}
     video = {"fps": args.fps, "num_frames": args.max_frames, "size": {"longest_edge": args.video_target_size}}
     sampling = {"fps": args.fps, "max_frames": args.max_frames, "video_size": video["size"]}
     video = processor_settings(source, "video_processor") | video

@@ -199,7 +199,10 @@ def choose_defaults(args: Args, source: Source) -> None:
     side = tower_config(source.config).image_size
     edge = side
     if processor.get("do_image_splitting", True):
-        edge = processor.get("size", {}).get("longest_edge", 4 * side)
+        size = processor.get("size") or {"longest_edge": 4 * side}
+        edge = size.get("longest_edge") or args.image_target_size
+        if not edge:
+            raise UserError(f"--model's processor has the size {size}, and no longest_edge; give --image-target-size")
     fill_defaults(args, image_target_size=edge, **video_settings(source))
     fill_defaults(
         args,
