@@ -26,6 +26,7 @@ from plaintrain.cogvideox.clips import WINDOW, TooShort, cut
 from plaintrain.decoding import read_frames, write_video
 from plaintrain.messages import UserError
 from plaintrain.reading import read_json
+from plaintrain.rows import names_a_span
 
 from helpers import (
     assert_same_run,
@@ -385,6 +386,7 @@ def test_clips_a_screen_recording_is_thinned_whatever_its_pauses(pipelines, tmp_
 
 @pytest.mark.parametrize("name", ["startTime", "start_ms", "span_start", "timestamp"])
 def test_clips_a_span_under_another_name_is_refused(pipelines, clips, tmp_path, name):
+    assert names_a_span("timestamps", "00:01-00:05")
     data = write_rows(tmp_path / "a.jsonl", [clip_row(str(clips.parent / "a.mp4")) | {name: [0, 1]}])
     with pytest.raises(UserError, match="start_time and end_time"):
         open_clips(pipelines, data)

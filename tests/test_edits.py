@@ -384,6 +384,12 @@ def test_edits_other_code_is_refused_unless_it_is_meant(
     assert score(trainer, argv, "--allow-changed-code --model", run) != metric(run, "val_loss")[-1]
 
 
+def test_edits_code_that_cannot_take_the_fixed_input_is_other_code(gpt2, small_gpt2, tmp_path, capsys):
+    edited = fork(tmp_path, ("    T = min(model.config.n_positions, 1024)\n", "@@    model.missing\n"))
+    argv = gpt2(tmp_path / "out", "--eval-only --model", small_gpt2)
+    assert "--allow-changed-code" in refusal(capsys, edited, argv)
+
+
 # ---- What cannot work ------------------------------------------------------------------------------------------------
 
 

@@ -59,7 +59,7 @@ class Probe:
         before = stored.get("probe")
         if not (folder and before) or before["settings"] != self._settings():
             return
-        now = self.record() or before
+        now = self.record() or before | {"outputs": []}  # the checkpoint's code could run it, so this is other code
         theirs, ours = (torch.tensor(each["outputs"], dtype=torch.float64) for each in (before, now))
         gap = ((ours - theirs).norm() / theirs.norm().clamp(min=1e-6)).item() if ours.shape == theirs.shape else 1
         if self.mesh.gather(gap)[0] > (1e-3 if before["is_exact"] and now["is_exact"] else 0.1):

@@ -30,6 +30,7 @@ COLUMN = r'"?[A-Za-z_][\w.-]*(?: [\w.-]+){0,2}(?<!\.)"?'  # its name
 PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")  # and a gap, with no comma
 SPAN_END = re.compile(
     r"(?i)(video|clip|time|frame|span|segment)_?(start|end)|(start|end)_?(time(stamp)?|frame|idx|m?s|sec(onds)?)?"
+    r"|timestamps"
 )
 RIVALS = {  # the fields that a trainer would take before the one that --columns has asked for
     "question": "prompt",
@@ -120,9 +121,10 @@ def unquoted(value: Any) -> Any:
 
 def names_a_span(name: str, value: Any) -> bool:
     """Whether this field picks out a part of a video."""
-    if re.fullmatch(r"(?i)(time_?stamp|segment|span|frame_idx|cut)s?", name):
-        return isinstance(unquoted(value), list)
-    return bool(SPAN_END.fullmatch(name))
+    if SPAN_END.fullmatch(name):
+        return True
+    may_be_one = re.fullmatch(r"(?i)(time_?stamp|segment|span|frame_idx|cut)s?", name)
+    return bool(may_be_one) and isinstance(unquoted(value), list)
 
 
 def group_keys(row: dict, field: str | None) -> list:
