@@ -74,6 +74,11 @@ def split_off(samples: Sequence[T], fraction: float | None, cap: int, training: 
     return train, val
 
 
+def held_out_share(fraction: float | None) -> float:
+    """--val-fraction, or its default before any cap."""
+    return 0.05 if fraction is None else fraction
+
+
 def held_out_groups(groups: np.ndarray, fraction: float | None, cap: int, training: bool) -> np.ndarray:
     """Whether each row is held out, given a 64-bit hash that rows share if they must stay together.
 
@@ -81,7 +86,7 @@ def held_out_groups(groups: np.ndarray, fraction: float | None, cap: int, traini
     With no `fraction`, that is 5% up to `cap` rows, and none of under 20.
     """
     hashes, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    is_held = hashes / 2.0**64 < (0.05 if fraction is None else fraction)
+    is_held = hashes / 2.0**64 < held_out_share(fraction)
     fits = np.ones(len(hashes), bool)
     if fraction is None:
         fits = sizes <= max(cap, sizes.min(initial=len(groups)))

@@ -19,7 +19,7 @@ from torch import Tensor
 from plaintrain.caching import digest
 
 # These have no say in what a reader gives, or hold state that changes as it reads.
-NO_SAY = tuple(f"plaintrain.{name}" for name in ("messages", "caching", "backends", "context", "stopping"))
+NO_SAY = ("plaintrain.messages", "plaintrain.caching", "plaintrain.backends", "plaintrain.context")
 PLUMBING = r"plaintrain\.(?!train_)"
 
 

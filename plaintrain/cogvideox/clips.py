@@ -134,9 +134,8 @@ def usual_gap(timeline: Timeline) -> float:
     return float(np.median(np.diff(timeline.times, append=timeline.seconds)))
 
 
-def frames_by_time(video: Path, fps: float) -> np.ndarray:
+def frames_by_time(timeline: Timeline, fps: float) -> np.ndarray:
     """The number of the frame that is nearest to each 1 / fps seconds. A frame that is held stands for all its time."""
-    timeline = timeline_of(video)
     ticks = np.arange(0, timeline.seconds - 1e-3, 1 / fps)
     return np.searchsorted(timeline.times, ticks + 0.49 * usual_gap(timeline), side="right") - 1
 
@@ -160,9 +159,12 @@ def frames_in_span(video: Path, row: dict, count: int) -> np.ndarray:
     return np.flatnonzero((timeline.times > start - 1e-3) & (timeline.times < end - 1e-3))
 
 
-def thinned(video: Path, frames: np.ndarray, rate: int, needed: int) -> np.ndarray:
+def thinned(timeline: Timeline, frames: np.ndarray, rate: int, needed: int) -> np.ndarray:
     """Of a faster video's frames, `rate` a second or, if that leaves too few, the `needed` number. None twice."""
-    at_rate = np.intersect1d(frames_by_time(video, rate), frames)
+    is_faster = usual_gap(timeline) < 1 / (1.1 * rate)
+    if not is_faster:
+        return frames
+    at_rate = np.intersect1d(frames_by_time(timeline, rate), frames)
     if len(at_rate) >= needed:
         return at_rate
     return frames[np.linspace(0, len(frames) - 1, needed).round().astype(int)]
@@ -178,7 +180,7 @@ def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args, r
     every = frames_in_span(video, row, count)
     by_time = args.fps not in (None, "auto") and not is_picture
     if by_time:
-        timed = frames_by_time(video, args.fps)
+        timed = frames_by_time(timeline_of(video), args.fps)
         every = timed[np.isin(timed, every)]
     usable = every if poses is None else every[every < len(poses)]
     fewest = min(shape[0] for shape in shapes)
@@ -190,8 +192,8 @@ def cut(video: Path, facts: dict, poses: Tensor | None, row: dict, args: Args, r
     if poses is not None and not is_picture and not count - max(2, count / 20) <= len(poses) <= count * 4 / 3:
         raise UserError(f"{video.name} has {count} frames, but {len(poses)} poses; each frame needs its own")
     lengths = [shape[0] for shape in shapes if 1 < shape[0] <= len(usable)]
-    if args.fps == "auto" and rate and lengths and usual_gap(timeline_of(video)) < 1 / (1.1 * rate):
-        usable = thinned(video, usable, rate, needed=min(lengths))
+    if args.fps == "auto" and rate and lengths:
+        usable = thinned(timeline_of(video), usable, rate, needed=min(lengths))
     shape = nearest_shape([shape for shape in shapes if shape[0] <= len(usable)], facts["size"], args)
 
     # Windows never overlap. The first opens the video, the last ends it, and the others lie evenly between.

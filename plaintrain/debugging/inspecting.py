@@ -210,14 +210,18 @@ def misplaced_targets(following: Tensor, targets: Tensor) -> str:
 @torch.no_grad()
 def fuses_rightly(inspector: Inspector) -> str:
     model: Any = inspector.model
-    was_fused = model.is_fused
-    losses = []
-    for model.is_fused in False, was_fused:
+
+    def loss_with(is_fused: bool) -> Tensor:
+        model.is_fused = is_fused
         torch.manual_seed(0)
-        losses.append(inspector.loss(inspector.batches[0]))
-    problem = f"The loss is {losses[1]:.6g}, and through `logits` {losses[0]:.6g}."
+        return inspector.loss(inspector.batches[0])
+
+    was_fused = model.is_fused
+    plain = loss_with(False)
+    ours = loss_with(was_fused)
+    problem = f"The loss is {ours:.6g}, and through `logits` {plain:.6g}."
     advice = "Set what `logits` depends on in the constructor or in `assemble`, before the two are compared."
-    return f"{problem}\n{advice}" if relative_gap(*losses) else ""
+    return f"{problem}\n{advice}" if relative_gap(plain, ours) else ""
 
 
 def relative_gap(ours: Tensor, plain: Tensor) -> float:

@@ -129,6 +129,7 @@ def last_within(source: Stream, most: int, room: int, vocabulary: Vocabulary) ->
 def less_held_out(sources: list[Stream], val: Stream, end: int, cache_dir: Path) -> list[Stream]:
     """A given set is scored whole, so it is training that loses the documents in both."""
     (_, *each), count = unseen_parts([val, *sources], [val.size] + [0] * len(sources), end, cache_dir)
+    # A source that loses all keeps one token, by which `by_weight` can name it.
     rest = [Stream(parts or x.cut(0, 1), val.vocab_size) for parts, x in zip(each, sources, strict=True)]
     is_most = 2 * sum(x.size for x in rest) < sum(x.size for x in sources)
     return rest if data_files.leaves_out(count, is_most, "documents") else sources

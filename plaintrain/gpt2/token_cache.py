@@ -22,7 +22,7 @@ from plaintrain.gpt2.corpus import is_tokens, sources_of
 from plaintrain.gpt2.token_streams import Parts, mapped, unmapped
 from plaintrain.gpt2.vocabularies import Vocabulary, char_tokenizer, train_bpe
 from plaintrain.messages import UserError, progress, warn
-from plaintrain.order import prefetch
+from plaintrain.order import held_out_share, prefetch
 from plaintrain.reading import Skips, pooled_skips
 from plaintrain.shared_flags import skip_limit_of
 
@@ -154,7 +154,7 @@ class TokenCache:
         size = self.text_bytes(source)
         if args.val_num is not None:
             return min(8 * args.val_num * (args.seq_len or 1024), size // 2)
-        share = 0.05 if args.val_fraction is None else args.val_fraction
+        share = held_out_share(args.val_fraction)
         return int(size * min(1.25 * share, (1 + share) / 2))
 
     def bpe(self, files: Sequence[Path], size: int) -> Vocabulary:

@@ -108,15 +108,20 @@ def unquoted(value: Any) -> Any:
     """A cell can hold a list only as text, in JSON or as pandas prints one. Other values stay as they are."""
     if not isinstance(value, str) or not re.match(r"\s*[\[{]", value):
         return value
-    with_commas = PRINTED_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value)  # numpy prints none
-    for parse, text in (json.loads, value), (ast.literal_eval, with_commas):
+    for parse in json.loads, parse_printed:
         try:
-            parsed = parse(text.strip())
+            parsed = parse(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError):
             continue
         if isinstance(parsed, list | dict) and reading.nesting(parsed) <= reading.DEEPEST_NESTING:
             return parsed
     return value
+
+
+def parse_printed(text: str) -> Any:
+    """As Python prints a list, or as numpy does, with no commas."""
+    with_commas = PRINTED_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), text)
+    return ast.literal_eval(with_commas)
 
 
 def names_a_span(name: str, value: Any) -> bool:

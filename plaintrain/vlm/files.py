@@ -150,7 +150,8 @@ def open_source(args: Args, is_checked: bool = False) -> Source:
         remember_flags(args, source.folders[0], "downcast_to_bf16")
     check_fixed(processor_settings(source), PIXELS_FIXED, "processor's config")
     file = source.file("chat_template.jinja") or source.file("chat_template.json")
-    if file and b"endfor" in file.read_bytes() and b"<end_of_utterance>" not in file.read_bytes():
+    template = file.read_bytes() if file else b""
+    if b"endfor" in template and b"<end_of_utterance>" not in template:
         raise UserError(f"{file} is not SmolVLM's chat layout, which `Chat` writes out; edit that, and delete the file")
     give_tied_head(source)
     if source.adapter and EMBEDDING in source.weights:

@@ -292,6 +292,15 @@ def preview(chat: Chat, count: int) -> None:
         say(chat.show(sample))
 
 
+def repeats_of(val: Samples, train: Samples) -> np.ndarray:
+    """Whether each training sample has a held-out one's tokens and pictures."""
+    keys = ["checksum", "group"]
+    scored = set(val.facts[keys].tolist())
+    is_repeat = np.isin(train.facts["group"], val.facts["group"])  # few of a large set pass this
+    is_repeat[is_repeat] = [key in scored for key in train.facts[keys][is_repeat].tolist()]
+    return is_repeat
+
+
 def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     """The training samples and the held-out ones."""
     if args.debug_e2e and args.data:
@@ -300,9 +309,8 @@ def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
     train = cached_samples(args.data, "--data", chat, args, args.val_data) if args.data else Samples.of([])
     if val_data := data_files.val_data_of(args, args.data, data_sets.row_splits):
         val = cached_samples(val_data, "--val-data", chat, args)
-        scored = set(val.facts[["checksum", "group"]].tolist()) if args.training and not has_old_split(args) else set()
-        is_repeat = np.array([x in scored for x in train.facts[["checksum", "group"]].tolist()], bool)
-        train = data_files.less_shared(train, is_repeat, "conversations")
+        if args.training and not has_old_split(args):
+            train = data_files.less_shared(train, repeats_of(val, train), "conversations")
     else:
         is_held_out = choose_held_out(train.facts["group"], np.arange(len(train)), 256, args)
         val = train[is_held_out]
