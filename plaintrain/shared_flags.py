@@ -38,7 +38,6 @@ TRAINING_ONLY = """
     warmup_ratio lr_decay_steps keep_attention_layers offload_optimizer profile save_per_epochs
     sync_every compile time_limit overfit watch keep_best resume_from tokens batch_tokens
 """
-SPLIT_FLAGS = ["val_fraction", "val_num", "one_source", "group_by"]
 WITHOUT_A_FLAG = {  # what these settings are in a trainer that has no flag for them
     "plan": False,
     "pipeline_stages": 1,
@@ -303,10 +302,17 @@ def check_shared_flags(args: Args) -> None:
 def remember_flags(args: Args, folder: Path, *names: str) -> None:
     """A checkpoint is best used as it was trained: these flags default to its values."""
     stored = stored_flags(folder)
-    is_split_again = args.eval_only and not args.val_data and not set(args.given) & set(SPLIT_FLAGS)
-    for name in [*names, *SPLIT_FLAGS] if is_split_again else names:
+    for name in names:
         if name in stored and name not in args.given:
             setattr(args, name, stored[name])
+
+
+def remember_split(args: Args) -> None:
+    """--eval-only holds out what the checkpoint's own run did, unless told otherwise."""
+    stored = resuming.earlier_state(args).get("flags", {}) if args.eval_only else {}
+    for names in {"val_fraction", "val_num"}, {"one_source"}, {"group_by"}:  # the first two say one thing
+        if not names & set(args.given):
+            vars(args).update({name: stored[name] for name in names & set(stored)})
 
 
 def refuse_conflicts(args: Args) -> None:

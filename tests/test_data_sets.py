@@ -13,6 +13,7 @@ import train_gpt2
 import train_vlm
 from plaintrain.messages import UserError
 from plaintrain.rows import data_files
+from plaintrain.rows.data_sets import row_splits
 
 from helpers import metric, words, write_rows
 
@@ -40,6 +41,23 @@ def test_data_sets_the_card_names_the_splits_and_the_configs(tmp_path):
     assert documents_of(tmp_path, f"{folder}:a") == ["a/2023.jsonl"]
     data_set(folder, names, configs[0], configs[1] | {"default": True})
     assert documents_of(tmp_path, folder) == ["b/test-run.jsonl"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_data_sets_a_card_may_be_saved_by_notepad(tmp_path, encoding):
+    folder = data_set(tmp_path / "set", "a.jsonl b.jsonl", config("default", train="a.*", test="b.*"))
+    (folder / "README.md").write_text((folder / "README.md").read_text(), encoding, newline="\r\n")
+    assert documents_of(tmp_path, folder) == ["a.jsonl"]
+
+
+def test_data_sets_one_listing_of_two_splits_is_refused(tmp_path):
+    for name in "train", "test":
+        (tmp_path / name).mkdir()
+    listing = write_rows(tmp_path / "metadata.jsonl", [{"file_name": "train/a.png"}])
+    assert row_splits(tmp_path) == {"train": [listing]}  # the test pictures have no labels
+    write_rows(listing, [{"file_name": "train/a.png"}, {"file_name": "test\\b.png"}])
+    with pytest.raises(UserError, match="test and train together"):
+        row_splits(tmp_path)
 
 
 @pytest.mark.parametrize("names, trained", [

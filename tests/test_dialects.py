@@ -71,6 +71,8 @@ SAME_AS = {  # name: (a row, the same in the plainest form)
     "null": (talk("Q", "A", conversations=None, image=None), talk("Q", "A")),
     "arrow picture": (talk("Q", "A", image={"bytes": None, "path": "wide.png"}), talk("Q", "A", **WIDE)),
     "caption": ({"text": "A", "id": "cat-7", "width": 60} | WIDE, talk("What is this?", "A", **WIDE)),
+    "html": (talk('Is <img alt="it" src="wide.png" /> red?', "A"), talk("Is <image> red?", "A", **WIDE)),
+    "markdown": ({"question": "Is ![it](wide.png) red?", "answer": "A"} | WIDE, talk("Is <image> red?", "A", **WIDE)),
     "dpo swift": (talk("Q", "A", rejected_response="B"), {"prompt": "Q", "chosen": "A", "rejected": "B"}),
     "dpo query": ({"query": "Q", "response": "A", "rejected_response": "B"}, talk("Q", chosen="A", rejected="B")),
 }
@@ -140,6 +142,8 @@ UNFIT = [
     ({"instruction": "Name a nut.", "output": math.nan}, "", 'has a question, but no "answer"'),
     ({"ask": "How many?", "answer": "4"} | WIDE, "", "--columns question=ask"),
     ({"caption": ["A cat.", "A pet."]} | WIDE, "", "a list of 2 texts"),
+    (talk("Q", ["A cat.", "A pet."]), "", "a list of 2 texts"),
+    ({"question": "Where?", "answer": [10, 20, 30, 40]} | WIDE, "", "a list of 4 texts"),
     ({"messages": [user_says("Q"), reply("A", weight="high")]}, "", "a turn's weight should be"),
 ]
 
@@ -239,7 +243,7 @@ def test_dialects_each_tag_is_its_own_picture_once(read_back, row, names):
 
 
 @pytest.mark.parametrize("row, flags, message", [
-    (talk("Q", "A", rejected_response=["B", "C"]), "--stage dpo", "list of 2 answers"),
+    (talk("Q", "A", rejected_response=["B", "C"]), "--stage dpo", "list of 2 texts"),
     ({"prompt": "Q", "chosen": "A", "rejected": [{"role": "assistant", "content": "B"}] * 2}, "--stage dpo", "of 2"),
     (talk("Q", "A", image="wide.png", image2="tall.png"), "", "never see"),
     (talk("<image 3>", "A", images=["wide.png"]), "", "tag for image 3"),
@@ -261,6 +265,23 @@ def test_dialects_a_class_label_is_its_name(tiny_vlm, tmp_path):
     notes = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(pa.table({"question": ["Q", "Q"], "answer": [1, 0]}, metadata=notes), tmp_path / "a.parquet")
     assert list(map(trained_text, vlm_samples(open_vlm(tiny_vlm), tmp_path / "a.parquet"))) == [["red"], ["blue"]]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_dialects_a_class_label_may_be_named_only_by_the_card(tiny_vlm, tmp_path, kind):
+    (tmp_path / "data").mkdir()
+    data = store(tmp_path / "data/train", [{"question": "Q", "label": 1}, {"question": "Q", "label": 0}], kind)
+    ours = open_vlm(tiny_vlm, "--columns answer=label --cache-dir", tmp_path / ".cache")
+    for names, right in ("{'0': blue, '1': red}", [["red"], ["blue"]]), ("['1', '2']", [["2"], ["1"]]):
+        features = f"  features:\n  - name: label\n    dtype:\n      class_label:\n        names: {names}"
+        (tmp_path / "README.md").write_text(f"---\ndataset_info:\n{features}\n---\n")
+        assert list(map(trained_text, vlm_samples(ours, data))) == right
+
+
+def test_dialects_html_stays_text_in_an_answer_and_where_it_names_no_file(read_back):
+    (sample,) = read_back([talk('Mend <img src="logo.png">', '<img src="wide.png">')])
+    text = bytes(token for token in sample.tokens.tolist() if token < 256).decode()
+    assert not sample.media and 'Mend <img src="logo.png">' in text and '<img src="wide.png">' in text
 
 
 @given(st.recursive(st.sampled_from(["2", "x", r"\{"]), lambda x: st.tuples(x, x).map(r"\frac{%s}{%s}".__mod__)))

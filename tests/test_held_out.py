@@ -145,10 +145,11 @@ def test_held_out_a_given_set_is_scored_whole_or_not_at_all(gpt2, vlm, video, cl
         assert "1 of 3 samples are unusable, and none may be missing from --val-data" in refused
 
 
-def test_held_out_a_checkpoint_is_scored_again_as_it_was_trained(gpt2, tmp_path):
-    data = write_rows(tmp_path / "a.jsonl", [{"text": f"number {number}"} for number in range(200)])
-    train_gpt2.main(gpt2(tmp_path / "run", "--doc-attention --val-fraction 0.2 --data", data))
-    flags = words("--eval-only --dtype fp32 --data", data, "--cache-dir", tmp_path, "--out-dir", tmp_path / "again")
+@pytest.mark.parametrize("more", ["--doc-attention", "--one-source"])
+def test_held_out_a_checkpoint_is_scored_again_as_it_was_trained(gpt2, tmp_path, more):
+    data = [write_rows(tmp_path / f"{x}.jsonl", [{"text": f"{x} {number}"} for number in range(200)]) for x in "ab"]
+    train_gpt2.main(gpt2(tmp_path / "run", more, "--val-fraction 0.2 --data", *data))
+    flags = words("--eval-only --dtype fp32 --data", *data, "--cache-dir", tmp_path, "--out-dir", tmp_path / "again")
     train_gpt2.main(words(flags, "--model", tmp_path / "run"))
     assert metric(tmp_path / "again", "val_loss") == pytest.approx(metric(tmp_path / "run", "val_loss")[-1:], rel=1e-6)
 
@@ -215,3 +216,33 @@ def test_held_out_a_branch_cannot_score_what_its_trunk_has_learnt(gpt2, tmp_path
     trunk = train_gpt2.main(gpt2(tmp_path / "trunk", "--steps 1"))
     argv = words("--resume-from", trunk.checkpoint, "--steps 2 --val-fraction 0.3 --out-dir", tmp_path / "branch")
     assert "has been trained on" in refusal(capsys, train_gpt2, argv)
+
+
+@pytest.mark.parametrize("trained, scored, is_leak", [
+    ("", "--val-fraction 0.3", True), ("", "--val-num 100", True), ("--val-fraction 0", "--val-num 1", True),
+    ("--val-data OTHER", "", True), ("", "--one-source", True), ("--val-fraction 0.2", "--val-num 2", False),
+])  # fmt: skip
+def test_held_out_a_checkpoint_is_not_scored_on_what_it_has_learnt(gpt2, tmp_path, capsys, trained, scored, is_leak):
+    data = write_rows(tmp_path / "a.jsonl", [{"text": f"number {number}"} for number in range(400)])
+    other = write_rows(tmp_path / "b.jsonl", [{"text": "something else"}])
+    run = train_gpt2.main(gpt2(tmp_path / "run", "--steps 1 --data", data, trained.replace("OTHER", str(other))))
+    argv = words("--eval-only --model", run.checkpoint, "--data", f"{tmp_path}/./a.jsonl", scored)
+    argv += words("--cache-dir", tmp_path, "--out-dir", tmp_path / "again")
+    if is_leak:
+        assert "has been trained on" in refusal(capsys, train_gpt2, argv)
+    else:
+        assert 0 < train_gpt2.main(argv).metrics[0]["val_loss"] < 6
+
+
+def test_held_out_a_video_run_is_scored_again_on_its_own_clips(pipelines, tmp_path, capsys):
+    films = [save_video(tmp_path / f"{n}.mp4", np.full((9, 32, 48, 3), 20 * n, np.uint8), 16) for n in range(8)]
+    data = write_rows(tmp_path / "a.jsonl", [clip_row(film.name, scene=n // 2) for n, film in enumerate(films)])
+    flags = words("--model", pipelines("1.5-i2v"), "--dtype fp32 --train-resolution 9x32x48 --cache-dir", tmp_path)
+    flags += words("--data", data, "--out-dir")
+    run = cog.main(words(flags, tmp_path / "run", "--steps 1 --control-width 16 --val-fraction 0.1 --group-by scene"))
+    (file,) = run.checkpoint.glob("[!o]*.safetensors")
+    for number, adapter in enumerate([run.checkpoint, file]):
+        again = cog.main(words(flags, tmp_path / f"{number}", "--eval-only --adapter", adapter))
+        assert again.metrics[-1]["val_loss"] == pytest.approx(run.metrics[-1]["val_loss"], rel=1e-5)
+    argv = words(flags, tmp_path / "more", "--eval-only --val-fraction 0.95 --adapter", run.checkpoint)
+    assert "has been trained on" in refusal(capsys, cog, argv)

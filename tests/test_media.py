@@ -489,16 +489,39 @@ def test_media_unscaled_12_bit_values_are_refused(tmp_path):
         read_picture(tmp_path / "a.png")
 
 
-def test_media_display_p3_that_is_named_by_its_number_is_converted_too(tmp_path):
-    import av
+def test_media_display_p3_that_a_heic_names_by_its_number_is_converted_too(tmp_path):
     import pillow_heif
 
-    green = np.full((32, 32, 3), (93, 197, 82), np.uint8)
-    heic = pillow_heif.from_pillow(Image.fromarray(green))
+    heic = pillow_heif.from_pillow(Image.new("RGB", (32, 32), (93, 197, 82)))
     heic.save(tmp_path / "a.heic", quality=-1, save_nclx_profile=True, color_primaries=12)
-    with av.open(str(tmp_path / "a.mp4"), "w") as container:
-        stream = container.add_stream("libx264", rate=8, width=32, height=32)
-        stream.codec_context.color_primaries = 12
-        container.mux([*stream.encode(av.VideoFrame.from_ndarray(green, format="rgb24")), *stream.encode()])
-    for name in "a.heic", "a.mp4":  # as Little CMS converts it
-        assert first_frame(tmp_path / name).getpixel((9, 9)) == pytest.approx((23, 200, 61), abs=12)
+    assert first_frame(tmp_path / "a.heic").getpixel((9, 9)) == pytest.approx((23, 200, 61), abs=12)
+
+
+def with_color_tag(path, primaries, transfer, pixels):
+    if path.suffix == ".png":
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add(b"cICP", bytes([primaries, transfer, 0, 1]))
+        Image.fromarray(pixels).save(path, pnginfo=chunks)
+    elif path.suffix == ".avif":  # Pillow writes sRGB's numbers
+        Image.fromarray(pixels).save(path, quality=100)
+        tag = b"nclx" + bytes([0, primaries, 0, transfer])
+        path.write_bytes(re.sub(b"(?s)nclx....", lambda _: tag, path.read_bytes(), count=1))
+    else:
+        with av.open(str(path), "w") as container:
+            stream = container.add_stream("libx264", rate=8, width=32, height=32)
+            stream.codec_context.color_primaries = primaries
+            stream.codec_context.color_trc = transfer
+            container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")), *stream.encode()])
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.avif", "a.mp4"])
+@pytest.mark.parametrize("primaries, transfer, stored, shown", [
+    (1, 13, (93, 197, 82), (93, 197, 82)),
+    (12, 13, (93, 197, 82), (23, 200, 61)),  # Display P3, as Little CMS converts it
+    (9, 1, (208, 74, 34), (255, 0, 0)),  # by BT.2087, sRGB's red is 0.627, 0.069 and 0.016 of BT.2020's light
+    (9, 16, (97, 97, 97), (100, 100, 100)),  # by BT.2408, PQ's 38% is 26 nits, an eighth of white
+])  # fmt: skip
+def test_media_colors_that_are_named_by_their_numbers_are_converted(tmp_path, name, primaries, transfer, stored, shown):
+    path = with_color_tag(tmp_path / name, primaries, transfer, np.full((32, 32, 3), stored, np.uint8))
+    assert first_frame(path).getpixel((9, 9)) == pytest.approx(shown, abs=12)

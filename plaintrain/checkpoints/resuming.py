@@ -5,24 +5,16 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from plaintrain.checkpoints import (
-    checked_state,
-    newest_whole_checkpoint,
-    resumed_checkpoint,
-    resumed_state,
-    stored_flags,
-    stored_state,
-)
+from plaintrain.checkpoints import checked_state, newest_whole_checkpoint, resumed_state, stored_flags, stored_state
 from plaintrain.cli import Args, Command, as_flag, unused
-from plaintrain.context import context
 from plaintrain.messages import UserError, is_first_rank, say, warn
-from plaintrain.order import held_out_groups, held_out_share, split_off
+from plaintrain.order import held_out_groups, split_off
 from plaintrain.ranks import launchers
 from plaintrain.reading import read_json
 from plaintrain.sources import Source, checkpoints, find_folder, newest_or_itself, open_model, places_in
@@ -107,21 +99,60 @@ def places_of_inputs(args: Args) -> dict[str, Path]:
     return branched | (places_in(args.out_dir) if args.resume else {})
 
 
+# ---- What it held out ----------------------------------------------------------------------------
+
+
+def earlier_state(args: Args) -> dict:
+    """Of the checkpoint that is resumed or, if --data is split to score it, of --adapter or --model."""
+    if not args.eval_only or args.val_data:
+        return resumed_state(args)
+    name = str(getattr(args, "adapter", None) or args.model)
+    return stored_state(Path(name).parent if os.path.isfile(name) else find_folder(name, "--model", ["*.json"]))
+
+
+def had_this_data(state: dict, args: Args) -> bool:
+    def places(data: Any) -> list[str]:
+        return [os.path.realpath(name) for name in np.ravel(data or [])]
+
+    return bool(state) and places(as_stored(args.data)) == places(state["flags"].get("data"))
+
+
+def is_own_run(args: Args) -> bool:
+    return bool(args.resume and checkpoints(args.out_dir))
+
+
 def has_old_split(args: Args) -> bool:
     """Whether the run, or the model that is scored again, had its held-out part chosen by position alone."""
-    checkpoint = context.opened.get(args.model) if args.eval_only and not args.val_data else resumed_checkpoint(args)
-    state = stored_state(checkpoint) if checkpoint else {}
-    is_own = checkpoint and checkpoint.parent == args.out_dir
-    is_same_data = as_stored(args.data) == state.get("flags", {}).get("data")
-    return bool(state.get("split_by_position") and (is_own or is_same_data))
+    state = earlier_state(args)
+    return bool(state.get("split_by_position")) and (is_own_run(args) or had_this_data(state, args))
+
+
+def check_split(args: Args, held_out: Callable[[Args], Any]) -> None:
+    """A model's own data must not be split anew so that what it has learnt is scored. `held_out`: a mask, or a size."""
+    state = earlier_state(args)
+    if is_own_run(args) or not had_this_data(state, args):
+        return
+    before = state["flags"]
+    sizes = {"val_fraction": 0, "val_num": None} if before["val_data"] else {}
+    then = args.but(**{name: before.get(name) for name in ("val_fraction", "val_num", "seq_len")} | sizes)
+    is_regrouped = any(getattr(args, name) != before.get(name) for name in {"group_by", "one_source"} & set(args.given))
+    if is_regrouped or np.any(held_out(args) > held_out(then)):
+        problem = "--data is held out otherwise than in the checkpoint's own run, which would score"
+        raise UserError(f"{problem} what has been trained on; split it as that run did, or give --val-data")
 
 
 def choose_held_out(groups: np.ndarray, rows: np.ndarray, cap: int, args: Args) -> np.ndarray:
     """Whether each sample is held out, from its group's hash and the number of its row."""
-    if not has_old_split(args):
-        return held_out_groups(groups, args.val_fraction, cap, args.training)
-    _, held_out = split_off(np.unique(rows).tolist(), args.val_fraction, cap, args.training)
-    return np.isin(rows, held_out)
+    is_by_position = has_old_split(args)
+
+    def held_out(args: Args) -> np.ndarray:
+        if not is_by_position:
+            return held_out_groups(groups, args.val_fraction, cap, args.training)
+        _, chosen = split_off(np.unique(rows).tolist(), args.val_fraction, cap, args.training)
+        return np.isin(rows, chosen)
+
+    check_split(args, held_out)
+    return held_out(args)
 
 
 # ---- Its checkpoint ------------------------------------------------------------------------------
@@ -156,10 +187,6 @@ def branch(path: Path, identity: dict, args: Args) -> tuple[Path, dict]:
     changes = changes_since(state, identity, args)
     if others := [change for name, change in changes.items() if not is_about_data(name)]:
         raise UserError(f"--resume-from: {'; '.join(others)}. To take only its weights, use --model {path}")
-    before = state["flags"]
-    is_split_again = as_stored(args.data) == before.get("data") and not args.val_data
-    if is_split_again and (args.val_fraction or 0) > held_out_share(before["val_fraction"]):
-        raise UserError("--resume-from: a larger --val-fraction would score what has been trained on; give --val-data")
     return path, state | {"position": 0, "earlier_tokens": state["tokens"]} if changes else state
 
 

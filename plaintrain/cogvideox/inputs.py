@@ -24,6 +24,7 @@ from plaintrain.lora import rescale, spelled_out
 from plaintrain.messages import is_first_rank
 from plaintrain.parameters import parameters, saved_buffers, trained, without_paths, write_merged
 from plaintrain.reading import read_json, write_json
+from plaintrain.shared_flags import remember_split
 from plaintrain.sources import fingerprints, name_for_others
 from plaintrain.tensor_files import write_tensors
 
@@ -33,6 +34,7 @@ class Inputs:
         self.args = args
         self.pipe = files.open_given_pipeline(args)  # diffusers' word; --adapter is laid over it
         flags.choose_defaults(args, self.pipe)
+        remember_split(args)
         self.adapter = files.plan_adapter(self.pipe, args)
         self.reference = files.open_reference(self.pipe, args) if args.prompt is None else None
 

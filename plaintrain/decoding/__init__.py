@@ -1,6 +1,7 @@
 """Pictures and videos on disk, read as a viewer or a player shows them."""
 
 import os
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ TIFF_WIDTH = 256
 TIFF_HEIGHT = 257
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 PNG_ORIENTATION = (b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")  # chunks and texts that can hold it
+COLOR_TAGS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}  # primaries, and transfer curve
 BT_709 = 1  # FFmpeg's number for it, as a matrix, as primaries and as a transfer curve
 LIMITED_RANGE = 1  # levels from 16 to 235
 
@@ -96,7 +98,17 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
         set_until_exit(PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY)  # tools store whole workflows
     with decoding(path), read_header(path) as image:
         check_pixels(path, *image.size)  # Pillow itself only warns, up to twice the limit
+        note_color_tag(image, path)
         yield image
+
+
+def note_color_tag(image: Image.Image, path: Path) -> None:
+    """Pillow passes over it in these formats. It goes where a HEIC's is."""
+    if image.format in COLOR_TAGS:
+        with open(path, "rb") as file:
+            tag = re.search(COLOR_TAGS[image.format], file.read(1 << 16), re.DOTALL)
+        if tag:
+            image.info["nclx_profile"] = {"color_primaries": ord(tag[1]), "transfer_characteristics": ord(tag[2])}
 
 
 def picture_size(path: Path) -> tuple[int, int]:
@@ -243,8 +255,8 @@ class Screen:
             image = colors.on_white(Image.fromarray(self.converter.reformat(frame, format="rgba").to_ndarray()))
         else:
             image = self.converter.reformat(frame, format="rgb24").to_image()
-        if frame.color_primaries == colors.P3 and not self.is_hdr:
-            image = colors.from_p3(image)
+        if not self.is_hdr:
+            image = colors.by_its_primaries(image, frame.color_primaries)
         if self.stretch != 1:
             width = max(1, round(image.width * self.stretch))
             image = image.resize((width, image.height), Image.Resampling.BICUBIC)

@@ -14,20 +14,16 @@ PQ = 16
 HLG = 18
 HDR = (PQ, HLG)
 BT709 = 1
+BT2020 = 9
 P3 = 12
 
 WHITE = 203  # nits: a sheet of paper, in an HDR picture
 KNEE = 0.75  # of white. Darker colours are left as they are.
 LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)  # of BT.2020's red, green and blue
-BT2020_TO_BT709 = np.array(
-    [
-        [1.6605, -0.5876, -0.0728],
-        [-0.1246, 1.1329, -0.0083],
-        [-0.0182, -0.1006, 1.1187],
-    ],
-    np.float32,
-)
-P3_TO_BT709 = np.array([[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]], np.float32)
+TO_BT709 = {
+    BT2020: np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32),
+    P3: np.array([[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.0786, 1.0983]], np.float32),
+}
 USUAL_SCALES = {1: 255, 255: 1, 65535: 1 / 256}  # the value of white, and what brings that to 8 bits
 TIFF_SAMPLE_FORMAT = 339
 UNSIGNED = 1
@@ -37,32 +33,34 @@ def in_srgb(image: Image.Image) -> Image.Image:
     """A picture of any mode, in RGB."""
     if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip
         return Image.fromarray(deep_grey_levels(image)).convert("RGB")
-    profile = image.info.get("nclx_profile", {})  # a HEIC's colours
+    profile = image.info.get("nclx_profile", {})
     transfer = profile.get("transfer_characteristics")
-    if transfer not in HDR and profile.get("color_primaries") == P3 and not image.info.get("icc_profile"):
-        return from_p3(on_white(image))
-    if transfer not in HDR:
+    primaries = profile.get("color_primaries")
+    if transfer in HDR:
+        signal = np.asarray(on_white(image)).astype(np.uint16) * 257
+        return Image.fromarray(tone_map(signal, transfer, primaries))
+    if image.info.get("icc_profile"):
         return on_white(by_its_profile(image))
-    image = on_white(image)
-    signal = np.asarray(image).astype(np.uint16) * 257
-    return Image.fromarray(tone_map(signal, transfer, profile["color_primaries"]))
+    return by_its_primaries(on_white(image), primaries)
 
 
-def from_p3(image: Image.Image) -> Image.Image:
-    """Where a number names Display P3, and no profile does. It has sRGB's curve."""
+def by_its_primaries(image: Image.Image, primaries: int) -> Image.Image:
+    """Where a number names a wide gamut, and no profile does. The curve is taken to be sRGB's."""
+    if primaries not in TO_BT709:
+        return image
     signal = np.arange(256, dtype=np.float32) / 255
     light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)[np.asarray(image)]
-    return Image.fromarray(srgb_table()[(65535 * (light @ P3_TO_BT709.T).clip(0, 1)).astype(np.uint16)])
+    light = (light @ TO_BT709[primaries].T).clip(0, 1)
+    return Image.fromarray(srgb_table()[(65535 * light).astype(np.uint16)])
 
 
 def by_its_profile(image: Image.Image) -> Image.Image:
     """Phones store Display P3, and print shops CMYK. Like a viewer, we pass over a profile that does not fit."""
-    if profile := image.info.get("icc_profile"):
-        if image.mode == "P" or (image.mode == "RGB" and image.has_transparency_data):
-            image = image.convert("RGBA")
-        if transform := to_srgb(profile, image.mode):
-            return transform.apply(image)
-    return image
+    profile = image.info["icc_profile"]
+    if image.mode == "P" or (image.mode == "RGB" and image.has_transparency_data):
+        image = image.convert("RGBA")
+    transform = to_srgb(profile, image.mode)
+    return transform.apply(image) if transform else image
 
 
 @functools.lru_cache(maxsize=16)
@@ -160,7 +158,7 @@ def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
         nits *= 1000 * luminance[..., None] ** 0.2
     light = nits / WHITE
     if primaries != BT709:
-        light = (light @ (P3_TO_BT709 if primaries == P3 else BT2020_TO_BT709).T).clip(0)
+        light = (light @ TO_BT709.get(primaries, TO_BT709[BT2020]).T).clip(0)
 
     # Highlights are squeezed in between the knee and 1. All three channels shrink alike, which keeps the hue.
     red, green, blue = np.moveaxis(light, 2, 0)

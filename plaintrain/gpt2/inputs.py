@@ -23,6 +23,7 @@ from plaintrain.gpt2.vocabularies import Vocabulary
 from plaintrain.messages import UserError, is_first_rank, warn
 from plaintrain.parameters import save_model
 from plaintrain.ranks import Mesh
+from plaintrain.shared_flags import remember_split
 from plaintrain.sources import Source, adapter_config, fingerprints, open_model, read_weights
 from plaintrain.tensor_files import Weights
 
@@ -38,6 +39,7 @@ class Inputs:
         if resumed and model_files.changes_head(resumed):
             advice = f"Give it as --model {resumed}, with another --out-dir: it opens merged, and trains on from there"
             raise UserError(f"--resume: this run's adapter changes the tied head too, as none does now. {advice}")
+        remember_split(args)
         self.files, self.val_files, nanogpt_meta = corpus.choose_files(args)
         self.source = model_files.open_unless_preset(args, presets)
         self.vocabulary = self.choose_vocabulary(TokenCache(args, documents), nanogpt_meta, resumed)

@@ -57,6 +57,8 @@ def split(
         sources = [whole.stream]
     weights = corpus.weights_of(files)
     total = 0 if val_files else held_out_size(whole, args)
+    if total:
+        resuming.check_split(args, functools.partial(held_out_size, whole))
     least = args.seq_len + 1 if args.val_num is None and args.val_fraction is None else None
     sizes = [source.size for source in sources]
     held_out = share_out(total, sizes, weights, least)

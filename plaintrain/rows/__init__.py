@@ -14,6 +14,7 @@ from plaintrain import reading
 from plaintrain.context import context
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips, is_missing
+from plaintrain.rows.cards import class_names
 
 ENDINGS = {
     "json": ".json .jsonl .ndjson .jl .jsonlines",
@@ -72,7 +73,12 @@ def kind_of(path: Path) -> str | None:
 
 def read_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict]]:
     """Yield ("file, row n", row), with the fields that --columns names under our names."""
-    for number, row in reader_of(kind_of(path))(path, skips):
+    kind = kind_of(path)
+    classes = class_names(path)
+    for number, row in reader_of(kind)(path, skips):
+        for column in classes.keys() & row.keys():
+            if kind == "csv" or not isinstance(row[column], str):  # a text is a name already, except in a cell
+                row[column] = classes[column].get(str(row[column]).removesuffix(".0"), row[column])
         yield f"{path}, row {number}", rename_columns(row)
 
 

@@ -1,7 +1,10 @@
 """A data set's card: the YAML that opens its README, and says which files make up each split."""
 
+import functools
 import glob
 import itertools
+import json
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -35,18 +38,40 @@ def words_of(path: Path) -> list[str]:
 
 
 def card_of(folder: Path) -> dict:
+    readme = folder / "README.md"
+    return parse_card(readme.read_bytes(), readme) if os.path.isfile(readme) else {}
+
+
+@functools.lru_cache(maxsize=8)  # each of a data set's shards asks
+def parse_card(content: bytes, readme: Path) -> dict:
     import yaml
 
-    readme = folder / "README.md"
-    text = readme.read_text("utf-8-sig", "replace") if readme.is_file() else ""
-    front_matter = re.match(r"\s*--- *\n(.*?)\n---", text, re.DOTALL)
+    text = content.decode(json.detect_encoding(content), "replace")  # UTF-8 or UTF-16
+    front_matter = re.match(r"\s*--- *\r?\n(.*?)\n---", text, re.DOTALL)
     try:
         card = front_matter and yaml.safe_load(front_matter[1])
     except yaml.YAMLError as error:
-        if "configs" not in text:  # then it is just some notes' heading
+        if "\nconfigs:" not in text:  # then it is just some notes' heading
             return {}
         raise UserError(f"{readme} opens with a card that is not valid YAML: {error}") from error
     return card if isinstance(card, dict) else {}
+
+
+def class_names(file: Path) -> dict[str, dict]:
+    """Each ClassLabel column's names, by their numbers as text. A JSON or CSV file has them only in its card."""
+    place = Path(os.path.abspath(file))
+    infos: Any = next((info for folder in place.parents[:3] if (info := card_of(folder).get("dataset_info"))), [])
+    infos = [info for info in as_list(infos) if isinstance(info, dict)]
+    own = [info for info in infos if info.get("config_name") in [*place.parts[-4:], place.stem]] or infos
+    columns: dict[str, dict] = {}
+    for feature in (feature for info in own for feature in as_list(info.get("features"))):
+        match feature:
+            case {"name": column, "dtype": {"class_label": {"names": list() | dict() as names}}}:
+                numbered = enumerate(names) if isinstance(names, list) else names.items()
+                by_number = {"-1": None} | {str(number): str(name) for number, name in numbered}
+                if columns.setdefault(column, by_number) != by_number:
+                    raise UserError(f"{file}: its card has several configs, whose names for {column!r} differ")
+    return columns
 
 
 def patterns_of(folder: Path, name: str | None) -> dict[str, list[str]]:
@@ -92,12 +117,13 @@ def under_our_names(splits: dict[str, list[str]], folder: Path) -> dict[str, lis
 def by_pattern(folder: Path, files: list[Path], patterns: dict[str, list[str]]) -> dict[str, list[Path]]:
     """Those of these files that each split names. A metadata file goes with the pictures below it."""
     splits: dict[str, list[Path]] = {}
+    found = {one: glob.glob(one, root_dir=folder, recursive=True) for globs in patterns.values() for one in globs}
     for split, globs in patterns.items():
-        matches = {folder / name for one in globs for name in glob.glob(one, root_dir=folder, recursive=True)}
+        matches = {folder / name for one in globs for name in found[one]}
         above = {parent for match in matches if match.suffix.lower() not in TABLES for parent in match.parents}
         chosen = [x for x in files if x in matches or (x.name.startswith("metadata.") and x.parent in above)]
         splits |= {split: chosen} if split else by_name(folder, chosen)
-    lacking = [one for one in patterns.get("train", []) if not glob.glob(one, root_dir=folder, recursive=True)]
+    lacking = [one for one in patterns.get("train", []) if not found[one]]
     if lacking or not splits.get("train", True) or not any(splits.values()):
         example = (lacking or next(iter(patterns.values())))[0]
         raise UserError(f"{folder} lacks the files that its card names, such as {example}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from plaintrain import rows
 from plaintrain.messages import UserError
+from plaintrain.reading import Skips
 from plaintrain.rows import cards, data_files
 from plaintrain.rows.data_files import Splits
 
@@ -53,6 +54,19 @@ def row_splits(folder: Path) -> Splits:
     """Where a metadata file lists the pictures, other tables are only notes on them."""
     files = [file for file in files_below(folder, METADATA) if rows.kind_by_name(file) and not is_paperwork(file)]
     listings = [file for file in files if file.name.lower().startswith("metadata.")]
+    for listing in listings:
+        check_one_split(listing)
     shards = [file for file in files if rows.kind_by_name(file) == "tar"]
     beside_shards = {shard.with_suffix(".parquet") for shard in shards}  # img2dataset's copy of a shard's JSON
     return cards.by_name(folder, listings or [file for file in files if file not in beside_shards])
+
+
+def check_one_split(listing: Path) -> None:
+    """A file is trained on or held out whole, so it must not list both train/ and test/."""
+    if sum((listing.parent / name).is_dir() for name in cards.SPLITS) < 2:
+        return
+    names = (str(row.get("file_name")) for _, row in rows.read_rows(listing, Skips()))
+    folders = {re.split(r"[/\\]", name.removeprefix("./"))[0] for name in names} & cards.SPLITS.keys()
+    if len({cards.SPLITS[name] for name in folders}) > 1:
+        advice = f"give each its own {listing.name} or, to take them as one, name that file and not its folder"
+        raise UserError(f"{listing} lists the files of {' and '.join(sorted(folders))} together; {advice}")

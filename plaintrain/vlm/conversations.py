@@ -14,7 +14,7 @@ from plaintrain.messages import UserError
 from plaintrain.reading import is_text, media_path
 from plaintrain.rows import containers
 from plaintrain.rows.cards import as_list
-from plaintrain.vlm.fields import check_no_other_text, peek
+from plaintrain.vlm.fields import Unfit, check_no_other_text, peek
 
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 PROMPT_KEYS = ["conversations", "messages", "prompt", "question"]
@@ -126,6 +126,8 @@ def parse_message(message: dict) -> Turn:
         raise UserError(f"unknown role {speaker_of(message)!r}; use one of {', '.join(ROLES)}")
     content = content_of(message)
     parts = content if isinstance(content, list) else [content]
+    if role == "assistant" and len(parts) > 1 and all(isinstance(part, str | int | float) for part in parts):
+        raise Unfit(f"an answer in it is a list of {len(parts)} texts; give each a row of its own")  # as in COCO
     parsed = Parts(piece for part in parts for piece in parse_part(part, role))
     parsed.weight = weight_of(message)
     return role, parsed

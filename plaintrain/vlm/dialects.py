@@ -3,23 +3,52 @@
 Each step adds a field and takes none away, and passes over a row that is not of its kind.
 """
 
+import os
+import re
 import statistics
+from pathlib import Path
 from typing import Any
 
 from plaintrain.decoding import kind_of
 from plaintrain.rows import unquoted
-from plaintrain.vlm.conversations import ANSWER_KEYS, PROMPT_KEYS, is_answer, messages_of, prompt_turns, with_answer
+from plaintrain.vlm.conversations import (
+    ANSWER_KEYS,
+    PROMPT_KEYS,
+    is_answer,
+    messages_of,
+    prompt_turns,
+    role_of,
+    with_answer,
+)
 from plaintrain.vlm.fields import Row, Unfit, peek, tracked
 
 LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos answers"
 TURN_FIELDS = ["prompt", "completion", "chosen", "rejected"]  # these may also be plain text that looks like JSON
+QUESTION_FIELDS = ["prompt", "question", "query", "problem", "instruction", "input", "texts"]
+WEB_TAG = re.compile(r"""<img\s[^<>]{0,200}?\bsrc=["']([^"'<>\n]+)["'][^<>]{0,200}>|!\[[^][\n]*\]\(([^()<>\n]+)\)""")
 
 
-def prepare(row: dict) -> Row:
+def prepare(row: dict, folder: Path) -> Row:
     """The row as it would be in JSON, ready to note which fields are read."""
     lists = {key: unquoted(row[key]) for key in LIST_FIELDS.split() if key in row}
     turns = {key: parsed for key in TURN_FIELDS if is_turns(parsed := unquoted(row.get(key)))}
-    return tracked(row | lists | turns)
+    row = row | lists | turns
+    questions = {key: with_web_tags(row[key], folder) for key in row if key in QUESTION_FIELDS or is_turns(row[key])}
+    return tracked(row | questions)
+
+
+def with_web_tags(value: Any, folder: Path) -> Any:
+    """In a question, HTML's or Markdown's tag for a picture that is really there stands for it, as Qwen-VL's does."""
+
+    def as_qwens(tag: re.Match) -> str:
+        name = tag[1] or tag[2]
+        return f"<img>{name}</img>" if kind_of(name) == "image" and os.path.isfile(folder / name) else tag[0]
+
+    if isinstance(value, list):
+        return [with_web_tags(item, folder) for item in value]
+    if isinstance(value, dict) and role_of(value) in (None, "user"):
+        return value | {key: with_web_tags(value[key], folder) for key in value if key != "assistant"}
+    return WEB_TAG.sub(as_qwens, value) if isinstance(value, str) else value
 
 
 def translate(row: Row, stage: str) -> dict:
@@ -27,7 +56,6 @@ def translate(row: Row, stage: str) -> dict:
         row = row | step(row)
     if stage == "dpo":
         return row | with_swift_pair(row)
-    check_one_answer(row, stage)
     return row | with_completion(row)
 
 
@@ -131,18 +159,7 @@ def with_swift_pair(row: dict) -> dict:
         return {}
     chosen = messages_of(row)
     rejected = row[key]
-    if isinstance(rejected, list) and len(rejected) > 1 and all(isinstance(text, str) for text in rejected):
-        raise Unfit(f'its "{key}" is a list of {len(rejected)} answers; give each pair a row of its own')
     if not is_turns(rejected):
         rejected = {"role": "assistant", "content": rejected}
     turns = rejected if isinstance(rejected, list) else [rejected]
     return {"chosen": chosen, "rejected": chosen[:-1] + turns if is_answer(turns[0]) else turns}
-
-
-def check_one_answer(row: dict, stage: str) -> None:
-    """A list of parts is joined into one text, which COCO's five captions must not be."""
-    key = next((key for key in ANSWER_KEYS if key in row), "")
-    answers = peek(row, key)
-    is_many = isinstance(answers, list) and len(answers) > 1 and all(isinstance(text, str) for text in answers)
-    if is_many and stage == "sft" and not has_any(row, ["conversations", "messages"]):
-        raise Unfit(f'its "{key}" is a list of {len(answers)} texts; give each a row of its own')

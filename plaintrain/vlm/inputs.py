@@ -18,6 +18,7 @@ from plaintrain.messages import is_first_rank
 from plaintrain.parameters import save_model
 from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
+from plaintrain.shared_flags import remember_split
 from plaintrain.sources import Source, fingerprints, read_weights
 from plaintrain.tensor_files import Weights, weight_files
 from plaintrain.vlm import files, flags, tuning
@@ -32,6 +33,7 @@ class Inputs:
         self.args = args
         self.source = files.open_source(args)
         flags.choose_defaults(args, self.source)
+        remember_split(args)
         self.config = files.stretch_context(self.source.config, args.seq_len)  # if that is past its own
         self.adapter = tuning.choose_adapter(lambda: architecture(self.config), self.source, args)
         self.reference = files.open_reference(self.source, self.adapter, args)

@@ -22,7 +22,7 @@ from plaintrain.cli import Args
 from plaintrain.messages import UserError, raise_if_a_bug, say, show
 from plaintrain.order import Groups
 from plaintrain.reading import Skips
-from plaintrain.rows import check_columns, data_files, data_sets, group_keys
+from plaintrain.rows import cards, check_columns, data_files, data_sets, group_keys
 from plaintrain.shared_flags import context_of, skip_limit_of
 from plaintrain.sources import fingerprints
 from plaintrain.vlm import dialects, fields
@@ -209,7 +209,7 @@ def takes_questions(args: Args) -> bool:
 def read_as(read: Callable[..., Sample], origin: Sequence, chat: Chat, unused: set[str]) -> Sample:
     where, given, folder, folder_rate = origin
     stage = chat.args.stage
-    row = dialects.prepare(given)
+    row = dialects.prepare(given, Path(folder))
     try:
         sample = read(where, dialects.translate(row, stage), Path(folder), folder_rate)
     except UserError:
@@ -249,7 +249,7 @@ def cached_samples(path: Path, flag: str, chat: Chat, args: Args, held_out: Path
     files = [file for subset in subsets for file in subset.files]
     code = code_of(type(chat), write_samples)
     file = entry(args.cache_dir, "samples", path, files, Path.cwd(), shaping, content_hash(Path(str(chat.file))), code)
-    key = digest(subsets, list(map(stamp, files)))
+    key = digest(subsets, list(map(stamp, files)), list(map(cards.class_names, files)))
     build = functools.partial(write_samples, subsets=subsets, chat=chat, group_by=group_by)
     with cached(file, key, build, is_stale=lambda notes: SampleFile(file, chat).is_stale(notes["failed"])) as notes:
         stored = SampleFile(file, chat)
