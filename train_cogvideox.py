@@ -1209,7 +1209,9 @@ def validate(
             sums = [objective(mesh.put(batch), "validation") for batch in batches]
         means = tallies.over_ranks(sums, mesh, len(val) * len(val[0].sides))
     names = [run.sample_path(f"-{number}") for number in range(len(scenes))]
-    means |= generate(model, diffusion, scenes, cache.text, names)
+    scores = generate(model, diffusion, scenes, cache.text, names)
+    if val or not any(scene.truth for scene in scenes):  # with nothing held out, those are training clips
+        means |= scores
     if means:
         run.log_validation(**{"val_loss": math.nan} | {f"val_{name}": mean for name, mean in means.items()})
 

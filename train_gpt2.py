@@ -145,6 +145,7 @@ class LanguageModel(nn.Module):
     is_fused = True  # whether kernels.head_loss can stand in for `logits`
     loss_chunk: int | None = None
     padded_vocab_size: int | None = None
+    separator: int | None = None  # of the documents in bare tokens, after training with --doc-attention
 
     def forward(
         self,
@@ -161,7 +162,8 @@ class LanguageModel(nn.Module):
         """
         if isinstance(batch, Tensor):
             places = torch.arange(batch.shape[1], device=batch.device).expand(batch.shape)
-            logits = self.forward(Batch(batch, batch, batch, places), score=lambda x, *_: self.logits(x))
+            whole = separate_documents(Batch(batch, batch, batch, places), self.separator)
+            logits = self.forward(whole, score=lambda x, *_: self.logits(x))
             return logits.unflatten(0, batch.shape)
         tokens = batch.tokens
         positions = batch.positions
@@ -428,6 +430,7 @@ def load(path: str | Path) -> tuple[LanguageModel, Vocabulary]:
         given = Inputs(args, {}, documents)
         model = build_model(make_config(given, args), given.weights(), given.adapter, args, dist.Mesh())
         given.probe(fixed_outputs, model, dist.Mesh()).check()
+    model.separator = given.vocabulary.end_of_text if args.doc_attention else None
     return model.eval(), given.vocabulary
 
 
@@ -518,16 +521,16 @@ class Windows:
             weights=torch.from_numpy(weights),
             positions=torch.arange(T).repeat(B, 1),
         )
-        if self.separator is None:
-            return batch
         return separate_documents(batch, self.separator)
 
     def where(self, number: int) -> str:
         return self.stream.where(number * (self.stride or self.seq_len))
 
 
-def separate_documents(batch: Batch, separator: int) -> Batch:
+def separate_documents(batch: Batch, separator: int | None) -> Batch:
     """A document opens with its separator, from which its first word is predicted, as in sampling."""
+    if separator is None:
+        return batch
     opens = (batch.tokens == separator) | (batch.positions == 0)  # (B, T)
     starts = opens.flatten().nonzero()[:, 0]
     cu_seqlens = F.pad(starts, (0, 1), value=opens.numel()).int()

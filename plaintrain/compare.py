@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from plaintrain import cli
-from plaintrain.checkpoints import stored_state
+from plaintrain.checkpoints import HELD_OUT_FLAGS, stored_state
 from plaintrain.messages import UserError, entrypoint, naming, say, warn
 from plaintrain.runs.metrics import lines_until
 from plaintrain.sources import newest_or_itself
@@ -31,7 +31,7 @@ from plaintrain.sources import newest_or_itself
 USUAL_METRICS = ["val_bpb", "val_loss", "loss"]  # the first that all runs have is drawn
 HIGHER_IS_BETTER = re.compile("acc|match|reward|_per_s|mfu|anls|gap|parallax|tracked")
 AXES = {"tokens": "tokens", "time": "seconds of training", "step": "step", "flops": "FLOPs"}
-NOT_COMPARED = {"out_dir", "resume", "cache_dir", "num_workers"}
+NOT_COMPARED = {"out_dir", "resume", "cache_dir", "num_workers", "time_limit", "keep_last", "report_to"}
 
 
 @dataclasses.dataclass
@@ -84,6 +84,12 @@ class Record:
     def is_over(self) -> bool:
         return self.last_step >= self.state.get("steps", 0) and self.last_step == self.state.get("step", 0)
 
+    @property
+    def held_out(self) -> list[str]:
+        """The flags that chose what it was scored on."""
+        is_given = self.flag("val_data") != "-"
+        return list(map(self.flag, HELD_OUT_FLAGS if is_given else [*HELD_OUT_FLAGS, "data", "one_source", "group_by"]))
+
     @functools.cached_property
     def source(self) -> dict[str, str]:
         folder = self.folder / "source"
@@ -110,7 +116,7 @@ def groups_of(runs: list[Record]) -> dict[str, list[Record]]:
 
     def setting(run: Record) -> tuple:
         data = run.state.get("identity", {}).get("--data")
-        return list(map(run.flag, flags)), data, run.last_step, run.source
+        return list(map(run.flag, flags)), data, run.last_step, run.state.get("schedule"), run.source
 
     for run in runs:
         alike = (x for x in groups if run.state and setting(x[0]) == setting(run))
@@ -142,6 +148,8 @@ def verdicts(groups: dict[str, list[Record]], metric: str) -> Iterator[str]:
             yield f"{name}: unfinished, at step {group[0].last_step}"
         elif group is first or math.isnan(gap) or not first[0].is_over:
             yield line
+        elif metric.startswith("val_") and group[0].held_out != first[0].held_out:
+            yield f"{line}, on other held-out data than {first_name}; to compare them, give both one --val-data"
         elif min(len(group), len(first)) < 2:
             yield f"{line}, {gap:+.4f} from {first_name}; each needs two seeds or more to tell that from noise"
         else:

@@ -18,6 +18,7 @@ class Context:
     revisions: dict[str, str] = dataclasses.field(default_factory=dict)  # the commit of each download
     opened: dict[str, Path] = dataclasses.field(default_factory=dict)  # the folder that each model's name stood for,
     places: dict[str, Path] = dataclasses.field(default_factory=dict)  # and the one that a run has pinned it to
+    learnt: list[dict] = dataclasses.field(default_factory=list)  # see `held_out.note_learnt`
     warned: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # see `reading.warn_of`
     kernels_off: tuple[str, ...] = ()  # for these, `auto` is torch
     skip_pool: Any = None  # see `reading.pooled_skips`

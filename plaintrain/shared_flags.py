@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from plaintrain.checkpoints import resumed_state, resuming, stored_flags
+from plaintrain.checkpoints import held_out, resumed_state, resuming, stored_flags
 from plaintrain.cli import (
     Args,
     Parser,
@@ -71,7 +71,7 @@ def declare(parser: Parser, optimizers: Iterable[str], team: str | None = None) 
     add_debugging_flags(parser)
     add_upstream_switches(parser)
     parser.set_defaults(**{name: x for name, x in WITHOUT_A_FLAG.items() if as_flag(name) not in parser.aliases})
-    parser.recall = resuming.recalled_flags
+    parser.recall = lambda args: held_out.scoring_flags(args) if args.eval_only else resuming.recalled_flags(args)
     parser.checks.append(check_shared_flags)
 
 
@@ -307,14 +307,6 @@ def remember_flags(args: Args, folder: Path, *names: str) -> None:
             setattr(args, name, stored[name])
 
 
-def remember_split(args: Args) -> None:
-    """--eval-only holds out what the checkpoint's own run did, unless told otherwise."""
-    stored = resuming.earlier_state(args).get("flags", {}) if args.eval_only else {}
-    for names in {"val_fraction", "val_num"}, {"one_source"}, {"group_by"}:  # the first two say one thing
-        if not names & set(args.given):
-            vars(args).update({name: stored[name] for name in names & set(stored)})
-
-
 def refuse_conflicts(args: Args) -> None:
     if args.resume and not args.out_dir:
         raise UserError("--resume needs the --out-dir of the run to go on with")
@@ -397,4 +389,4 @@ def skip_limit_of(flag: str, args: Args) -> float:
     """A score over a given --val-data is one over all of it. A file that is also --data is as usable as there."""
     names = args.val_data if isinstance(args.val_data, list) else [args.val_data]
     is_given = flag == "--val-data" and args.val_data and (args.val_data != args.data or Path(names[0]).is_dir())
-    return 0 if is_given and not resuming.has_old_split(args) else args.skip_limit
+    return 0 if is_given and not held_out.has_old_split(args) else args.skip_limit

@@ -21,6 +21,7 @@ from torch.testing import assert_close
 
 import train_cogvideox as cog
 from plaintrain import quantized
+from plaintrain.checkpoints import stored_flags
 from plaintrain.cogvideox import clip_lists
 from plaintrain.cogvideox.clips import WINDOW, TooShort, cut
 from plaintrain.decoding import read_frames, write_video
@@ -233,6 +234,14 @@ def test_clips_go_to_the_nearest_shape_that_they_fill_and_train_in_any_batch(lor
     cog.main(lora(tmp_path / "single", mixed, "--batch-size 4"))  # and the picture is then a second shape
     notes = read_json(final(tmp_path / "single") / "plaintrain.json")
     assert notes["train_resolution"] == [9, 32, 48] and "buckets" not in notes
+
+
+def test_clips_a_checkpoint_of_one_shape_does_not_take_its_bases_buckets(pipelines, mixed, tmp_path):
+    common = words("--steps 1 --dtype fp32 --data", mixed, "--cache-dir", tmp_path, "--out-dir")
+    cog.main(words(common, tmp_path / "base", "--training-type sft", BUCKETS, "--model", pipelines("1.5-i2v")))
+    cog.main(words(common, tmp_path / "lora", "--lora-rank 2 --train-resolution 9x32x48 --model", tmp_path / "base"))
+    flags = stored_flags(cog.main(words(common, tmp_path / "more", "--model", tmp_path / "lora")).checkpoint)
+    assert flags["train_resolution"] == [9, 32, 48] and not flags["buckets"]
 
 
 @slow

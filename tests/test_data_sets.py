@@ -55,7 +55,7 @@ def test_data_sets_one_listing_of_two_splits_is_refused(tmp_path):
         (tmp_path / name).mkdir()
     listing = write_rows(tmp_path / "metadata.jsonl", [{"file_name": "train/a.png"}])
     assert row_splits(tmp_path) == {"train": [listing]}  # the test pictures have no labels
-    write_rows(listing, [{"file_name": "train/a.png"}, {"file_name": "test\\b.png"}])
+    write_rows(listing, [{"file_name": "train/a.png"}, {"image": "images\\test\\b.png"}])
     with pytest.raises(UserError, match="test and train together"):
         row_splits(tmp_path)
 

@@ -17,7 +17,9 @@ from torch.testing import assert_close
 
 import train_vlm
 from plaintrain.messages import UserError
+from plaintrain.shared_flags import context_of
 from plaintrain.vlm.rewards import exact_reward
+from plaintrain.vlm.sample_cache import cached_samples
 
 from helpers import metric, open_vlm, refusal, their_vlm, their_vlm_inputs, vlm_samples, words, write_rows
 
@@ -72,7 +74,10 @@ SAME_AS = {  # name: (a row, the same in the plainest form)
     "arrow picture": (talk("Q", "A", image={"bytes": None, "path": "wide.png"}), talk("Q", "A", **WIDE)),
     "caption": ({"text": "A", "id": "cat-7", "width": 60} | WIDE, talk("What is this?", "A", **WIDE)),
     "html": (talk('Is <img alt="it" src="wide.png" /> red?', "A"), talk("Is <image> red?", "A", **WIDE)),
-    "markdown": ({"question": "Is ![it](wide.png) red?", "answer": "A"} | WIDE, talk("Is <image> red?", "A", **WIDE)),
+    "markdown": (
+        {"question": 'Is ![it](wide.png "Fig. 1") red?', "answer": "A"} | WIDE,
+        talk("Is <image> red?", "A", **WIDE),
+    ),
     "dpo swift": (talk("Q", "A", rejected_response="B"), {"prompt": "Q", "chosen": "A", "rejected": "B"}),
     "dpo query": ({"query": "Q", "response": "A", "rejected_response": "B"}, talk("Q", chosen="A", rejected="B")),
 }
@@ -273,9 +278,19 @@ def test_dialects_a_class_label_may_be_named_only_by_the_card(tiny_vlm, tmp_path
     data = store(tmp_path / "data/train", [{"question": "Q", "label": 1}, {"question": "Q", "label": 0}], kind)
     ours = open_vlm(tiny_vlm, "--columns answer=label --cache-dir", tmp_path / ".cache")
     for names, right in ("{'0': blue, '1': red}", [["red"], ["blue"]]), ("['1', '2']", [["2"], ["1"]]):
-        features = f"  features:\n  - name: label\n    dtype:\n      class_label:\n        names: {names}"
-        (tmp_path / "README.md").write_text(f"---\ndataset_info:\n{features}\n---\n")
-        assert list(map(trained_text, vlm_samples(ours, data))) == right
+        config = "- {config_name: %s, features: [{name: label, dtype: {class_label: {names: %s}}}]}\n"
+        configs = config % ("fine", "[cat, dog]") + config % ("default", names)
+        (tmp_path / "README.md").write_text(f"---\ndataset_info:\n{configs}---\n")
+        with context_of(ours.args):
+            assert list(map(trained_text, cached_samples(data, "--data", ours.chat, ours.args))) == right
+
+
+def test_dialects_a_tagged_picture_that_arrives_later_is_noticed(tiny_vlm, chats, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [talk("![](late.png)Q", "A")])
+    ours = open_vlm(tiny_vlm, "--cache-dir", tmp_path / ".cache")
+    assert not cached_samples(data, "--data", ours.chat, ours.args)[0].media
+    shutil.copy(chats.parent / "wide.png", tmp_path / "late.png")
+    assert cached_samples(data, "--data", ours.chat, ours.args)[0].media
 
 
 def test_dialects_html_stays_text_in_an_answer_and_where_it_names_no_file(read_back):

@@ -99,6 +99,13 @@ def test_experiments_a_loaded_model_gives_transformers_logits(gpt2, tmp_path, fl
     assert_close(model(tokens), AutoModelForCausalLM.from_pretrained(result.checkpoint)(tokens).logits)
 
 
+def test_experiments_a_loaded_model_keeps_documents_apart_if_it_was_trained_so(gpt2, tmp_path):
+    train_gpt2.main(gpt2(tmp_path, "--doc-attention"))
+    model, vocabulary = train_gpt2.load(tmp_path)
+    tokens = torch.tensor([[1, 2, 3, vocabulary.end_of_text, 4, 5]])
+    assert_close(model(tokens)[:, 3:], model(tokens[:, 3:]))
+
+
 @pytest.mark.parametrize("kind, arch", [(train_gpt2.GPT2, "gpt2"), (train_gpt2.Modern, "modern")])
 def test_experiments_a_model_made_in_a_notebook_starts_as_training_starts_it(kind, arch):
     config = train_gpt2.Config(arch, 500, 2, 2, 64, 32, 256)
@@ -170,6 +177,17 @@ def test_experiments_compare_groups_seeds_and_tells_a_gain_from_noise(gpt2, tmp_
     (axes,) = figures
     assert len(axes.lines) == len(axes.collections) == 3 and axes.lines[0].get_ydata() == pytest.approx(curves.mean(0))
     assert axes.lines[0].get_xdata()[-1] == pytest.approx(metric(tmp_path / "base-1", "flops")[-1])
+
+
+def test_experiments_compare_gives_no_verdict_on_scores_of_other_text(gpt2, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in "0.1", "0.2":
+        for seed in 1, 2:
+            train_gpt2.main(gpt2(f"{name}-{seed}", "--steps 1 --val-fraction", name, "--seed", seed))
+    capsys.readouterr()
+    compare.main(["0.1-1", "0.1-2", "0.2-1", "0.2-2"])
+    said = capsys.readouterr().out
+    assert "on other held-out data than 0.1-*" in said and "noise" not in said
 
 
 def test_experiments_compare_gives_no_verdict_on_unfinished_runs(gpt2, tmp_path, monkeypatch, capsys):

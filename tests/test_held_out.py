@@ -212,37 +212,138 @@ def test_held_out_a_folders_own_validation_split_is_scored_whole_if_it_is_given(
     assert "none may be missing" in refusal(capsys, train_gpt2, argv)
 
 
-def test_held_out_a_branch_cannot_score_what_its_trunk_has_learnt(gpt2, tmp_path, capsys):
-    trunk = train_gpt2.main(gpt2(tmp_path / "trunk", "--steps 1"))
-    argv = words("--resume-from", trunk.checkpoint, "--steps 2 --val-fraction 0.3 --out-dir", tmp_path / "branch")
-    assert "has been trained on" in refusal(capsys, train_gpt2, argv)
+def write_texts(folder, *names):
+    """Each 2,000 bytes, of which no 16 in a row come twice."""
+    folder.mkdir(exist_ok=True)
+    for name in names:
+        (folder / name).write_text("".join(random.Random(name).choices("abcdefghijklmnop", k=2000)))
+    return [folder / name for name in names]
 
 
-@pytest.mark.parametrize("trained, scored, is_leak", [
-    ("", "--val-fraction 0.3", True), ("", "--val-num 100", True), ("--val-fraction 0", "--val-num 1", True),
-    ("--val-data OTHER", "", True), ("", "--one-source", True), ("--val-fraction 0.2", "--val-num 2", False),
+@pytest.mark.parametrize("first, second, left", [
+    ("--data a.txt", "--eval-only --model RUN --data a.txt --val-fraction 0.3", 100),
+    ("--data a.txt", "--resume-from RUN --steps 2 --val-num 20", 100),
+    ("--data a.txt --val-fraction 0.02", "--model RUN --steps 1 --data a.txt", 40),
+    ("--data a.txt --val-data b.txt", "--model RUN --steps 1 --data copy.txt", 0),
+    ("--data a.txt --val-data b.txt", "--eval-only --model RUN --data a.txt", 2000),  # b.txt, as the run did
+    ("--data a.txt b.txt --val-fraction 0.02", "--eval-only --model RUN --data ./b.txt", 40),
+    ("--data set", "--resume-from RUN --steps 2 --data set/train.txt", 0),
+    ("--data a.txt --val-fraction 0.02", "--eval-only --model RUN --data b.txt", 100),  # other data, split as usual
+    ("--data a.txt --val-fraction 0.02", "--eval-only --model RUN --data set", 2000),
 ])  # fmt: skip
-def test_held_out_a_checkpoint_is_not_scored_on_what_it_has_learnt(gpt2, tmp_path, capsys, trained, scored, is_leak):
-    data = write_rows(tmp_path / "a.jsonl", [{"text": f"number {number}"} for number in range(400)])
-    other = write_rows(tmp_path / "b.jsonl", [{"text": "something else"}])
-    run = train_gpt2.main(gpt2(tmp_path / "run", "--steps 1 --data", data, trained.replace("OTHER", str(other))))
-    argv = words("--eval-only --model", run.checkpoint, "--data", f"{tmp_path}/./a.jsonl", scored)
-    argv += words("--cache-dir", tmp_path, "--out-dir", tmp_path / "again")
-    if is_leak:
-        assert "has been trained on" in refusal(capsys, train_gpt2, argv)
-    else:
-        assert 0 < train_gpt2.main(argv).metrics[0]["val_loss"] < 6
+def test_held_out_a_checkpoint_is_not_scored_on_text_that_it_has_learnt(tmp_path, monkeypatch, first, second, left):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(write_texts(tmp_path, "a.txt", "b.txt")[0], "copy.txt")
+    write_texts(tmp_path / "set", "train.txt", "val.txt")
+    parts = []
+    load_data = train_gpt2.load_data
+    monkeypatch.setattr(train_gpt2, "load_data", lambda *args: parts.append(load_data(*args)) or parts[-1])
+    shape = "--model tiny --n-layer 1 --tokenizer byte --seq-len 16 --steps 1 --max-new-tokens 0"
+    train_gpt2.main(words(shape, first, "--cache-dir cache --out-dir RUN"))
+    train_gpt2.main(words(second, "--cache-dir cache --out-dir next"))
+    if "--steps" in second:  # and it splits its data alike when it is resumed
+        train_gpt2.main(words("--resume --steps 3 --out-dir next"))
+    trained, *scored = (
+        bytes(x.read(0, x.size).clip(0, 255).tolist()) if x.size else b""
+        for x in [parts[0][0], *(x for _, x in parts[1:])]
+    )
+    for text in scored:
+        assert len(text) == pytest.approx(left, abs=1) and not (text and text[:16] in trained)
 
 
-def test_held_out_a_video_run_is_scored_again_on_its_own_clips(pipelines, tmp_path, capsys):
-    films = [save_video(tmp_path / f"{n}.mp4", np.full((9, 32, 48, 3), 20 * n, np.uint8), 16) for n in range(8)]
-    data = write_rows(tmp_path / "a.jsonl", [clip_row(film.name, scene=n // 2) for n, film in enumerate(films)])
-    flags = words("--model", pipelines("1.5-i2v"), "--dtype fp32 --train-resolution 9x32x48 --cache-dir", tmp_path)
-    flags += words("--data", data, "--out-dir")
-    run = cog.main(words(flags, tmp_path / "run", "--steps 1 --control-width 16 --val-fraction 0.1 --group-by scene"))
-    (file,) = run.checkpoint.glob("[!o]*.safetensors")
-    for number, adapter in enumerate([run.checkpoint, file]):
-        again = cog.main(words(flags, tmp_path / f"{number}", "--eval-only --adapter", adapter))
-        assert again.metrics[-1]["val_loss"] == pytest.approx(run.metrics[-1]["val_loss"], rel=1e-5)
-    argv = words(flags, tmp_path / "more", "--eval-only --val-fraction 0.95 --adapter", run.checkpoint)
-    assert "has been trained on" in refusal(capsys, cog, argv)
+def test_held_out_a_checkpoint_that_has_learnt_all_of_the_data_is_not_scored(gpt2, tmp_path, capsys):
+    (data,) = write_texts(tmp_path, "a.txt")
+    run = train_gpt2.main(gpt2(tmp_path / "run", "--steps 1 --val-fraction 0 --data", data))
+    argv = words("--eval-only --val-num 2 --model", run.checkpoint, "--data", data, "--cache-dir", tmp_path)
+    assert "too few tokens to validate on" in refusal(capsys, train_gpt2, words(argv, "--out-dir", tmp_path / "again"))
+
+
+@pytest.mark.parametrize("first, second, is_all_left", [
+    ("--val-fraction 0.02", "", True), ("", "--val-fraction 0.5", True), ("--val-fraction 0", "", False),
+    ("--group-by patient", "", False), ("", "--group-by patient", False),
+    ("--group-by patient", "--group-by patient --val-fraction 0.5", True),
+])  # fmt: skip
+def test_held_out_a_later_run_holds_out_no_row_that_has_been_learnt(
+    tiny_vlm, split_vlm, tmp_path, first, second, is_all_left
+):
+    data = write_rows(
+        tmp_path / "a.jsonl", [{"question": f"{n}?", "answer": "A", "patient": n // 3} for n in range(300)]
+    )
+    flags = "--steps 1 --lora-rank 2 --max-new-tokens 0 --dtype fp32 --data"
+    train_vlm.main(
+        words(flags, data, first, "--model", tiny_vlm, "--cache-dir", tmp_path, "--out-dir", tmp_path / "run")
+    )
+    train_vlm.main(words("--merge --model", tmp_path / "run", "--out-dir", tmp_path / "merged"))
+    held_out = {sample.where for sample in split_vlm(data, first)[1]}
+    for model in "run", "merged":
+        _, val = split_vlm(data, second, "--model", tmp_path / model)
+        assert {sample.where for sample in val} == (held_out if is_all_left else set())
+
+
+def test_held_out_rows_with_several_pictures_that_a_given_set_repeats_are_not_trained_on(split_vlm, tmp_path):
+    for number in range(21):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / f"{number}.png")
+    rows = [{"images": [f"{n}.png", f"{n + 1}.png"], "question": "Q", "answer": "A"} for n in range(20)]
+    train, _ = split_vlm(
+        write_rows(tmp_path / "a.jsonl", rows), "--val-data", write_rows(tmp_path / "b.jsonl", rows[::4])
+    )
+    assert len(train) == 15
+
+
+def films_in(folder, count, frames=18):
+    return [
+        save_video(folder / f"{n}.mp4", np.full((frames, 32, 48, 3), 20 * n, np.uint8), 16).name for n in range(count)
+    ]
+
+
+def test_held_out_a_pair_that_shares_either_video_with_a_given_one_is_not_trained_on(pipelines, tmp_path):
+    films = films_in(tmp_path, 12)
+    pairs = [clip_row(films[n], rejected=films[(n + 1) % 12]) for n in range(12)]
+    data, val = write_rows(tmp_path / "a.jsonl", pairs), write_rows(tmp_path / "b.jsonl", pairs[3:4] + pairs[8:9])
+    found = open_clips(pipelines, data, "--stage dpo --training-type lora --val-data", val)
+    assert [clip.video.stem for clip in found.train] == ["0", "1", "5", "6", "10", "11"]
+
+
+@pytest.mark.parametrize("flags", ["--windows 2 --columns caption=other", "--stage dpo --dpo-beta 0.001"])
+def test_held_out_a_video_run_is_scored_again_as_it_scored_itself(pipelines, tmp_path, capsys, flags):
+    films = films_in(tmp_path, 12)
+    rows = [clip_row(film, scene=n // 2, other=f"n {n}") for n, film in enumerate(films)]
+    is_dpo = "dpo" in flags
+    data = write_rows(
+        tmp_path / "a.jsonl", [x | {"rejected": films[n ^ 1]} for n, x in enumerate(rows)] if is_dpo else rows
+    )
+    base = words("--model", pipelines("1.5-i2v"))
+    common = words("--dtype fp32 --train-resolution 9x32x48 --cache-dir", tmp_path, "--data", data, "--out-dir")
+    tuning = "--training-type lora --lora-rank 2 --steps 2 --lr 0.01 --val-fraction 0.2 --group-by scene"
+    run = cog.main(words(base, common, tmp_path / "run", tuning, flags))
+    forms = [words(base, "--adapter", run.checkpoint / "pytorch_lora_weights.safetensors"), ["--model", run.checkpoint]]
+    if not is_dpo:
+        cog.main(words("--merge --model", run.checkpoint, "--out-dir", tmp_path / "merged"))
+        forms.append(["--model", tmp_path / "merged"])
+    for number, form in enumerate(forms):
+        again = cog.main(words(*form, common, tmp_path / f"{number}", "--eval-only", "--stage dpo" * is_dpo))
+        assert again.metrics[-1]["val_loss"] == pytest.approx(run.metrics[-1]["val_loss"], rel=1e-4)
+    argv = words("--model", run.checkpoint, "--adapter", run.checkpoint, common, tmp_path / "twice")
+    assert "would replace the lora" in refusal(capsys, cog, argv)
+
+
+def test_held_out_a_dpo_run_is_scored_again_against_its_own_reference(tiny_vlm, tmp_path, capsys):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": f"{n}?", "chosen": "Yes", "rejected": "No"} for n in range(20)])
+    common = words("--stage dpo --dtype fp32 --max-new-tokens 0 --data", data, "--cache-dir", tmp_path, "--out-dir")
+    tuning = "--steps 2 --lr 0.01 --dpo-beta 0.5"
+    first = train_vlm.main(words(common, tmp_path / "1", tuning, "--lora-rank 2 --model", tiny_vlm))
+    second = train_vlm.main(words(common, tmp_path / "2", tuning, "--model", first.checkpoint))
+    argv = words(common, tmp_path / "3", "--eval-only --model", second.checkpoint)
+    assert f"held close to {first.checkpoint}" in refusal(capsys, train_vlm, argv)
+    again = train_vlm.main(words(argv, "--ref-model", first.checkpoint))
+    assert again.metrics[-1]["val_loss"] == pytest.approx(second.metrics[-1]["val_loss"], rel=1e-5)
+
+
+def test_held_out_videos_of_training_clips_get_no_validation_score(pipelines, tmp_path, monkeypatch):
+    monkeypatch.setattr(cog.tracking, "report", lambda scores: {"sampson": 1.0} if scores else {})
+    data = write_rows(tmp_path / "a.jsonl", list(map(clip_row, films_in(tmp_path, 2, 12))))
+    flags = "--steps 1 --control-width 16 --train-resolution 9x32x48 --do-validation --sampling-steps 1 --dtype fp32"
+    argv = words(flags, "--model", pipelines("1.5-i2v"), "--data", data, "--cache-dir", tmp_path, "--out-dir")
+    run = cog.main(words(argv, tmp_path / "none"))
+    assert list(run.folder.glob("samples/*.mp4")) and not any("val_sampson" in row for row in run.metrics)
+    assert "val_sampson" in cog.main(words(argv, tmp_path / "one", "--val-fraction 0.5")).metrics[-1]

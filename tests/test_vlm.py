@@ -237,6 +237,12 @@ def test_vlm_full_checkpoints_open_in_transformers(vlm, tiny_vlm, chats, tmp_pat
     assert metric(tmp_path, "val_loss")[1] < metric(tmp_path, "val_loss")[0] and list(tmp_path.glob("samples/*.txt"))
 
 
+def test_vlm_an_adapter_keeps_its_stretched_positions_at_a_shorter_length(vlm, tmp_path):
+    run = train_vlm.main(vlm(tmp_path / "run", "--seq-len 1024 --lora-rank 2"))
+    again = train_vlm.main(vlm(tmp_path / "again", "--eval-only --seq-len 512 --model", run.checkpoint))
+    assert again.metrics[-1]["val_loss"] == pytest.approx(run.metrics[-1]["val_loss"], rel=1e-5)
+
+
 @pytest.mark.parametrize(("flags", "parts"), [
     ("", {"language_model"}),
     ("--use-dora --lora-alpha 3 --lora-dropout 0.1 --target_modules q_proj,down_proj lm_head", {"language_model"}),

@@ -5,16 +5,13 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from plaintrain.checkpoints import checked_state, newest_whole_checkpoint, resumed_state, stored_flags, stored_state
 from plaintrain.cli import Args, Command, as_flag, unused
 from plaintrain.messages import UserError, is_first_rank, say, warn
-from plaintrain.order import held_out_groups, split_off
 from plaintrain.ranks import launchers
 from plaintrain.reading import read_json
 from plaintrain.sources import Source, checkpoints, find_folder, newest_or_itself, open_model, places_in
@@ -46,7 +43,7 @@ RIVALS = [  # flags that say one thing between them. Typing one of them replaces
 def recalled_flags(args: Args) -> Command:
     """Those that the run was given, and that are not typed now. Its layout holds only on as many ranks."""
     args = args.but(resume=bool(args.out_dir and (args.resume or args.resume_training_from_checkpoint)))
-    if args.eval_only or args.prompt is not None or args.plan or args.compile_only:
+    if args.prompt is not None or args.plan or args.compile_only:
         return {}
     stored = state = resumed_state(args)
     if args.resume and (args.out_dir / "flags.json").exists():
@@ -54,10 +51,8 @@ def recalled_flags(args: Args) -> Command:
     rate = {"lr": ["--lr", str(state["flags"]["lr"])]} if state else {}  # even if it was a default, which may change
     keeps_best = state.get("flags", {}).get("keep_best") and "keep_last" in args.given  # which would switch that off
     command = rate | ({"keep_best": ["--keep-best"]} if keeps_best else {}) | stored.get("command", {})
-    launchers.adopt()
-    dropped = {*args.given, "out_dir", "resume", "resume_training_from_checkpoint", "allow_changed_code"}
-    for names in map(str.split, RIVALS):
-        dropped.update(names if set(names) & set(args.given) else [])
+    launchers.adopt()  # for WORLD_SIZE
+    dropped = {"out_dir", "resume", "resume_training_from_checkpoint", "allow_changed_code"}
     if args.resume_from and "data" in args.given and as_stored(args.data) != state.get("flags", {}).get("data"):
         dropped.update(["data_folder", "data_root"])  # where the old data's files may have the same names
     if stored.get("ranks") != int(os.environ.get("WORLD_SIZE", 1)):
@@ -69,7 +64,14 @@ def recalled_flags(args: Args) -> Command:
     if theirs := sorted(set(state.get("flags", {})) - set(vars(args)) - DERIVED) if "ranks" in state else []:
         problem = f"this run was made by a script that has {', '.join(map(as_flag, theirs))}, and this one does not"
         raise UserError(f"--resume: {problem}. The run's own code is in its source/ folder")
-    recalled = {name: words for name, words in command.items() if name not in dropped}
+    return recall({name: words for name, words in command.items() if name not in dropped}, args)
+
+
+def recall(command: Command, args: Args) -> Command:
+    """Less what is typed now, in these words or others."""
+    rivals = [name for names in map(str.split, RIVALS) if set(names) & set(args.given) for name in names]
+    recalled = {name: words for name, words in command.items() if name not in [*args.given, *rivals]}
+    launchers.adopt()  # only the first rank should print
     if recalled:
         say(f"flags:  as before, {shlex.join(itertools.chain(*recalled.values()))}")
     return recalled
@@ -97,62 +99,6 @@ def places_of_inputs(args: Args) -> dict[str, Path]:
     """Where the run that goes on has its models. Another run's newest checkpoint may since have changed, or gone."""
     branched = places_in(newest_or_itself(args.resume_from).parent) if args.resume_from else {}
     return branched | (places_in(args.out_dir) if args.resume else {})
-
-
-# ---- What it held out ----------------------------------------------------------------------------
-
-
-def earlier_state(args: Args) -> dict:
-    """Of the checkpoint that is resumed or, if --data is split to score it, of --adapter or --model."""
-    if not args.eval_only or args.val_data:
-        return resumed_state(args)
-    name = str(getattr(args, "adapter", None) or args.model)
-    return stored_state(Path(name).parent if os.path.isfile(name) else find_folder(name, "--model", ["*.json"]))
-
-
-def had_this_data(state: dict, args: Args) -> bool:
-    def places(data: Any) -> list[str]:
-        return [os.path.realpath(name) for name in np.ravel(data or [])]
-
-    return bool(state) and places(as_stored(args.data)) == places(state["flags"].get("data"))
-
-
-def is_own_run(args: Args) -> bool:
-    return bool(args.resume and checkpoints(args.out_dir))
-
-
-def has_old_split(args: Args) -> bool:
-    """Whether the run, or the model that is scored again, had its held-out part chosen by position alone."""
-    state = earlier_state(args)
-    return bool(state.get("split_by_position")) and (is_own_run(args) or had_this_data(state, args))
-
-
-def check_split(args: Args, held_out: Callable[[Args], Any]) -> None:
-    """A model's own data must not be split anew so that what it has learnt is scored. `held_out`: a mask, or a size."""
-    state = earlier_state(args)
-    if is_own_run(args) or not had_this_data(state, args):
-        return
-    before = state["flags"]
-    sizes = {"val_fraction": 0, "val_num": None} if before["val_data"] else {}
-    then = args.but(**{name: before.get(name) for name in ("val_fraction", "val_num", "seq_len")} | sizes)
-    is_regrouped = any(getattr(args, name) != before.get(name) for name in {"group_by", "one_source"} & set(args.given))
-    if is_regrouped or np.any(held_out(args) > held_out(then)):
-        problem = "--data is held out otherwise than in the checkpoint's own run, which would score"
-        raise UserError(f"{problem} what has been trained on; split it as that run did, or give --val-data")
-
-
-def choose_held_out(groups: np.ndarray, rows: np.ndarray, cap: int, args: Args) -> np.ndarray:
-    """Whether each sample is held out, from its group's hash and the number of its row."""
-    is_by_position = has_old_split(args)
-
-    def held_out(args: Args) -> np.ndarray:
-        if not is_by_position:
-            return held_out_groups(groups, args.val_fraction, cap, args.training)
-        _, chosen = split_off(np.unique(rows).tolist(), args.val_fraction, cap, args.training)
-        return np.isin(rows, chosen)
-
-    check_split(args, held_out)
-    return held_out(args)
 
 
 # ---- Its checkpoint ------------------------------------------------------------------------------

@@ -20,17 +20,26 @@ from plaintrain.caching import digest, entry, remembered
 from plaintrain.caching.code import code_of, names_used
 from plaintrain.caching.extra import pack_extra, unpack_extra
 from plaintrain.caching.records import Listing, Records, mark_of, write_records
-from plaintrain.checkpoints.resuming import choose_held_out, has_old_split
+from plaintrain.checkpoints.held_out import choose_held_out, has_old_split, note_groups
 from plaintrain.cli import Args
 from plaintrain.cogvideox import clip_folders, clip_lists
 from plaintrain.cogvideox.clips import Clip, Crop
 from plaintrain.cogvideox.latent_cache import LatentCache
 from plaintrain.messages import noting_warnings, warn
-from plaintrain.order import Groups
+from plaintrain.order import Groups, seed_from
 from plaintrain.rows import check_columns, data_files
 from plaintrain.shared_flags import skip_limit_of
 
-FACTS = np.dtype([("place", "<i8"), ("window", "<i4"), ("shape", "<i4", 3), ("scores", "<f8", 2), ("group", "<u8")])
+FACTS = np.dtype(
+    [
+        ("place", "<i8"),
+        ("window", "<i4"),
+        ("shape", "<i4", 3),
+        ("scores", "<f8", 2),
+        ("videos", "<u8", 2),  # hashes of the chosen and the rejected one, or twice of the only one
+        ("group", "<u8"),
+    ]
+)
 SHAPING = (  # the flags that a list's clips depend on, besides any that `read_clip` names
     "train_resolution buckets keep_aspect_ratio allow_switch_hw enable_tiling fps windows stage dpo_weight_alpha "
     "data_root encoding columns group_by control enable_align_factor"
@@ -62,7 +71,8 @@ class Clips(Listing):
 
 def facts_of(clip: Clip, groups: Groups) -> tuple:
     scores = [clip.score, clip.rejected.score] if clip.rejected and clip.score is not None else [0, 0]
-    return clip.window, clip.shape, scores, groups.add([*(side.content for side in clip.sides), *clip.group])
+    videos = [clip.content, (clip.rejected or clip).content]
+    return clip.window, clip.shape, scores, list(map(seed_from, videos)), groups.add([*videos, *clip.group])
 
 
 def to_json(clip: Clip) -> dict:
@@ -160,10 +170,15 @@ def open_data(read_clip: Callable, cache: LatentCache, texts: list[str]) -> tupl
     opened = open_lists({flag: path for flag, path in paths.items() if path}, read_clip, cache, texts)
     train = opened.get("--data", Clips.of([]))
     if val := opened.get("--val-data"):  # which may list some of the same videos
-        is_shared = np.isin(train.facts["group"], val.facts["group"]) & (args.training and not has_old_split(args))
-        return data_files.less_shared(train, is_shared, "clips"), val
-    is_held_out = choose_held_out(train.facts["group"], np.cumsum(train.facts["window"] == 0), 32, args)
-    return train[~is_held_out], train[is_held_out]
+        if args.training and not has_old_split(args):
+            is_chosen, is_rejected = np.isin(train.facts["videos"], val.facts["videos"]).T
+            train = data_files.less_shared(train, is_chosen | is_rejected, "clips")
+    else:
+        is_held_out = choose_held_out(train.facts["group"], np.cumsum(train.facts["window"] == 0), 32, args)
+        val = train[is_held_out]
+        train = train[~is_held_out]
+    note_groups(train.facts["group"], args)
+    return train, val
 
 
 def other_cameras(val: Sequence[Clip], train: Sequence[Clip]) -> dict[int, np.ndarray]:

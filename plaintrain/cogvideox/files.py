@@ -156,7 +156,11 @@ def open_given_pipeline(args: Args) -> Pipeline:
     if not pipe.settings:
         unused(args, "as --model is not a checkpoint", "load_base_model")
     if args.adapter:
+        under = pipe
         pipe = add_checkpoint(pipe, adapter_path(args.adapter), str(args.adapter), strength)
+        if under.addon_files and pipe.addon_files[:-1] == under.addon_files:
+            advice = "give the bare base as --model or, to use two LoRAs, --merge the first"
+            raise UserError(f"--adapter would replace the {pipe.addon} weights that --model has; {advice}")
     if pipe.addon == "lora" and args.training_type == "controlnetxs" and args.training:  # a new branch, on a LoRA
         pipe = folded(pipe, pipe.lora_name)
     if pipe.has_lora_folded_in and args.training and not pipe.name:
@@ -224,7 +228,7 @@ def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None, strength
     file = weight_file(path)
     settings = dict(pipe.settings)
     if file.with_name("plaintrain.json").exists():
-        settings |= {"fps": None} | read_json(file.with_name("plaintrain.json"))
+        settings |= {"fps": None, "buckets": None} | read_json(file.with_name("plaintrain.json"))
     if name and file.suffix == ".safetensors":
         check_checksums(file.parent)
     stored = read_tensors(file) if file.suffix == ".safetensors" else read_torch_file(file)

@@ -13,7 +13,7 @@ from torch import nn
 
 from plaintrain.caching import FORMAT_VERSION, digest, hub
 from plaintrain.caching.extra import pack_extra
-from plaintrain.checkpoints import resuming
+from plaintrain.checkpoints import held_out, resuming
 from plaintrain.checkpoints.probes import Probe
 from plaintrain.cli import Args
 from plaintrain.cogvideox import files, flags
@@ -24,7 +24,6 @@ from plaintrain.lora import rescale, spelled_out
 from plaintrain.messages import is_first_rank
 from plaintrain.parameters import parameters, saved_buffers, trained, without_paths, write_merged
 from plaintrain.reading import read_json, write_json
-from plaintrain.shared_flags import remember_split
 from plaintrain.sources import fingerprints, name_for_others
 from plaintrain.tensor_files import write_tensors
 
@@ -34,7 +33,6 @@ class Inputs:
         self.args = args
         self.pipe = files.open_given_pipeline(args)  # diffusers' word; --adapter is laid over it
         flags.choose_defaults(args, self.pipe)
-        remember_split(args)
         self.adapter = files.plan_adapter(self.pipe, args)
         self.reference = files.open_reference(self.pipe, args) if args.prompt is None else None
 
@@ -80,7 +78,7 @@ class Inputs:
         file, prefix = files.WEIGHT_FILES[args.training_type]
         is_whole = args.training_type == "sft"
         named = parameters(model) if is_whole else trained(model)
-        named |= {name: x for name, x in saved_buffers(model).items()}
+        named |= saved_buffers(model)
         metadata = {}
         if self.adapter:  # without its alpha, diffusers would use it at another strength than it trained at
             adapter = spelled_out(self.adapter, model.get_submodule("transformer"))
@@ -95,7 +93,8 @@ class Inputs:
         folder = self.args.out_dir
         file, prefix = files.WEIGHT_FILES["sft"]
         write_merged(folder / file, model, functools.partial(files.unprefixed, prefix))
-        self.write_notes(folder, is_whole=True, probe=probe.record() if self.args.lora_scale == 1 else None)
+        outputs = probe.record() if self.args.lora_scale == 1 else None
+        self.write_notes(folder, is_whole=True, probe=outputs, **held_out.for_merged(self.args, {}))
         picture = ["--image", "room.jpg"] if self.pipe.config.takes_image else []
         say_done(folder, script, "--model", str(folder), *picture, "--prompt", "A quiet room")
 

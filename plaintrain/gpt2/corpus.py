@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from plaintrain import reading, rows
-from plaintrain.checkpoints.resuming import has_old_split
+from plaintrain.checkpoints.held_out import has_old_split
 from plaintrain.cli import Args, unused
 from plaintrain.context import context
 from plaintrain.messages import UserError, say, warn

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from plaintrain.checkpoints import resumed_state
 from plaintrain.cli import Args, Parser, boolean, count, fill_defaults, positive, warn_unused
-from plaintrain.context import context
 from plaintrain.gpt2.corpus import is_demo
 from plaintrain.messages import UserError
 from plaintrain.shared_flags import remember_flags
@@ -54,7 +53,7 @@ def declare(parser: Parser) -> None:
     parser.refuse("--matmul-proportion", "it shares out an IPU's on-chip memory, and other devices have none")
 
 
-def settle(args: Args, presets: Container[str], depths: Container[str] = (), is_stock: bool = False) -> None:
+def settle(args: Args, presets: Container[str], depths: Container[str], is_stock: bool) -> None:
     """Check the flags against each other, and fill in the defaults that need no model."""
     check_pipeline_flags(args)
     if args.compile_only and not args.data:
@@ -92,13 +91,16 @@ def settle(args: Args, presets: Container[str], depths: Container[str] = (), is_
     )
 
 
+def remember(args: Args, checkpoint: Path) -> None:
+    """What gives its outputs their meaning."""
+    is_scored_again = args.eval_only and (args.eval_data or not args.eval_task)
+    remember_flags(args, checkpoint, "doc_attention", *["seq_len"] * bool(is_scored_again))
+
+
 def choose_defaults(args: Args, config: Config, lr: float, default_chunk: int) -> None:
     """What depends on the model. Then the flags are checked against it."""
-    is_scored_again = args.eval_only and (args.eval_data or not args.eval_task)
     if args.resume_training_from_checkpoint and Path(args.model).is_dir():  # the rate must not change under that run
         remember_flags(args, find_folder(args.model, "--model"), "lr")
-    if folder := context.opened.get(args.model):
-        remember_flags(args, folder, "doc_attention", *["seq_len"] * bool(is_scored_again))
     fill_defaults(args, lr=lr, seq_len=config.n_positions)
     is_modern = config.arch == "modern"  # its rotary positions turn a head's channels in pairs
     if config.n_embd % (config.n_head * (2 if is_modern else 1)):

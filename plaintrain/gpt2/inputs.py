@@ -15,7 +15,7 @@ from plaintrain.checkpoints.probes import Probe
 from plaintrain.checkpoints.resuming import as_stored
 from plaintrain.cli import Args, as_flag
 from plaintrain.context import context
-from plaintrain.gpt2 import corpus, vocabularies
+from plaintrain.gpt2 import corpus, flags, vocabularies
 from plaintrain.gpt2 import files as model_files
 from plaintrain.gpt2.token_cache import TokenCache
 from plaintrain.gpt2.token_streams import Stream
@@ -23,7 +23,6 @@ from plaintrain.gpt2.vocabularies import Vocabulary
 from plaintrain.messages import UserError, is_first_rank, warn
 from plaintrain.parameters import save_model
 from plaintrain.ranks import Mesh
-from plaintrain.shared_flags import remember_split
 from plaintrain.sources import Source, adapter_config, fingerprints, open_model, read_weights
 from plaintrain.tensor_files import Weights
 
@@ -39,9 +38,10 @@ class Inputs:
         if resumed and model_files.changes_head(resumed):
             advice = f"Give it as --model {resumed}, with another --out-dir: it opens merged, and trains on from there"
             raise UserError(f"--resume: this run's adapter changes the tied head too, as none does now. {advice}")
-        remember_split(args)
         self.files, self.val_files, nanogpt_meta = corpus.choose_files(args)
         self.source = model_files.open_unless_preset(args, presets)
+        if self.source:
+            flags.remember(args, self.source.folders[0])
         self.vocabulary = self.choose_vocabulary(TokenCache(args, documents), nanogpt_meta, resumed)
         self.config_fields = model_files.config_fields(self.source.config, args.model) if self.source else {}
         if self.source and self.source.adapter:  # which has no config.json of its own

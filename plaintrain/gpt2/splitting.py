@@ -14,7 +14,7 @@ import torch
 from plaintrain import order
 from plaintrain.caching import entry, remembered
 from plaintrain.caching.code import code_of
-from plaintrain.checkpoints import resuming
+from plaintrain.checkpoints.held_out import has_old_split, learnt_before, note_learnt, say_learnt
 from plaintrain.cli import Args
 from plaintrain.gpt2 import corpus
 from plaintrain.gpt2.token_cache import TokenCache
@@ -49,7 +49,7 @@ def split(
     whole, sources = read(files, "--data")
     given, _ = read(val_files, "--val-data")
     is_text = files and val_files and not corpus.is_tokens(files[0], args.dataset)
-    if is_text and args.training and not resuming.has_old_split(args):
+    if is_text and args.training and not has_old_split(args):
         sources = less_held_out(sources, given.stream, vocabulary.end_of_text, args.cache_dir)
     if args.dataset == "generated":
         tokens = torch.randint(1, whole.vocab_size, [2**20], generator=order.generator(args.seed))
@@ -57,16 +57,15 @@ def split(
         sources = [whole.stream]
     weights = corpus.weights_of(files)
     total = 0 if val_files else held_out_size(whole, args)
-    if total:
-        resuming.check_split(args, functools.partial(held_out_size, whole))
     least = args.seq_len + 1 if args.val_num is None and args.val_fraction is None else None
     sizes = [source.size for source in sources]
     held_out = share_out(total, sizes, weights, least)
-    is_guarded = files and total and not resuming.has_old_split(args)
+    is_guarded = files and total and not has_old_split(args)
     if is_guarded and bpe_size(args.tokenizer) and not corpus.is_tokens(files[0], args.dataset):
         room = map(cache.unlearnt_bytes, corpus.sources_of(files))
         held_out = [last_within(*each, vocabulary) for each in zip(sources, held_out, room, strict=True)]
     kept = [size - held for size, held in zip(sizes, held_out, strict=True)]
+    kept = with_all_learnt(sources, kept, args)
     train: Parts = []
     val: Parts = list(given.parts)
     for source, size in zip(sources, kept, strict=True):
@@ -83,7 +82,7 @@ def split(
         train = by_weight(sources, kept, weights)
     if not len(cut(train if args.training else val)):
         purpose = "train" if args.training else "validate"
-        raise UserError(f"too few tokens to {purpose} on; see --val-fraction and --val-num")
+        raise UserError(f"too few tokens to {purpose} on; see --val-data, --val-fraction and --val-num")
     train_size, val_size = (sum(len(tokens) for _, tokens in parts) for parts in (train, val))
     say(f"data:   {train_size:,} tokens to train on, {val_size:,} held out, in windows of {args.seq_len}")
     return train, val
@@ -91,7 +90,7 @@ def split(
 
 def most_to_score(args: Args) -> float:
     """Training validates many times, so it takes only the first tokens of a large set: as many as llm.c does."""
-    if resuming.has_old_split(args):
+    if has_old_split(args):
         return math.inf
     if args.val_num is not None:
         return args.val_num * args.seq_len + 1
@@ -126,6 +125,34 @@ def last_within(source: Stream, most: int, room: int, vocabulary: Vocabulary) ->
         return 0
     last = source.read(source.size - most, source.size)[::-1]
     return int((np.cumsum(vocabulary.token_bytes[last]) <= room).sum())
+
+
+def with_all_learnt(sources: list[Stream], kept: list[int], args: Args) -> list[int]:
+    """Each source's training part, grown to take in all that the checkpoint has been trained on.
+
+    A run notes how many tokens it left untouched at the end of each file, which it knows by its last tokens.
+    """
+    runs = learnt_before(args)
+    grown = []
+    untouched: dict[str, int] = {}
+    for source, size in zip(sources, kept, strict=True):
+        ends = file_ends(source)
+        size = max([size, *(end - run[mark] for run in runs for mark, end in ends.items() if mark in run)])
+        untouched |= {mark: max(0, end - size) for mark, end in ends.items()}
+        grown.append(size)
+    note_learnt(untouched, args)
+    say_learnt(sum(grown) - sum(kept), "tokens")
+    return grown
+
+
+def file_ends(source: Stream) -> dict[str, int]:
+    """Where its last files end, by a checksum of more tokens than a licence at the end of a book has."""
+    ends = {}
+    for (_, tokens), end in list(zip(source.parts, source.offsets[1:].tolist(), strict=True))[-512:]:
+        if len(tokens) > 1:  # and not just the separator between two files
+            last = np.asarray(tokens[-(2**13) :]).astype("<u4")
+            ends[hashlib.sha256(last.data).hexdigest()[:16]] = end
+    return ends
 
 
 def less_held_out(sources: list[Stream], val: Stream, end: int, cache_dir: Path) -> list[Stream]:

@@ -62,7 +62,8 @@ def class_names(file: Path) -> dict[str, dict]:
     place = Path(os.path.abspath(file))
     infos: Any = next((info for folder in place.parents[:3] if (info := card_of(folder).get("dataset_info"))), [])
     infos = [info for info in as_list(infos) if isinstance(info, dict)]
-    own = [info for info in infos if info.get("config_name") in [*place.parts[-4:], place.stem]] or infos
+    own = [info for info in infos if info.get("config_name") in [*place.parts[-4:], place.stem]]
+    own = own or [info for info in infos if info.get("config_name") == "default"] or infos  # the hub has that in data/
     columns: dict[str, dict] = {}
     for feature in (feature for info in own for feature in as_list(info.get("features"))):
         match feature:

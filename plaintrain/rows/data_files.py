@@ -11,7 +11,7 @@ import numpy as np
 
 from plaintrain import reading
 from plaintrain.caching import FORMAT_VERSION
-from plaintrain.cli import Args
+from plaintrain.cli import Args, unused
 from plaintrain.context import context
 from plaintrain.messages import UserError, say
 from plaintrain.rows import cards
@@ -155,4 +155,7 @@ def val_data_of(args: Args, data: Path | None, splits_in: Callable[[Path], Split
     """--val-data or, unless a share is to be held out, the `data` folder that has a validation split."""
     if args.val_data or args.val_fraction is not None or not data:
         return args.val_data
-    return data if has_validation(data, splits_in) else None
+    if not has_validation(data, splits_in):
+        return None
+    unused(args, "on a folder's own validation split; --val-fraction splits it anew", "group_by")
+    return data

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from plaintrain import rows
+from plaintrain.decoding import kind_of
 from plaintrain.messages import UserError
 from plaintrain.reading import Skips
 from plaintrain.rows import cards, data_files
@@ -63,10 +64,12 @@ def row_splits(folder: Path) -> Splits:
 
 def check_one_split(listing: Path) -> None:
     """A file is trained on or held out whole, so it must not list both train/ and test/."""
-    if sum((listing.parent / name).is_dir() for name in cards.SPLITS) < 2:
+    places = [listing.parent, *(listing.parent / name for name in ("data", "images", "videos"))]
+    if sum((place / name).is_dir() for place in places for name in cards.SPLITS) < 2:  # which spares most a reading
         return
-    names = (str(row.get("file_name")) for _, row in rows.read_rows(listing, Skips()))
-    folders = {re.split(r"[/\\]", name.removeprefix("./"))[0] for name in names} & cards.SPLITS.keys()
+    values = (value for _, row in rows.read_rows(listing, Skips()) for value in row.values())
+    paths = (re.split(r"[/\\]", value) for value in values if isinstance(value, str) and kind_of(value))
+    folders = {part for parts in paths for part in parts if part in cards.SPLITS}
     if len({cards.SPLITS[name] for name in folders}) > 1:
         advice = f"give each its own {listing.name} or, to take them as one, name that file and not its folder"
         raise UserError(f"{listing} lists the files of {' and '.join(sorted(folders))} together; {advice}")

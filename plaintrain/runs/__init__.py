@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from plaintrain import backends, forks, messages, ranks, stopping
-from plaintrain.checkpoints import resuming, stored_flags
+from plaintrain.checkpoints import held_out, resuming, stored_flags
 from plaintrain.checkpoints.probes import Probe
 from plaintrain.cli import Args
 from plaintrain.context import context
@@ -77,7 +77,7 @@ class BaseRun:
         # --model may now be the run's own checkpoint, which does not tell what the run began from.
         began_from = {name: x for name, x in state.get("identity", {}).items() if not name.startswith("--")}
         self.identity = began_from | identity
-        self.has_old_split = bool(state.get("split_by_position")) and resuming.has_old_split(args)
+        self.has_old_split = bool(state.get("split_by_position")) and held_out.has_old_split(args)
         global_batch = args.batch_size * args.grad_accum * mesh.dp_size
         self.progress = Progress(
             args, samples, args.batch_tokens // args.seq_len if args.batch_tokens else global_batch, state
@@ -298,6 +298,7 @@ class BaseRun:
             "revisions": dict(context.revisions),
             "flags": resuming.stored_form(self.args),
             "split_by_position": self.has_old_split,
+            "learnt": context.learnt,
             "command": self.args.typed,
             "ranks": self.mesh.size,
             "probe": self.probe and self.probe.record(),
@@ -331,7 +332,7 @@ class BaseRun:
             metrics.keep([row for row in metrics.rows if row["step"] < self.step or "val_loss" not in row])
         self.log.write(metrics)
         if self.step > self.saved_step:
-            self.save(self.export)
+            self.save()
         with ranks.waiting_for_the_disk(self.mesh, self.args.timeout):
             self.mesh.first(self.files.writer.wait)
         self._exit()

@@ -9,6 +9,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from plaintrain.decoding import kind_of
 from plaintrain.rows import unquoted
 from plaintrain.vlm.conversations import (
@@ -25,7 +27,9 @@ from plaintrain.vlm.fields import Row, Unfit, peek, tracked
 LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos answers"
 TURN_FIELDS = ["prompt", "completion", "chosen", "rejected"]  # these may also be plain text that looks like JSON
 QUESTION_FIELDS = ["prompt", "question", "query", "problem", "instruction", "input", "texts"]
-WEB_TAG = re.compile(r"""<img\s[^<>]{0,200}?\bsrc=["']([^"'<>\n]+)["'][^<>]{0,200}>|!\[[^][\n]*\]\(([^()<>\n]+)\)""")
+HTML_TAG = r"""<img\s[^<>]{0,200}?\bsrc=["']([^"'<>\n]+)["'][^<>]{0,200}>"""
+MARKDOWN_TAG = r"""!\[[^][\n]*\]\(([^"()<>\n]+?)(?: "[^"\n]*")?\)"""
+WEB_TAG = re.compile(f"{HTML_TAG}|{MARKDOWN_TAG}")
 
 
 def prepare(row: dict, folder: Path) -> Row:
@@ -49,6 +53,11 @@ def with_web_tags(value: Any, folder: Path) -> Any:
     if isinstance(value, dict) and role_of(value) in (None, "user"):
         return value | {key: with_web_tags(value[key], folder) for key in value if key != "assistant"}
     return WEB_TAG.sub(as_qwens, value) if isinstance(value, str) else value
+
+
+def tagged_files(row: dict, folder: Path) -> list[Path]:
+    names = ["".join(tag) for text in tree_leaves(row) if isinstance(text, str) for tag in WEB_TAG.findall(text)]
+    return [folder / name for name in names if kind_of(name) == "image" and len(name) < 200]
 
 
 def translate(row: Row, stage: str) -> dict:

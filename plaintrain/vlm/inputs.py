@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from plaintrain.caching import FORMAT_VERSION, content_hash, digest
-from plaintrain.checkpoints import resuming
+from plaintrain.checkpoints import held_out, resuming, stored_flags
 from plaintrain.checkpoints.probes import Probe
 from plaintrain.cli import Args
 from plaintrain.forks import say_done
@@ -18,7 +18,6 @@ from plaintrain.messages import is_first_rank
 from plaintrain.parameters import save_model
 from plaintrain.ranks import Mesh
 from plaintrain.reading import write_json
-from plaintrain.shared_flags import remember_split
 from plaintrain.sources import Source, fingerprints, read_weights
 from plaintrain.tensor_files import Weights, weight_files
 from plaintrain.vlm import files, flags, tuning
@@ -33,8 +32,8 @@ class Inputs:
         self.args = args
         self.source = files.open_source(args)
         flags.choose_defaults(args, self.source)
-        remember_split(args)
-        self.config = files.stretch_context(self.source.config, args.seq_len)  # if that is past its own
+        adapted_to = stored_flags(self.source.folders[0]).get("seq_len", 0) if self.source.adapter else 0
+        self.config = files.stretch_context(self.source.config, max(args.seq_len, adapted_to))  # if past its own
         self.adapter = tuning.choose_adapter(lambda: architecture(self.config), self.source, args)
         self.reference = files.open_reference(self.source, self.adapter, args)
 
@@ -79,6 +78,6 @@ class Inputs:
         files.save_merged(folder, model, files.as_saved(self.config, is_tied=False))
         files.save_processor(folder, self.source, self.args)
         ours = {name: getattr(self.args, name) for name in flags.MEDIA_FLAGS.split()}  # more than a processor can say
-        notes = {"format_version": FORMAT_VERSION, "flags": ours, "probe": probe.record()}
+        notes = {"format_version": FORMAT_VERSION, "probe": probe.record(), **held_out.for_merged(self.args, ours)}
         write_json(folder / "plaintrain.json", notes)
         say_done(folder, script, "--model", str(folder), "--prompt", "Hello")

@@ -17,10 +17,10 @@ from plaintrain.caching import cached, content_hash, digest, entry, spot_checksu
 from plaintrain.caching.code import code_of, names_used
 from plaintrain.caching.extra import pack_extra, unpack_extra
 from plaintrain.caching.records import Records, mark_of, write_records
-from plaintrain.checkpoints.resuming import choose_held_out, has_old_split
+from plaintrain.checkpoints.held_out import choose_held_out, has_old_split, note_groups
 from plaintrain.cli import Args
 from plaintrain.messages import UserError, raise_if_a_bug, say, show
-from plaintrain.order import Groups
+from plaintrain.order import Groups, seed_from
 from plaintrain.reading import Skips
 from plaintrain.rows import cards, check_columns, data_files, data_sets, group_keys
 from plaintrain.shared_flags import context_of, skip_limit_of
@@ -129,14 +129,17 @@ def write_samples(path: Path, subsets: list[Subset], chat: Chat, group_by: str |
             origin = [where, row, str(folder), folder_rate]
             try:
                 sample = read_row(origin, chat, unused)
-                group = groups.add(content_keys(sample) + group_keys(row, group_by))
+                keys = content_keys(sample)
+                group = groups.add(keys + group_keys(row, group_by))
             except (UserError, OSError) as error:
                 skips.note(where, error)
                 if not isinstance(error, fields.Unfit):  # of those there may be very many
                     failed.append(json.loads(json.dumps(origin, default=str)))
                 continue
             contents.add(sample)
-            yield [origin, media_marks(sample), to_json(sample), number], facts_of(sample, group)
+            if len(watched) < 64:  # a tag is text for as long as its file is missing
+                watched.update({file: mark_of(file) for file in dialects.tagged_files(row, folder)})
+            yield [origin, media_marks(sample), to_json(sample), number], facts_of(sample, seed_from(keys), group)
         watched.update({file: mark_of(file) for file in contents.files})
 
     write_records(path, records(), FACTS, watched, groups)
@@ -294,9 +297,9 @@ def preview(chat: Chat, count: int) -> None:
 
 def repeats_of(val: Samples, train: Samples) -> np.ndarray:
     """Whether each training sample has a held-out one's tokens and pictures."""
-    keys = ["checksum", "group"]
+    keys = ["checksum", "content"]
     scored = set(val.facts[keys].tolist())
-    is_repeat = np.isin(train.facts["group"], val.facts["group"])  # few of a large set pass this
+    is_repeat = np.isin(train.facts["content"], val.facts["content"])  # few of a large set pass this
     is_repeat[is_repeat] = [key in scored for key in train.facts[keys][is_repeat].tolist()]
     return is_repeat
 
@@ -315,6 +318,7 @@ def open_data(chat: Chat, args: Args) -> tuple[Samples, Samples]:
         is_held_out = choose_held_out(train.facts["group"], np.arange(len(train)), 256, args)
         val = train[is_held_out]
         train = train[~is_held_out]
+    note_groups(train.facts["group"], args)
     tiles = train.facts["tiles"]
     sizes = f"{np.count_nonzero(tiles):,} with pictures or video; "
     sizes += f"{tiles.sum():,} tiles, {train.facts['tokens'].sum():,} tokens"

@@ -15,7 +15,9 @@ from plaintrain.caching.extra import OpenTuple
 from plaintrain.caching.records import Listing
 from plaintrain.vlm.tiling import Media
 
-FACTS = np.dtype([("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32"), ("group", "<u8")])
+FACTS = np.dtype(
+    [("place", "<i8"), ("tokens", "<i8"), ("tiles", "<i8"), ("checksum", "V32"), ("content", "<u8"), ("group", "<u8")]
+)
 
 
 class SampleFields(NamedTuple):
@@ -51,11 +53,12 @@ class Sample(OpenTuple, SampleFields):  # type: ignore[misc]
         return str(self.number or self.where.rpartition(" ")[2])
 
 
-def facts_of(sample: Sample, group: int = 0) -> tuple:
+def facts_of(sample: Sample, content: int = 0, group: int = 0) -> tuple:
+    """`content` is a hash of its own pictures, and `group` one that it shares with the rows that it must stay with."""
     tokens = sample.tokens
     if sample.rejected:
         tokens = np.concatenate([tokens, sample.rejected.tokens])
-    return len(tokens), sample.tiles, hashlib.sha256(tokens.data).digest(), group
+    return len(tokens), sample.tiles, hashlib.sha256(tokens.data).digest(), content, group
 
 
 class Samples(Listing):
