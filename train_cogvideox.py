@@ -1251,13 +1251,12 @@ def side_job(args: Args, mesh: dist.Mesh) -> Any:
 def answer_prompt(given: Inputs, args: Args, mesh: dist.Mesh) -> None:
     pipe = given.pipe
     scenes, names = start_videos(pipe, args, mesh)
-    embed = frozen.load_t5(pipe, mesh)
-    texts = {prompt: embed(prompt) for prompt in {args.negative_prompt, *(scene.prompt for scene in scenes)}}
-    del embed  # T5 is nearly as large as the model
+    cache = Cache(pipe, args, mesh)
+    cache.fill_texts([args.negative_prompt, *(scene.prompt for scene in scenes)])  # first: T5 is nearly as large
     model = build_model(pipe, given.adapter, args, mesh)
     diffusion = Diffusion(pipe, args, mesh)
     given.probe(fixed_outputs, model, diffusion).check()
-    generate(model, diffusion, scenes, texts.get, names)
+    generate(model, diffusion, scenes, cache.text, names)
     for name in names:
         say(f"done: {name}.mp4, {name}.png")
 

@@ -721,7 +721,8 @@ def main(argv: list[str] | None = None) -> Result | None:
     if run.eval_due:
         validate(model, val, given.vocabulary, run, task)
 
-    make_batch = functools.partial(train.batch, at_least=args.batch_size if pipeline else 1)
+    keeps_shape = pipeline or mesh.device.type == "cuda"  # where a short last batch would be compiled anew
+    make_batch = functools.partial(train.batch, at_least=args.batch_size if keeps_shape else 1)
     for batches in run.batches(make_batch):  # one step: this rank's --grad-accum micro-batches
         # The data's last batch is short, so a mean of the ranks' means would favour some tokens.
         my_tokens = int(sum(batch.weights.sum() for batch in batches))  # padding weighs 0

@@ -549,6 +549,8 @@ class Chat:
 
     def read_turns(self, where: str, turns: list[Turn], folder: Path, folder_rate: float, ask: bool) -> Sample:
         turns = [(role, conversations.copy_of(parts)) for role, parts in turns]
+        if ask and turns[-1][0] == "assistant":  # which the model is to say
+            turns.pop()
         sample_cache.check_length(turns, self.args.seq_len)
         side = self.vision.image_size
         for parts, index in conversations.places_of(Placeholder, turns):
@@ -584,8 +586,8 @@ class Chat:
 
     def read_question(self, where: str, row: dict, folder: Path, folder_rate: float) -> Sample:
         """For --predict: a conversation up to its last answer, which it may lack. Both are in the sample's `row`."""
-        turns, answer = conversations.split_off_answer(row, self.args.stage, parse_turns)
-        prompt = self.read_turns(where, turns, folder, folder_rate, ask=True)
+        row, turns, answer = conversations.split_off_answer(row, self.args.stage, parse_turns)
+        prompt = self.read(where, row, folder, folder_rate, ask=True)
         asked = {"turns": turns, "answer": answer, "answers": row.get("answers")}
         return prompt._replace(trained=np.zeros_like(prompt.trained), row=asked)
 
@@ -903,8 +905,8 @@ def continued(questions: Batch, answers: Tensor) -> Batch:
     ends = questions.cu_seqlens[1:] if questions.cu_seqlens is not None else questions.image_slots[:0]
     asked_before = torch.searchsorted(ends.long(), questions.image_slots, right=True)
     slots = questions.image_slots + asked_before * answers.shape[1]
-    text = {name: getattr(longer, name) for name in ("tokens", "positions", "cu_seqlens", "samples")}
-    return questions._replace(image_slots=slots, **text)
+    pictures = {name: getattr(questions, name) for name in ("tiles", "tile_order", "features", "helpers")}
+    return longer._replace(image_slots=slots, **pictures)
 
 
 def sampling_for(chat: Chat, args: Args, top_k: int) -> generation.Sampling:

@@ -13,7 +13,7 @@ from torch import nn
 
 from plaintrain import backends
 from plaintrain.cli import Args, unused
-from plaintrain.messages import UserError, cleanup
+from plaintrain.messages import UserError, cleanup, warn
 from plaintrain.ranks import Mesh
 
 
@@ -63,6 +63,8 @@ def should_compile(args: Args, mesh: Mesh, flops: float, block_passes: int = 0) 
         return args.compile
     if on_gpu:  # however small a block is, the host takes some 3 ms to launch its operators
         seconds = flops / mesh.size / 1e14 + block_passes * 3e-3
+        if seconds > 60 and not can_compile(on_gpu):
+            warn("this run would be faster compiled, which needs Python's headers (python3-dev), gcc and Triton")
         return can_compile(on_gpu) and seconds > 60
     seconds = flops / mesh.size / 1e11
     return mesh.device.type == "cpu" and can_compile(on_gpu) and seconds > 900

@@ -10,21 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from plaintrain import cli
 from plaintrain.checkpoints import held_out, resumed_state, resuming, stored_flags
-from plaintrain.cli import (
-    Args,
-    Parser,
-    amount,
-    as_flag,
-    boolean,
-    count,
-    fill_defaults,
-    fraction,
-    is_torch_optimizer,
-    number,
-    positive,
-    warn_unused,
-)
+from plaintrain.cli import Args, Parser, amount, boolean, count, fraction, is_torch_optimizer, number, positive
 from plaintrain.context import context
 from plaintrain.layers import DTYPES
 from plaintrain.messages import UserError, cleanup, raise_if_a_bug
@@ -70,7 +58,7 @@ def declare(parser: Parser, optimizers: Iterable[str], team: str | None = None) 
     add_output_flags(parser)
     add_debugging_flags(parser)
     add_upstream_switches(parser)
-    parser.set_defaults(**{name: x for name, x in WITHOUT_A_FLAG.items() if as_flag(name) not in parser.aliases})
+    parser.set_defaults(**{name: x for name, x in WITHOUT_A_FLAG.items() if cli.as_flag(name) not in parser.aliases})
     parser.recall = lambda args: held_out.scoring_flags(args) if args.eval_only else resuming.recalled_flags(args)
     parser.checks.append(check_shared_flags)
 
@@ -295,7 +283,7 @@ def check_shared_flags(args: Args) -> None:
     if args.bf16 is False and "dtype" not in args.given:
         args.dtype = "fp32"  # as transformers' Trainer reads it
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    fill_defaults(args, keep_best="keep_last" not in args.given, cache_dir=Path(caches, "plaintrain"))
+    cli.fill_defaults(args, keep_best="keep_last" not in args.given, cache_dir=Path(caches, "plaintrain"))
     name_unused_flags(args)
 
 
@@ -334,7 +322,7 @@ def refuse_conflicts(args: Args) -> None:
 
 
 def name_unused_flags(args: Args) -> None:
-    warn_unused(
+    cli.warn_unused(
         args,
         (args.training, "when nothing is trained", TRAINING_ONLY),
         (args.prompt is None, "with --prompt", "data val_data val_fraction skip_limit batch_size report_to"),

@@ -92,7 +92,15 @@ NEW_FLAG = ('    flag = parser.section("data")\n', '@@    flag("--mine", type=cl
         ("caption=caption,", "@@ backwards=args.mine,"),
         ("self.mesh.move(pixels[None]) / 127.5", "(pixels.flip(1) if clip.backwards else pixels)[None] / 127.5"),
     ]),
-], ids=["chat", "tower", "helper", "encode", "field"])  # fmt: skip
+    (cog, "video", [
+        ("caption=caption,", "caption='red ' * args.mine + caption,"),
+        ("self.mesh.move(pixels[None]) / 127.5", "pixels.flip([1] * (clip.caption[:3] == 'red'))[None] / 127.5"),
+    ]),
+    (train_vlm, "vlm", [
+        (ADDED, "    model.stages[0].register_buffer('std', torch.tensor(0.5 - 0.4 * args.mine), False)\n@@"),
+        ("tiles / 127.5 - 1", "(tiles / 255 - 0.5) / self.std"),
+    ]),
+], ids=["chat", "tower", "helper", "encode", "field", "caption", "buffer"])  # fmt: skip
 def test_edits_that_a_flag_switches_on_count_for_the_cache(request, score, tmp_path, trainer, kind, edits):
     argv, edited = request.getfixturevalue(kind), fork(tmp_path, NEW_FLAG, *edits, of=trainer)
     off, on = (score(edited, argv, flag, "--cache-dir", tmp_path / "a") for flag in ("", "--mine"))
@@ -214,6 +222,47 @@ def test_edits_a_clip_may_have_a_field_of_its_own(video, clips, tmp_path, capsys
         assert metric(tmp_path / name) == pytest.approx([3 * metric(tmp_path / "stock")[0]])
     write_rows(data, [clip_row(str(clips.parent / "a.mp4"), weight=2)])
     assert "the clips' own fields" in refusal(capsys, edited, video(tmp_path / "cold", flags))
+
+
+def test_edits_to_how_a_row_is_read_reach_its_question(tiny_vlm, tmp_path):
+    edit = "where, parse_turns(row), folder", "where, [('system', ['Be brief.']), *parse_turns(row)], folder"
+    edited = fork(tmp_path, edit, of=train_vlm)
+    args = edited.parse_args(words("--data a.jsonl --model", tiny_vlm))
+    chat = edited.Chat(edited.Inputs(args, edited.SmolVLM).source, args)
+    row = {"question": "Q", "answer": "A"}
+    trained, asked = (read("row 1", row, tmp_path, 1) for read in (chat.read, chat.read_question))
+    assert asked.tokens.tolist() == trained.tokens[: trained.last_answer].tolist()
+
+
+def test_edits_a_field_for_each_token_grows_with_an_answer(vlm, tmp_path):
+    edited = fork(
+        tmp_path,
+        ("    rewards: Tensor | None = None", "    is_odd: Any = None\n@@"),
+        ("        samples=samples,\n", "@@        is_odd=torch.tensor(tokens % 2).view(B, -1, 1),\n"),
+        ("        x = self.embed(batch)\n", "        x = self.embed(batch) * (1 + batch.is_odd)\n"),
+        of=train_vlm,
+    )
+    run = edited.main(vlm(tmp_path / "out", "--steps 1 --predict"))
+    assert 0 <= run.metrics[-1]["val_exact_match"] <= 1 < run.metrics[-1]["val_loss"]
+
+
+def test_edits_a_frozen_stage_may_give_another_shape(vlm, tmp_path):
+    twice = "post_layernorm(x).to(patches.dtype)", "@@.repeat(1, 1, 2)"
+    halved = '        sizes = {"y": self.side', "        x = x.chunk(2, dim=2)[1]\n@@"
+    stock = train_vlm.main(vlm(tmp_path / "stock"))
+    edited = fork(tmp_path, twice, halved, of=train_vlm).main(vlm(tmp_path / "edited"))
+    assert edited.metrics[-1]["val_loss"] == pytest.approx(stock.metrics[-1]["val_loss"], rel=1e-5)
+
+
+def test_edits_to_a_captions_embedding_reach_a_prompt(pipelines, clips, tmp_path):
+    edited = fork(tmp_path, ("    def encode(self", "    def text(self, text): return super().text('red')\n@@"), of=cog)
+    flags = words("--train-resolution 9x32x48 --sampling-steps 2 --guidance-scale 1 --cache-dir", tmp_path)
+    flags += words("--model", pipelines("1.5-i2v"), "--image", clips.parent / "a.mp4")
+    sheets = []
+    for number, (trainer, prompt) in enumerate([(cog, "red"), (edited, "ball"), (cog, "ball")]):
+        trainer.main(words(flags, "--prompt", prompt, "--negative-prompt", prompt, "--out-dir", tmp_path / f"{number}"))
+        sheets.append((tmp_path / f"{number}/samples/video-0.png").read_bytes())
+    assert sheets[0] == sheets[1] != sheets[2]
 
 
 def test_edits_a_conversation_may_have_a_field_of_its_own(vlm, tmp_path):

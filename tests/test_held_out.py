@@ -227,6 +227,8 @@ def write_texts(folder, *names):
     ("--data a.txt --val-data b.txt", "--model RUN --steps 1 --data copy.txt", 0),
     ("--data a.txt --val-data b.txt", "--eval-only --model RUN --data a.txt", 2000),  # b.txt, as the run did
     ("--data a.txt b.txt --val-fraction 0.02", "--eval-only --model RUN --data ./b.txt", 40),
+    ("--data a.txt --val-fraction 0.2", "--eval-only --checkpoint-input-dir RUN --data set/../a.txt", 400),
+    ("--data a.txt --val-fraction 0.2", "--eval-only --model RUN --data moved/a.txt", 400),
     ("--data set", "--resume-from RUN --steps 2 --data set/train.txt", 0),
     ("--data a.txt --val-fraction 0.02", "--eval-only --model RUN --data b.txt", 100),  # other data, split as usual
     ("--data a.txt --val-fraction 0.02", "--eval-only --model RUN --data set", 2000),
@@ -235,6 +237,7 @@ def test_held_out_a_checkpoint_is_not_scored_on_text_that_it_has_learnt(tmp_path
     monkeypatch.chdir(tmp_path)
     shutil.copy(write_texts(tmp_path, "a.txt", "b.txt")[0], "copy.txt")
     write_texts(tmp_path / "set", "train.txt", "val.txt")
+    write_texts(tmp_path / "moved", "a.txt")
     parts = []
     load_data = train_gpt2.load_data
     monkeypatch.setattr(train_gpt2, "load_data", lambda *args: parts.append(load_data(*args)) or parts[-1])
@@ -249,6 +252,21 @@ def test_held_out_a_checkpoint_is_not_scored_on_text_that_it_has_learnt(tmp_path
     )
     for text in scored:
         assert len(text) == pytest.approx(left, abs=1) and not (text and text[:16] in trained)
+
+
+def test_held_out_a_branch_cannot_score_what_its_trunk_has_learnt(gpt2, tmp_path, capsys):
+    trunk = train_gpt2.main(gpt2(tmp_path / "trunk", "--steps 1"))
+    argv = words("--resume-from", trunk.checkpoint, "--steps 2 --val-fraction 0.3 --out-dir", tmp_path / "branch")
+    assert "has been trained on" in refusal(capsys, train_gpt2, argv)
+
+
+def test_held_out_a_file_is_known_though_repeats_were_cut_from_it_and_a_preset_is_no_run(gpt2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"text": f"number {number}"} for number in range(400)]
+    data = words("--steps 1 --data", write_rows(tmp_path / "a.jsonl", rows))
+    train_gpt2.main(gpt2("tiny", data, "--val-data", write_rows(tmp_path / "b.jsonl", rows[::20])))
+    assert "val_loss" not in train_gpt2.main(gpt2("on", data, "--model ./tiny")).metrics[-1]
+    assert "val_loss" in train_gpt2.main(gpt2("afresh", data, "--model tiny")).metrics[-1]
 
 
 def test_held_out_a_checkpoint_that_has_learnt_all_of_the_data_is_not_scored(gpt2, tmp_path, capsys):

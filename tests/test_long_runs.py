@@ -2,9 +2,11 @@
 
 import functools
 import os
+import shutil
 import signal
 import time
 
+import filelock
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -144,6 +146,22 @@ def test_long_runs_a_new_shard_costs_only_itself_and_the_tokens_are_those_of_one
     store(shards / "002c", [], "jsonl")
     assert len(streams(tmp_path, "--val-fraction 0 --data", shards)[0]) == len(train) + 6
     assert len(before) == 5 and before.items() < entries(tmp_path).items() and len(entries(tmp_path)) == 7
+
+
+def test_long_runs_a_stale_shard_is_first_tried_without_waiting(shards, tmp_path, monkeypatch):
+    folder = shutil.copytree(shards, tmp_path / "copy")
+    streams(tmp_path, "--data", folder)
+    min(folder.iterdir()).touch()
+    timeouts = []
+    acquire = filelock.BaseFileLock.acquire
+
+    def noting(lock, *args, **options):
+        timeouts.append(lock.timeout)
+        return acquire(lock, *args, **options)
+
+    monkeypatch.setattr(filelock.BaseFileLock, "acquire", noting)
+    streams(tmp_path, "--data", folder)
+    assert timeouts.count(0) == 1  # so that ranks share such files out, and do not queue for each
 
 
 def test_long_runs_the_skip_limit_holds_for_all_shards_together(gpt2, shards, tmp_path, capsys):

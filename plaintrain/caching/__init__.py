@@ -190,6 +190,13 @@ def is_there(path: Path) -> bool:
     return path.exists() and notes_file(path).exists()
 
 
+def key_there(path: Path) -> str | None:
+    """That of the entry which `cached` has left, unchecked."""
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads(notes_file(path).read_bytes()).get("key") if path.exists() else None
+    return None
+
+
 def remembered(path: Path, find_out: Callable[[], dict]) -> dict:
     """An entry that is only its notes: facts that are slow to find out."""
     notes = find(path)

@@ -5,6 +5,7 @@ its run and each run before it, where the training part ended. That goes by cont
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,18 @@ from plaintrain.order import held_out_groups, split_off
 from plaintrain.sources import checkpoints, newest_or_itself
 
 READING_FLAGS = "columns encoding dataset token_dtype data_folder data_root windows"
-SPLIT_FLAGS = "val_data val_fraction val_num one_source group_by"
+SPLIT_FLAGS = "val_fraction val_num one_source group_by"
 STAGE_FLAGS = {
     "dpo": "ref_model dpo_beta dpo_label_smoothing pref_ftx dpo_weight_alpha dpo_weight_beta "
     "time_sampling_type time_sampling_mean time_sampling_std",
     "grpo": "reward reward_weights group_size temperature top_k max_new_tokens",
 }
-NOTED_GROUPS = 64
+NOTED_GROUPS = 256
 
 
 def given_notes(args: Args) -> dict:
     """Those of --adapter or else --model, if that is one of ours on this disk."""
-    name = str(getattr(args, "adapter", None) or args.model)
+    name = str(getattr(args, "adapter", None) or getattr(args, "checkpoint_input_dir", None) or args.model)
     path = Path(os.path.expanduser(name))
     return stored_notes(path.parent if path.is_file() else context.opened.get(name, newest_or_itself(path)))
 
@@ -39,8 +40,8 @@ def is_resumed(args: Args) -> bool:
     return bool(args.resume and checkpoints(args.out_dir))
 
 
-def is_same_data(names: Any, stored: Any) -> bool:
-    ours, theirs = ([os.path.realpath(name) for name in np.ravel(as_stored(x) or [])] for x in (names, stored))
+def is_same_data(names: Any, stored: Any, by: Callable[[str], str] = os.path.realpath) -> bool:
+    ours, theirs = ([by(os.path.normpath(name)) for name in np.ravel(as_stored(x) or [])] for x in (names, stored))
     return ours == theirs
 
 
@@ -53,8 +54,10 @@ def scoring_flags(args: Args) -> Command:
     before = notes.get("flags", {})
     scored = args.val_data or args.data
     names = ""
-    if any(is_same_data(scored, before.get(name)) for name in ("data", "val_data")):
+    if any(is_same_data(scored, before.get(name), os.path.basename) for name in ("data", "val_data")):  # it may move
         names += f"{READING_FLAGS} {'' if args.val_data else SPLIT_FLAGS} "
+    if is_same_data(args.data, before.get("data")):
+        names += "val_data "
     stage = getattr(args, "stage", "")
     if stage == before.get("stage"):
         names += STAGE_FLAGS.get(stage, "")
@@ -79,9 +82,12 @@ def has_old_split(args: Args) -> bool:
 def for_merged(args: Args, ours: dict) -> dict:
     """What a merged model keeps of its adapter's run. `ours` are the flags that it was merged under."""
     notes = given_notes(args)
-    kept = {name: notes[name] for name in ("command", "learnt", "split_by_position") if name in notes}
+    names = " ".join(["data val_data stage", READING_FLAGS, SPLIT_FLAGS, *STAGE_FLAGS.values()]).split()
+    command = {name: words for name, words in notes.get("command", {}).items() if name in names}
     names = ["data", "val_data", "stage", "mask_user_tokens", "mask_system_tokens"]
-    return kept | {"flags": {name: value for name, value in notes.get("flags", {}).items() if name in names} | ours}
+    flags = {name: value for name, value in notes.get("flags", {}).items() if name in names}
+    history = {name: notes[name] for name in ("learnt", "split_by_position") if name in notes}
+    return {"flags": flags | ours, "command": command} | history
 
 
 # ---- What has been learnt ------------------------------------------------------------------------
@@ -89,8 +95,12 @@ def for_merged(args: Args, ours: dict) -> dict:
 
 def learnt_before(args: Args) -> list[dict]:
     """A note for each other run that the weights have been through."""
-    runs = (resumed_state(args) or given_notes(args)).get("learnt", [])
-    return runs[:-1] if is_resumed(args) else runs
+    if state := resumed_state(args):
+        runs = state.get("learnt", [])
+        return runs[:-1] if is_resumed(args) else runs
+    adapter = str(getattr(args, "adapter", None))  # a checkpoint, or a file in one
+    folders = [context.opened.get(name) for name in (args.model, adapter, os.path.dirname(adapter))]
+    return [run for folder in folders if folder for run in stored_notes(folder).get("learnt", [])]
 
 
 def note_learnt(note: dict, args: Args) -> None:
@@ -101,7 +111,7 @@ def note_learnt(note: dict, args: Args) -> None:
 def say_learnt(count: int, what: str) -> None:
     if count:
         advice = "For a full score, split --data as its run did, or give --val-data"
-        say(f"data:   not holding out {count:,} {what}, as the checkpoint has been trained on them. {advice}")
+        say(f"data:   not holding out {count:,} {what}, which the checkpoint may have learnt. {advice}")
 
 
 def note_groups(groups: np.ndarray, args: Args) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from plaintrain.checkpoints import checked_state, newest_whole_checkpoint, resumed_state, stored_flags, stored_state
 from plaintrain.cli import Args, Command, as_flag, unused
 from plaintrain.messages import UserError, is_first_rank, say, warn
+from plaintrain.order import held_out_share
 from plaintrain.ranks import launchers
 from plaintrain.reading import read_json
 from plaintrain.sources import Source, checkpoints, find_folder, newest_or_itself, open_model, places_in
@@ -133,6 +134,10 @@ def branch(path: Path, identity: dict, args: Args) -> tuple[Path, dict]:
     changes = changes_since(state, identity, args)
     if others := [change for name, change in changes.items() if not is_about_data(name)]:
         raise UserError(f"--resume-from: {'; '.join(others)}. To take only its weights, use --model {path}")
+    before = state["flags"]
+    is_split_again = as_stored(args.data) == before.get("data") and not args.val_data
+    if is_split_again and (args.val_fraction or 0) > held_out_share(before["val_fraction"]):
+        raise UserError("--resume-from: a larger --val-fraction would score what has been trained on; give --val-data")
     return path, state | {"position": 0, "earlier_tokens": state["tokens"]} if changes else state
 
 

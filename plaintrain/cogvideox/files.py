@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from plaintrain import sources
 from plaintrain.caching import hub
 from plaintrain.checkpoints import resuming
 from plaintrain.cli import Args, unused
@@ -17,18 +18,6 @@ from plaintrain.context import context
 from plaintrain.lora import rank_and_scale
 from plaintrain.messages import UserError
 from plaintrain.reading import as_config, check_fixed, parse_json, read_json
-from plaintrain.sources import (
-    adapter_config,
-    check_checksums,
-    find_folder,
-    finding_the_base,
-    lasting_name,
-    newest_or_itself,
-    places_in,
-    read_config,
-    read_weights,
-    stored_adapter,
-)
 from plaintrain.tensor_files import Weights, read_tensors, weight_files
 
 LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -176,9 +165,9 @@ def open_given_pipeline(args: Args) -> Pipeline:
 def adapter_path(given: Path) -> Path:
     """Through `find_folder`, so that a run keeps hold of a checkpoint, even if only its file is named."""
     if given.is_dir() or str(given) in context.places:
-        return find_folder(str(given), "--adapter")
+        return sources.find_folder(str(given), "--adapter")
     is_in_checkpoint = re.fullmatch(r"checkpoint-\d+", given.parent.name)
-    return find_folder(str(given.parent), "--adapter") / given.name if is_in_checkpoint else given
+    return sources.find_folder(str(given.parent), "--adapter") / given.name if is_in_checkpoint else given
 
 
 def open_pipeline(
@@ -190,21 +179,21 @@ def open_pipeline(
     if weights:
         patterns += ["*.safetensors"]
         parts += ["text_encoder"]
-    folder = find_folder(name, "--model", patterns, places)
+    folder = sources.find_folder(name, "--model", patterns, places)
     if (folder / "plaintrain.json").exists():
         notes = read_json(folder / "plaintrain.json")
-        places = {} if base else places_in(folder.parent) | (places or {})
+        places = {} if base else sources.places_in(folder.parent) | (places or {})
         base = base or hub.at_revision(str(notes.get("base")), notes.get("revision"))
-        with finding_the_base(folder):
+        with sources.finding_the_base(folder):
             under = open_pipeline(base, weights, places=places)
         return add_checkpoint(under, folder, name, strength)
     for part in parts:
         lacks_weights = weights and not any((folder / part).glob("*.safetensors"))
         if lacks_weights or not (folder / part / "config.json").exists():
             raise UserError(f"--model {name} is not a diffusers pipeline: {part}/ lacks its config or weights")
-    name = lasting_name(name)
-    found = prefixed("transformer.", read_weights(folder / "transformer"))
-    config = read_config(folder / "transformer")
+    name = sources.lasting_name(name)
+    found = prefixed("transformer.", sources.read_weights(folder / "transformer"))
+    config = sources.read_config(folder / "transformer")
     return Pipeline(name, name, folder, config, found, base_files=weight_files(folder / "transformer"))
 
 
@@ -224,13 +213,13 @@ def read_scheduler(pipe: Pipeline) -> tuple[float, float, float]:
 
 def add_checkpoint(pipe: Pipeline, path: Path, name: str | None = None, strength: float = 1) -> Pipeline:
     """Lay a checkpoint over the base: one of our folders, a diffusers LoRA, or RealCam-I2V's .pt."""
-    path = newest_or_itself(path)
+    path = sources.newest_or_itself(path)
     file = weight_file(path)
     settings = dict(pipe.settings)
     if file.with_name("plaintrain.json").exists():
         settings |= {"fps": None, "buckets": None} | read_json(file.with_name("plaintrain.json"))
     if name and file.suffix == ".safetensors":
-        check_checksums(file.parent)
+        sources.check_checksums(file.parent)
     stored = read_tensors(file) if file.suffix == ".safetensors" else read_torch_file(file)
     kind = kind_of_weights(stored, file)
     if file.suffix != ".safetensors" and kind != "lora":  # upstream trained with 0.7, but its demo uses 1
@@ -323,12 +312,12 @@ def read_lora_config(file: Path, weights: Weights) -> dict:
         config |= {"rank_pattern": ranks, "alpha_pattern": ranks}
     config |= {name.removeprefix("transformer."): value for name, value in stored.items()}
     layers = {name.removeprefix("transformer."): read for name, read in weights.items()}
-    return stored_adapter(config, layers, file)
+    return sources.stored_adapter(config, layers, file)
 
 
 def plan_adapter(pipe: Pipeline, args: Args) -> dict | None:
     """The LoRA's peft config, if there is one."""
-    adapter = adapter_config(args, pipe.name, pipe.lora, LORA_TARGETS)
+    adapter = sources.adapter_config(args, pipe.name, pipe.lora, LORA_TARGETS)
     return adapter and adapter | {"task_type": None}
 
 

@@ -42,6 +42,7 @@ class LatentCache:
             return
         makers = self.store, self.pixels, Crop, Codec, load_vae.__code__  # and not all that loads weights
         self.names = names_used(*makers) - {"device"}
+        self.fields = sorted({"caption", "poses", "intrinsics"} & set(names_used(self.encode)))  # if a fork reads them
         self.vae_key = mesh.first(lambda: self._key([code_of(*makers), args.among(self.names)], "vae"))
         text_code = code_of(T5, text_tokenizer, load_t5.__code__)
         self.t5_key = mesh.first(lambda: self._key(text_code, "text_encoder", "tokenizer"))
@@ -55,7 +56,8 @@ class LatentCache:
         return fingerprints.file_facts(video, lambda: probe_video(video), self.args.cache_dir, self.probe_code)
 
     def clip_path(self, clip: Clip) -> Path:
-        own_fields = {name: pack_extra(x) for name, x in (clip.extra or {}).items() if name in self.names}
+        fields = {name: getattr(clip, name) for name in self.fields} | (clip.extra or {})
+        own_fields = {name: pack_extra(x) for name, x in fields.items() if name in self.names}
         cut = [clip.crop, clip.other_frames or len(clip.poses), self.args.enable_tiling, own_fields]
         return entry(self.args.cache_dir, "latents", self.vae_key, clip.content, cut, suffix=".safetensors")
 

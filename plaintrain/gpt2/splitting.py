@@ -47,6 +47,7 @@ def split(
         return whole, [Stream(parts, whole.vocab_size) for parts in each]
 
     whole, sources = read(files, "--data")
+    as_read = sources
     given, _ = read(val_files, "--val-data")
     is_text = files and val_files and not corpus.is_tokens(files[0], args.dataset)
     if is_text and args.training and not has_old_split(args):
@@ -65,7 +66,10 @@ def split(
         room = map(cache.unlearnt_bytes, corpus.sources_of(files))
         held_out = [last_within(*each, vocabulary) for each in zip(sources, held_out, room, strict=True)]
     kept = [size - held for size, held in zip(sizes, held_out, strict=True)]
-    kept = with_all_learnt(sources, kept, args)
+    if val_files:  # it may have cut documents out, but a later run will know the files whole
+        with_all_learnt(as_read, [source.size for source in as_read], args)
+    else:
+        kept = with_all_learnt(sources, kept, args)
     train: Parts = []
     val: Parts = list(given.parts)
     for source, size in zip(sources, kept, strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 from plaintrain.caching.code import is_library
 from plaintrain.context import context
 
-CHECKSUM = 1912610746  # of train_gpt2.py and dist.py; a test gives the new value after an edit
+CHECKSUM = 3882767512  # of train_gpt2.py and dist.py; a test gives the new value after an edit
 
 
 def checksum_of(trainer: dict[str, Any]) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from filelock import Timeout
 from tokenizers import Tokenizer
 
-from plaintrain.caching import cached, digest, entry, is_there, remembered, stamp
+from plaintrain.caching import cached, digest, entry, key_there, remembered, stamp
 from plaintrain.caching.code import code_of
 from plaintrain.cli import Args
 from plaintrain.context import context
@@ -73,7 +73,10 @@ class TokenCache:
                     out.writelines(self.encoded(self.chosen(some, limit), vocabulary, dtype, notes, bar))
                 return notes
 
-            return cached(path_of(some), digest([stamp(file) for file in some]), build, wait=wait)
+            return cached(path_of(some), key_of(some), build, wait=wait)
+
+        def key_of(some: Sequence[Path]) -> str:
+            return digest([stamp(file) for file in some])
 
         def path_of(some: Sequence[Path]) -> Path:
             return entry(self.args.cache_dir, "tokens", [file.resolve() for file in some], settings, suffix=".bin")
@@ -83,7 +86,7 @@ class TokenCache:
         good = 0
         with progress(None, "tokenizing", unit="B", unit_scale=True) as bar:
             for some in bundles:
-                if not is_there(path_of(some)):
+                if key_there(path_of(some)) != key_of(some):
                     with suppress(Timeout), opened(some, wait=False):
                         pass
             for some in bundles:

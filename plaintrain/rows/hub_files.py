@@ -55,6 +55,8 @@ def download(address: str) -> str:
             beside.append(str(path.with_name("meta.pkl")))
         if path.name in ("videos.txt", "prompts.txt"):
             beside.append(str(path.with_name("*s.txt")))
+        if not (path.suffix or glob.has_magic(inside)):  # most likely a folder; the hub warns if nothing matches
+            beside.append(f"{inside}/**")
         folder = fetch(address, [inside, *beside])
         if inside.endswith("*") or not any(match.is_file() for match in folder.glob(inside)):  # it names folders
             fetch(address, [f"{inside}/**"])

@@ -287,18 +287,19 @@ def without_answer(row: dict) -> dict:
     return row | {"conversations": turns, "answer": answer}
 
 
-def split_off_answer(row: dict, stage: str, parse: Callable[[dict], list[Turn]]) -> tuple[list[Turn], str | None]:
-    """The turns before a row's last answer, and that answer if it has one. Of a pair, it is the chosen one."""
+def split_off_answer(row: dict, stage: str, parse: Callable[[dict], list[Turn]]) -> tuple[dict, list[Turn], str | None]:
+    """The row as one conversation, the turns before its last answer, and that answer: of a pair, the chosen one."""
     if stage == "grpo":
         row = without_answer(row)
     elif stage == "dpo" and "chosen" in row:
         row = with_answer(row, "chosen")
     is_unanswered = first_given(row, ANSWER_KEYS) is None
-    turns = list(parse(row | {"answer": ""} if is_unanswered else row))
+    whole = row | {"answer": ""} if is_unanswered else row
+    turns = list(parse(whole))
     answer = text_of(turns.pop()[1]) if turns[-1][0] == "assistant" else ""
     if not turns:
         raise UserError("it has an answer, but no question")
     beside = None if answer else without_answer(row)["answer"]
     if isinstance(beside, str | int | float):
         answer = str(beside)
-    return turns, answer.strip() or None
+    return whole, turns, answer.strip() or None

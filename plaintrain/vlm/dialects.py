@@ -13,15 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from plaintrain.decoding import kind_of
 from plaintrain.rows import unquoted
-from plaintrain.vlm.conversations import (
-    ANSWER_KEYS,
-    PROMPT_KEYS,
-    is_answer,
-    messages_of,
-    prompt_turns,
-    role_of,
-    with_answer,
-)
+from plaintrain.vlm import conversations
+from plaintrain.vlm.conversations import ANSWER_KEYS, PROMPT_KEYS, is_answer, prompt_turns, role_of, with_answer
 from plaintrain.vlm.fields import Row, Unfit, peek, tracked
 
 LIST_FIELDS = "conversations messages texts history rejected_messages image images video videos answers"
@@ -166,7 +159,7 @@ def with_swift_pair(row: dict) -> dict:
     key = next((key for key in ("rejected_response", "rejected_messages") if key in row), None)
     if not key or "chosen" in row:
         return {}
-    chosen = messages_of(row)
+    chosen = conversations.messages_of(row)
     rejected = row[key]
     if not is_turns(rejected):
         rejected = {"role": "assistant", "content": rejected}

@@ -39,8 +39,8 @@ class FeatureCache:
 
     def enable(self, stages: nn.Module, settings: dict, gigabytes: float) -> None:
         weights = hashlib.sha256()
-        for parameter in stages.parameters():
-            weights.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        for x in *stages.parameters(), *stages.buffers():
+            weights.update(x.detach().cpu().flatten().view(torch.uint8).numpy().data)
         mesh = self.mesh
         code = code_of(*map(type, stages.modules()), *map(attributes_of, stages.modules()), load_tiles, load_for_device)
         self.key = (code, weights.hexdigest(), settings, mesh.dtype, mesh.device.type)
@@ -98,24 +98,16 @@ class ImageFeatures(FeatureCache):
         self.helpers = mesh.everyone if args.balance_tiles else mesh.team  # they share the work
         self.writer = background.Writer(mesh.device, mesh.pin_memory)
         self.at_once = args.hetero_encoder_mbs_scale
-        if len(self.stages) == 2:
+        if len(self.stages) == len(model.stages):
             unused(args, "as tower and connector are frozen", "hetero_encoder_mbs_scale", "hetero_parallel")
             self.at_once = 1
         in_bf16_on_cpu = mesh.device.type == "cpu" and mesh.dtype == torch.bfloat16
         if self.stages and in_bf16_on_cpu and backends.sdpa_wastes_bf16():
             self.stages[0].use_plain_attention()
 
-        # A rank that has no pictures still needs empty tensors of the right shapes.
         tower = model.vision
-        shapes = [
-            (3, tower.image_size, tower.image_size),
-            ((tower.image_size // tower.patch_size) ** 2, tower.hidden_size),
-            (tower.tile_tokens, model.text.hidden_size),
-        ]
-        self.no_pixels = torch.zeros(0, *shapes[0], dtype=torch.uint8, device=mesh.device)
-        self.nothing = self.no_pixels
-        if self.stages:
-            self.nothing = torch.zeros(0, *shapes[len(self.stages)], dtype=mesh.dtype, device=mesh.device)
+        self.no_pixels = torch.zeros(0, 3, tower.image_size, tower.image_size, dtype=torch.uint8, device=mesh.device)
+        self.nothing: Tensor | None = None
 
         if self.stages and args.feature_cache_gb and args.prompt is None:
             self.writer.wait_at_exit()
@@ -179,7 +171,14 @@ class ImageFeatures(FeatureCache):
                 ready[media] = x
                 if self.enabled:
                     self.writer.store(media, x, functools.partial(self.store, media))
+        if self.nothing is None:  # a batch with no pictures still needs the right shape, which a fork may change
+            example = next(iter(ready.values())) if ready else self.see_a_blank()
+            self.nothing = example[:0].clone()
         return torch.cat([self.nothing, *ready.values()])
+
+    def see_a_blank(self) -> Tensor:
+        with torch.compiler.set_stance("force_eager"):
+            return self.run_frozen(self.no_pixels.new_zeros(1, *self.no_pixels.shape[1:]))
 
     def upload(self, media: Media, x: Loaded) -> Tensor:
         """Features or tiles, on the device."""
