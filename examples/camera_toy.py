@@ -309,7 +309,7 @@ def main() -> None:
     branch = "--control-width 32 --control-layers 3"
     for name, start, data, flags in [
         ("base", "pipeline", "captioned", "--training-type sft --steps 1500 --batch-size 12 --lr 6e-3"),
-        ("control", "base", "train", f"{branch} --steps 800 --batch-size 8 --lr 3e-3"),
+        ("control", "base", "train", f"{branch} --steps 1200 --batch-size 8 --lr 3e-3"),
     ]:
         flags += " --optimizer muon --weight-decay 0.05 --num-workers 0 --log-every 100 --resume"
         files = ["--model", folder / start, "--data", folder / f"{data}.jsonl", "--out-dir", folder / name]
