@@ -86,9 +86,10 @@ class Record:
 
     @property
     def held_out(self) -> list[str]:
-        """The flags that chose what it was scored on."""
-        is_given = self.flag("val_data") != "-"
-        return list(map(self.flag, HELD_OUT_FLAGS if is_given else [*HELD_OUT_FLAGS, "data", "one_source", "group_by"]))
+        """The flags that chose what it was scored on. A fork in another folder has another path to the same file."""
+        flags = self.state.get("flags", {})
+        names = HELD_OUT_FLAGS if flags.get("val_data") else [*HELD_OUT_FLAGS, "data", "one_source", "group_by"]
+        return [Path(str(value)).name for name in names for value in np.ravel(flags.get(name) or "")]
 
     @functools.cached_property
     def source(self) -> dict[str, str]:

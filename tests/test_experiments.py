@@ -179,7 +179,7 @@ def test_experiments_compare_groups_seeds_and_tells_a_gain_from_noise(gpt2, tmp_
     assert axes.lines[0].get_xdata()[-1] == pytest.approx(metric(tmp_path / "base-1", "flops")[-1])
 
 
-def test_experiments_compare_gives_no_verdict_on_scores_of_other_text(gpt2, tmp_path, monkeypatch, capsys):
+def test_experiments_compare_gives_no_verdict_on_scores_of_other_text(gpt2, text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in "0.1", "0.2":
         for seed in 1, 2:
@@ -188,6 +188,12 @@ def test_experiments_compare_gives_no_verdict_on_scores_of_other_text(gpt2, tmp_
     compare.main(["0.1-1", "0.1-2", "0.2-1", "0.2-2"])
     said = capsys.readouterr().out
     assert "on other held-out data than 0.1-*" in said and "noise" not in said
+    for seed in 1, 2:
+        train_gpt2.main(
+            gpt2(f"far-{seed}", "--steps 1 --val-fraction 0.1 --data", shutil.copy(text, "."), "--seed", seed)
+        )
+    compare.main(["0.1-1", "0.1-2", "far-1", "far-2"])
+    assert "within the noise" in capsys.readouterr().out
 
 
 def test_experiments_compare_gives_no_verdict_on_unfinished_runs(gpt2, tmp_path, monkeypatch, capsys):

@@ -18,6 +18,7 @@ import train_vlm
 from plaintrain.cogvideox import clip_folders
 from plaintrain.messages import UserError
 from plaintrain.order import Groups, held_out_groups
+from plaintrain.reading import write_json
 from plaintrain.vlm.sample_cache import open_data
 
 from helpers import clip_row, final, metric, open_vlm, refusal, save_video, words, write_rows
@@ -228,7 +229,7 @@ def write_texts(folder, *names):
     ("--data a.txt --val-data b.txt", "--eval-only --model RUN --data a.txt", 2000),  # b.txt, as the run did
     ("--data a.txt b.txt --val-fraction 0.02", "--eval-only --model RUN --data ./b.txt", 40),
     ("--data a.txt --val-fraction 0.2", "--eval-only --checkpoint-input-dir RUN --data set/../a.txt", 400),
-    ("--data a.txt --val-fraction 0.2", "--eval-only --model RUN --data moved/a.txt", 400),
+    ("--data a.txt --val-fraction 0.1 --val_fraction=0.2", "--eval-only --model RUN --data moved/a.txt", 400),
     ("--data set", "--resume-from RUN --steps 2 --data set/train.txt", 0),
     ("--data a.txt --val-fraction 0.02", "--eval-only --model RUN --data b.txt", 100),  # other data, split as usual
     ("--data a.txt --val-fraction 0.02", "--eval-only --model RUN --data set", 2000),
@@ -365,3 +366,13 @@ def test_held_out_videos_of_training_clips_get_no_validation_score(pipelines, tm
     run = cog.main(words(argv, tmp_path / "none"))
     assert list(run.folder.glob("samples/*.mp4")) and not any("val_sampson" in row for row in run.metrics)
     assert "val_sampson" in cog.main(words(argv, tmp_path / "one", "--val-fraction 0.5")).metrics[-1]
+
+
+@pytest.mark.parametrize("command, message", [
+    ({"reward": ["--reward", "theirs.py:f"]}, "type that again"),
+    ({"top_k": ["--top-k", "1", "--reward", "theirs.py:f"]}, "holds other flags"),
+    ({"top_k": ["--reward=theirs.py:f"]}, "holds other flags"),
+])  # fmt: skip
+def test_held_out_scoring_a_checkpoint_runs_no_file_that_it_names(tmp_path, capsys, command, message):
+    write_json(tmp_path / "trainer_state.json", {"format_version": 2, "flags": {"stage": "grpo"}, "command": command})
+    assert message in refusal(capsys, train_vlm, words("--eval-only --stage grpo --val-data a.jsonl --model", tmp_path))

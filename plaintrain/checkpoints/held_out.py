@@ -13,7 +13,7 @@ import numpy as np
 
 from plaintrain.checkpoints import resumed_state, stored_notes
 from plaintrain.checkpoints.resuming import ADAPTER, as_stored, recall
-from plaintrain.cli import Args, Command
+from plaintrain.cli import Args, Command, as_flag
 from plaintrain.context import context
 from plaintrain.messages import UserError, say
 from plaintrain.order import held_out_groups, split_off
@@ -62,7 +62,10 @@ def scoring_flags(args: Args) -> Command:
     if stage == before.get("stage"):
         names += STAGE_FLAGS.get(stage, "")
     command = {name: words for name, words in notes.get("command", {}).items() if name in names.split()}
-    if ":" in "".join(command.get("reward", [])) and "reward" not in args.given:  # a checkpoint must not run code
+    for name, words in command.items():  # a checkpoint may come from anyone
+        if any(word.startswith("--") and word.partition("=")[0] != as_flag(name) for word in words):
+            raise UserError(f"the checkpoint's record of {as_flag(name)} holds other flags, so it has been changed")
+    if ":" in "".join(command.get("reward", [])) and "reward" not in args.given:  # so it must not run code
         raise UserError(f"--model was trained with {' '.join(command['reward'])}; type that again, or another reward")
     began_adapted = "ref_model" in names and notes.get("identity", {}).get(ADAPTER)
     if began_adapted and not (args.ref_model or "ref_model" in command):
