@@ -274,7 +274,8 @@ def save_video(path, frames, fps=10, rotation=0):
     import av
 
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", rate=fps, options={"crf": "10", "g": "7"})
+        # With mbtree, x264's bytes depend on what was in its memory, and a video's bytes seed its latent.
+        stream = container.add_stream("libx264", rate=fps, options={"crf": "10", "g": "7", "x264-params": "mbtree=0"})
         stream.height, stream.width = frames.shape[1:3]
         if rotation:
             stream.set_display_rotation(rotation)
