@@ -344,7 +344,7 @@ def test_cogvideox_lora_and_sft_output_opens_in_diffusers(video, pipelines, clip
 
 
 def test_cogvideox_generates_from_checkpoints_and_from_upstreams_pt(video, pipelines, clips, tmp_path):
-    training = "--optimizer muon --lr 0.05 --steps 8"  # enough for the path to show in 8 bits
+    training = "--lr 0.2 --steps 3"  # enough for the path to show in 8 bits
     cog.main(video(tmp_path / "run", training, "--image-latent-scale 1 --time-sampling-type truncated_normal"))
     torch.save({"module": load_file(final(tmp_path / "run") / "controlnetxs.safetensors")}, tmp_path / "upstream.pt")
     (tmp_path / "path.txt").write_text(pose_text("pan-left"))

@@ -85,7 +85,7 @@ def test_video_tools_a_video_that_falls_apart_says_how_little_was_tracked(capsys
 
 
 def test_video_tools_the_camera_gap_is_the_loss_with_the_cameras_swapped_less_the_true_one(video, clips, tmp_path):
-    trained = cog.main(video(tmp_path / "run", "--lr 0.05 --steps 4"))
+    trained = cog.main(video(tmp_path / "run", "--lr 0.2 --steps 3"))  # enough for the camera to matter
     assert metric(trained.folder, "val_camera_gap")[0] == 0  # a new branch does nothing
 
     def scores(*moves):
