@@ -63,9 +63,11 @@ def should_compile(args: Args, mesh: Mesh, flops: float, block_passes: int = 0) 
         return args.compile
     if on_gpu:  # however small a block is, the host takes some 3 ms to launch its operators
         seconds = flops / mesh.size / 1e14 + block_passes * 3e-3
-        if seconds > 60 and not can_compile(on_gpu):
+        would_pay = seconds > 60
+        if would_pay and not can_compile(on_gpu):
             warn("this run would be faster compiled, which needs Python's headers (python3-dev), gcc and Triton")
-        return can_compile(on_gpu) and seconds > 60
+            return False
+        return would_pay
     seconds = flops / mesh.size / 1e11
     return mesh.device.type == "cpu" and can_compile(on_gpu) and seconds > 900
 

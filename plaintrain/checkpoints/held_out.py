@@ -48,20 +48,27 @@ def is_same_data(names: Any, stored: Any, by: Callable[[str], str] = os.path.rea
 # ---- Scoring again -------------------------------------------------------------------------------
 
 
+def bearing_on_the_score(before: dict, args: Args) -> list[str]:
+    """The names of the flags that still apply, of a run whose flags were `before`."""
+    names = []
+    scored = args.val_data or args.data
+    if any(is_same_data(scored, before.get(name), os.path.basename) for name in ("data", "val_data")):  # it may move
+        names += READING_FLAGS.split()
+        names += [] if args.val_data else SPLIT_FLAGS.split()
+    if is_same_data(args.data, before.get("data")):
+        names.append("val_data")
+    stage = getattr(args, "stage", "")
+    if stage == before.get("stage"):
+        names += STAGE_FLAGS.get(stage, "").split()
+    return names
+
+
 def scoring_flags(args: Args) -> Command:
     """For --eval-only: those of the checkpoint's run that bear on its score, as far as the data and stage are its."""
     notes = given_notes(args)
     before = notes.get("flags", {})
-    scored = args.val_data or args.data
-    names = ""
-    if any(is_same_data(scored, before.get(name), os.path.basename) for name in ("data", "val_data")):  # it may move
-        names += f"{READING_FLAGS} {'' if args.val_data else SPLIT_FLAGS} "
-    if is_same_data(args.data, before.get("data")):
-        names += "val_data "
-    stage = getattr(args, "stage", "")
-    if stage == before.get("stage"):
-        names += STAGE_FLAGS.get(stage, "")
-    command = {name: words for name, words in notes.get("command", {}).items() if name in names.split()}
+    names = bearing_on_the_score(before, args)
+    command = {name: words for name, words in notes.get("command", {}).items() if name in names}
     for name, words in command.items():  # a checkpoint may come from anyone
         if any(word.startswith("--") and word.partition("=")[0] != as_flag(name) for word in words):
             raise UserError(f"the checkpoint's record of {as_flag(name)} holds other flags, so it has been changed")
@@ -85,10 +92,10 @@ def has_old_split(args: Args) -> bool:
 def for_merged(args: Args, ours: dict) -> dict:
     """What a merged model keeps of its adapter's run. `ours` are the flags that it was merged under."""
     notes = given_notes(args)
-    names = " ".join(["data val_data stage", READING_FLAGS, SPLIT_FLAGS, *STAGE_FLAGS.values()]).split()
-    command = {name: words for name, words in notes.get("command", {}).items() if name in names}
-    names = ["data", "val_data", "stage", "mask_user_tokens", "mask_system_tokens"]
-    flags = {name: value for name, value in notes.get("flags", {}).items() if name in names}
+    recallable = " ".join(["val_data", READING_FLAGS, SPLIT_FLAGS, *STAGE_FLAGS.values()]).split()
+    command = {name: words for name, words in notes.get("command", {}).items() if name in recallable}
+    looked_up = ["data", "val_data", "stage", "mask_user_tokens", "mask_system_tokens"]
+    flags = {name: value for name, value in notes.get("flags", {}).items() if name in looked_up}
     history = {name: notes[name] for name in ("learnt", "split_by_position") if name in notes}
     return {"flags": flags | ours, "command": command} | history
 

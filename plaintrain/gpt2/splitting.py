@@ -67,7 +67,7 @@ def split(
         held_out = [last_within(*each, vocabulary) for each in zip(sources, held_out, room, strict=True)]
     kept = [size - held for size, held in zip(sizes, held_out, strict=True)]
     if val_files:  # it may have cut documents out, but a later run will know the files whole
-        with_all_learnt(as_read, [source.size for source in as_read], args)
+        note_learnt({mark: 0 for source in as_read for mark in file_ends(source)}, args)  # none is left untouched
     else:
         kept = with_all_learnt(sources, kept, args)
     train: Parts = []
